@@ -1,0 +1,1 @@
+"""Network architectures. Tensors only: nothing here knows of cubes or files."""

@@ -1,0 +1,66 @@
+"""Local contrast normalisation: the fixed front end of the compact networks.
+
+The network sees each revisit's detail in units of that revisit's local contrast, and what it predicts
+is multiplied by the local contrast of the target image. Three things follow whatever the weights are:
+an even field stays even, an object that only other dates have cannot appear on even ground, and snow,
+water and glints all reach the network in the same numeric range.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+# Reflectance contrast that is about the sensor's noise; flatter ground is not amplified further.
+_NOISE_FLOOR = 1e-3
+# Mean squared difference of normalised detail at which a revisit counts half.
+_HALF_AGREEMENT = 0.25
+VIEW_FEATURES_PER_BAND = 3
+CONTEXT_FEATURES_PER_BAND = 4
+
+
+class Normalised(NamedTuple):
+    views: Tensor  # (revisit, batch, y, x, feature)
+    context: Tensor  # (batch, y, x, feature)
+    contrast: Tensor  # (batch, band, y, x), of the target image, in reflectance
+
+
+def _smooth(image: Tensor, taps: tuple[int, ...]) -> Tensor:
+    """A separable weighted mean. Near the edge it is darkened, which the halo of a tile absorbs."""
+    kernel = image.new_tensor(taps) / sum(taps)
+    channels = image.shape[1]
+    return F.conv2d(image, kernel.outer(kernel).repeat(channels, 1, 1, 1), padding=len(taps) // 2, groups=channels)
+
+
+def _local_mean(image: Tensor, taps: tuple[int, ...]) -> Tensor:
+    return _smooth(image, taps).div_(_smooth(torch.ones_like(image[:1, :1]), taps))
+
+
+def normalise(frames: Tensor) -> Normalised:
+    """Split float32 (batch, revisit, band, y, x) reflectance into network inputs and the target's contrast."""
+    _, revisits, bands, _, _ = frames.shape
+    stacked = frames.flatten(1, 2).contiguous(memory_format=torch.channels_last)
+    level = _local_mean(stacked, (1, 3, 4, 3, 1))
+    detail = stacked - level
+    variance = _smooth(detail * detail, (1, 3, 5, 6, 5, 3, 1))
+    contrast = variance[:, :bands].sqrt()
+    spread = variance.add_(_NOISE_FLOOR**2).sqrt_()
+    detail = detail.div_(spread)
+
+    target = detail[:, :bands].repeat(1, revisits, 1, 1).contiguous(memory_format=torch.channels_last)
+    difference = detail.sub_(target)
+    agreement = _smooth(difference * difference, (1, 2, 2, 2, 1)).div_(_HALF_AGREEMENT).add_(1).reciprocal_()
+    lent = difference.mul_(agreement).mul_(4)
+
+    def by_revisit(image: Tensor) -> Tensor:
+        return image.unflatten(1, (revisits, bands)).permute(1, 0, 3, 4, 2)
+
+    target, lent, agreement = map(by_revisit, (target, lent, agreement))
+    context = [
+        target[0],
+        lent.sum(0) / agreement.sum(0),
+        (spread[:, :bands].log() / 2 + 2.2).permute(0, 2, 3, 1),
+        (torch.asinh(10 * level[:, :bands]) - 1).permute(0, 2, 3, 1),
+    ]
+    return Normalised(torch.cat([target, lent, agreement], -1), torch.cat(context, -1), contrast)

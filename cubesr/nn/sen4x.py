@@ -1,0 +1,104 @@
+"""Sen4x (Retnanto et al. 2025): multi-image fusion, then a single-image Swin V2 prior."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from cubesr.nn import contrast
+from cubesr.nn.fusion import RecursiveFusion
+from cubesr.nn.swin import ResidualSwinBlock, conv3
+
+
+@dataclass(frozen=True)
+class Sen4xConfig:
+    """The shape of a Sen4x network. The defaults are the paper's."""
+
+    bands: int = 4
+    scale: int = 4
+    view_width: int = 258  # channels of each revisit until fusion
+    width: int = 258  # channels after it
+    blocks: int = 6
+    depth: int = 6  # Swin layers in a block
+    heads: int = 6
+    window: int = 8
+    mlp_ratio: int = 2
+    bias_width: int = 512  # hidden units of the position bias
+    block_convs: int = 1
+    head_width: int = 64  # channels of the stepwise pixel-shuffle head; 0 shuffles in one step
+    normalise_contrast: bool = False
+
+
+def _head(config: Sen4xConfig) -> nn.Sequential:
+    width = config.head_width
+    if not width:
+        return nn.Sequential(conv3(config.width, config.bands * config.scale**2), nn.PixelShuffle(config.scale))
+    if config.scale.bit_count() != 1:
+        raise ValueError(f"The stepwise head doubles the size, so it cannot reach scale={config.scale}.")
+    layers: list[nn.Module] = [conv3(config.width, width), nn.LeakyReLU()]
+    for _ in range(config.scale.bit_length() - 1):
+        layers += [conv3(width, 4 * width), nn.PixelShuffle(2)]
+    return nn.Sequential(*layers, conv3(width, config.bands))
+
+
+class Sen4x(nn.Module):
+    """Map registered revisits (batch, revisit, band, y, x) to the first one's ground (batch, band, Y, X).
+
+    Any number of revisits works. Height and width must be multiples of ``config.window``. The layers
+    run in the precision of their weights, or of autocast; the bicubic base and the sum stay in float32.
+    """
+
+    def __init__(self, config: Sen4xConfig) -> None:
+        super().__init__()
+        self.config = config
+        view_features = contrast.VIEW_FEATURES_PER_BAND if config.normalise_contrast else 1
+        self.shallow = conv3(view_features * config.bands, config.view_width)
+        self.fusion = RecursiveFusion(config.view_width)
+        context = contrast.CONTEXT_FEATURES_PER_BAND * config.bands if config.normalise_contrast else 0
+        widens = config.view_width + context != config.width
+        self.widen = conv3(config.view_width + context, config.width) if widens else nn.Identity()
+        self.embed = nn.Conv2d(config.width, config.width, 1)
+        self.embed_norm = nn.LayerNorm(config.width)
+        self.blocks = nn.Sequential(
+            *(
+                ResidualSwinBlock(
+                    width=config.width,
+                    layers=range(block * config.depth, (block + 1) * config.depth),
+                    heads=config.heads,
+                    window=config.window,
+                    mlp_ratio=config.mlp_ratio,
+                    bias_width=config.bias_width,
+                    convs=config.block_convs,
+                )
+                for block in range(config.blocks)
+            )
+        )
+        self.blocks_norm = nn.LayerNorm(config.width)
+        self.after_blocks = conv3(config.width, config.width)
+        self.head = _head(config)
+
+    def forward(self, frames: Tensor) -> Tensor:
+        scale = self.config.scale
+        with torch.autocast(frames.device.type, enabled=False):
+            base: Tensor = F.interpolate(frames[:, 0].contiguous(), scale_factor=scale, mode="bicubic")
+            inputs = contrast.normalise(frames) if self.config.normalise_contrast else None
+        if inputs is None:
+            return base + self._residual(frames.permute(1, 0, 3, 4, 2), None)
+        gain = F.interpolate(inputs.contrast.contiguous(), scale_factor=scale, mode="bilinear")
+        return base.addcmul_(gain, self._residual(inputs.views, inputs.context))
+
+    def _residual(self, views: Tensor, context: Tensor | None) -> Tensor:
+        shallow = self.shallow(views.to(self.shallow.weight.dtype).flatten(0, 1).permute(0, 3, 1, 2))
+        fused = self.fusion(shallow.permute(0, 2, 3, 1).unflatten(0, (len(views), -1)))
+        if context is not None:
+            fused = torch.cat([fused, context.to(fused.dtype)], -1)
+        features = self.widen(fused.permute(0, 3, 1, 2))
+        deep = _norm_channels(self.blocks_norm, self.blocks(_norm_channels(self.embed_norm, self.embed(features))))
+        residual: Tensor = self.head(features + self.after_blocks(deep))
+        return residual.contiguous().float()
+
+
+def _norm_channels(norm: nn.LayerNorm, features: Tensor) -> Tensor:
+    normed: Tensor = norm(features.permute(0, 2, 3, 1))
+    return normed.permute(0, 3, 1, 2)

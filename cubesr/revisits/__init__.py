@@ -1,0 +1,1 @@
+"""Choosing, registering and imputing revisits."""

@@ -1,0 +1,1 @@
+"""Sensor simulation, samples and the training loop."""

@@ -6,6 +6,7 @@ an even field stays even, an object that only other dates have cannot appear on 
 water and glints all reach the network in the same numeric range.
 """
 
+from functools import reduce
 from typing import NamedTuple
 
 import torch
@@ -28,39 +29,44 @@ class Normalised(NamedTuple):
 
 def _smooth(image: Tensor, taps: tuple[int, ...]) -> Tensor:
     """A separable weighted mean. Near the edge it is darkened, which the halo of a tile absorbs."""
-    kernel = image.new_tensor(taps) / sum(taps)
+    kernel = torch.tensor(taps, device=image.device) / sum(taps)
     channels = image.shape[1]
-    return F.conv2d(image, kernel.outer(kernel).repeat(channels, 1, 1, 1), padding=len(taps) // 2, groups=channels)
+    return F.conv2d(
+        image, kernel.outer(kernel).to(image.dtype).repeat(channels, 1, 1, 1), padding=len(taps) // 2, groups=channels
+    )
 
 
 def _local_mean(image: Tensor, taps: tuple[int, ...]) -> Tensor:
     return _smooth(image, taps).div_(_smooth(torch.ones_like(image[:1, :1]), taps))
 
 
-def normalise(frames: Tensor) -> Normalised:
-    """Split float32 (batch, revisit, band, y, x) reflectance into network inputs and the target's contrast."""
+def normalise(frames: Tensor, dtype: torch.dtype) -> Normalised:
+    """Split float32 (batch, revisit, band, y, x) reflectance into ``dtype`` inputs and the target's contrast."""
     _, revisits, bands, _, _ = frames.shape
-    stacked = frames.flatten(1, 2).contiguous(memory_format=torch.channels_last)
-    level = _local_mean(stacked, (1, 3, 4, 3, 1))
-    detail = stacked - level
-    variance = _smooth(detail * detail, (1, 3, 5, 6, 5, 3, 1))
-    contrast = variance[:, :bands].sqrt()
-    spread = variance.add_(_NOISE_FLOOR**2).sqrt_()
-    detail = detail.div_(spread)
-
-    target = detail[:, :bands].repeat(1, revisits, 1, 1).contiguous(memory_format=torch.channels_last)
-    difference = detail.sub_(target)
+    detail, level, variance = _normalised_detail(frames.flatten(1, 2), bands, dtype)
+    target = detail[:, :bands].permute(0, 2, 3, 1).repeat(1, 1, 1, revisits).permute(0, 3, 1, 2)
+    difference = detail - target
     agreement = _smooth(difference * difference, (1, 2, 2, 2, 1)).div_(_HALF_AGREEMENT).add_(1).reciprocal_()
-    lent = difference.mul_(agreement).mul_(4)
+    lent = (difference * agreement).mul_(4)
 
     def by_revisit(image: Tensor) -> Tensor:
         return image.unflatten(1, (revisits, bands)).permute(1, 0, 3, 4, 2)
 
     target, lent, agreement = map(by_revisit, (target, lent, agreement))
+    absolute = torch.cat([(variance + _NOISE_FLOOR**2).log() / 4 + 2.2, torch.asinh(10 * level) - 1], 1)
     context = [
         target[0],
-        lent.sum(0) / agreement.sum(0),
-        (spread[:, :bands].log() / 2 + 2.2).permute(0, 2, 3, 1),
-        (torch.asinh(10 * level[:, :bands]) - 1).permute(0, 2, 3, 1),
+        reduce(torch.add, lent) / reduce(torch.add, agreement),
+        absolute.permute(0, 2, 3, 1).to(dtype),
     ]
-    return Normalised(torch.cat([target, lent, agreement], -1), torch.cat(context, -1), contrast)
+    return Normalised(torch.cat([target, lent, agreement], -1), torch.cat(context, -1), variance.sqrt())
+
+
+def _normalised_detail(stacked: Tensor, bands: int, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
+    """The detail of every channel in units of its contrast, and the local mean and variance of the first bands."""
+    detail = stacked.contiguous(memory_format=torch.channels_last)
+    level = _local_mean(detail, (1, 3, 4, 3, 1))
+    detail, level = detail - level, level[:, :bands].contiguous()
+    variance = _smooth(detail * detail, (1, 3, 5, 6, 5, 3, 1))
+    target_variance = variance[:, :bands].clone(memory_format=torch.contiguous_format)
+    return (detail * variance.add_(_NOISE_FLOOR**2).rsqrt_()).to(dtype), level, target_variance

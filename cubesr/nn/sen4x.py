@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from cubesr.nn import contrast
 from cubesr.nn.fusion import RecursiveFusion
 from cubesr.nn.swin import ResidualSwinBlock, conv3
+from cubesr.nn.upsample import shuffle, subpixels
 
 
 @dataclass(frozen=True)
@@ -31,15 +31,16 @@ class Sen4xConfig:
 
 
 def _head(config: Sen4xConfig) -> nn.Sequential:
+    """Features to the residual, as one channel for each sub-pixel of each band."""
     width = config.head_width
     if not width:
-        return nn.Sequential(conv3(config.width, config.bands * config.scale**2), nn.PixelShuffle(config.scale))
+        return nn.Sequential(conv3(config.width, config.bands * config.scale**2))
     if config.scale.bit_count() != 1:
         raise ValueError(f"The stepwise head doubles the size, so it cannot reach scale={config.scale}.")
     layers: list[nn.Module] = [conv3(config.width, width), nn.LeakyReLU()]
     for _ in range(config.scale.bit_length() - 1):
         layers += [conv3(width, 4 * width), nn.PixelShuffle(2)]
-    return nn.Sequential(*layers, conv3(width, config.bands))
+    return nn.Sequential(*layers, conv3(width, config.bands), nn.PixelUnshuffle(config.scale))
 
 
 class Sen4x(nn.Module):
@@ -80,23 +81,28 @@ class Sen4x(nn.Module):
 
     def forward(self, frames: Tensor) -> Tensor:
         scale = self.config.scale
+        features, gain = self._fuse(frames)
+        deep = self.blocks(_norm_channels(self.embed_norm, self.embed(features)))
+        residual = self.head(self.after_blocks(_norm_channels(self.blocks_norm, deep)).add_(features))
+        del features, deep
         with torch.autocast(frames.device.type, enabled=False):
-            base: Tensor = F.interpolate(frames[:, 0].contiguous(), scale_factor=scale, mode="bicubic")
-            inputs = contrast.normalise(frames) if self.config.normalise_contrast else None
-        if inputs is None:
-            return base + self._residual(frames.permute(1, 0, 3, 4, 2), None)
-        gain = F.interpolate(inputs.contrast.contiguous(), scale_factor=scale, mode="bilinear")
-        return base.addcmul_(gain, self._residual(inputs.views, inputs.context))
+            if gain is not None:
+                residual = subpixels(gain, scale, "bilinear").mul_(residual)
+            return shuffle(subpixels(frames[:, 0], scale, "bicubic").add_(residual), scale)
 
-    def _residual(self, views: Tensor, context: Tensor | None) -> Tensor:
-        shallow = self.shallow(views.to(self.shallow.weight.dtype).flatten(0, 1).permute(0, 3, 1, 2))
-        fused = self.fusion(shallow.permute(0, 2, 3, 1).unflatten(0, (len(views), -1)))
+    def _fuse(self, frames: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The features of all revisits together, and the contrast that the residual is in units of."""
+        dtype = self.shallow.weight.dtype
+        if self.config.normalise_contrast:
+            with torch.autocast(frames.device.type, enabled=False):
+                views, context, gain = contrast.normalise(frames, dtype)
+        else:
+            views, context, gain = frames.to(dtype).permute(1, 0, 3, 4, 2), None, None
+        views = self.shallow(views.flatten(0, 1).permute(0, 3, 1, 2))
+        fused = self.fusion(views.permute(0, 2, 3, 1).unflatten(0, (frames.shape[1], -1)))
         if context is not None:
             fused = torch.cat([fused, context.to(fused.dtype)], -1)
-        features = self.widen(fused.permute(0, 3, 1, 2))
-        deep = _norm_channels(self.blocks_norm, self.blocks(_norm_channels(self.embed_norm, self.embed(features))))
-        residual: Tensor = self.head(features + self.after_blocks(deep))
-        return residual.contiguous().float()
+        return self.widen(fused.permute(0, 3, 1, 2)), gain
 
 
 def _norm_channels(norm: nn.LayerNorm, features: Tensor) -> Tensor:

@@ -7,7 +7,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 _MAX_LOGIT_SCALE = math.log(100)
-_MASKED = -100.0
+_MASKED = -1000.0
+_CACHED_VALUES = 2**18
 
 
 def conv3(inputs: int, outputs: int) -> nn.Conv2d:
@@ -15,23 +16,12 @@ def conv3(inputs: int, outputs: int) -> nn.Conv2d:
     return nn.Conv2d(inputs, outputs, 3, padding=1)
 
 
-def _split_windows(image: Tensor, window: int) -> Tensor:
-    """(batch, y, x, channel) to (batch, window, token, channel)."""
-    batch, height, width, channels = image.shape
-    cells = image.reshape(batch, height // window, window, width // window, window, channels)
-    return cells.transpose(2, 3).reshape(batch, -1, window * window, channels)
-
-
-def _join_windows(windows: Tensor, window: int, height: int, width: int) -> Tensor:
-    cells = windows.reshape(len(windows), height // window, width // window, window, window, -1)
-    return cells.transpose(2, 3).reshape(len(windows), height, width, -1)
-
-
-def _wrap_mask(height: int, width: int, window: int, like: Tensor) -> Tensor:
-    """Logits that keep apart the pixels which a cyclic shift brings in from opposite edges."""
-    rows, columns = (torch.arange(n, device=like.device) >= n - window // 2 for n in (height, width))
-    region = _split_windows((2 * rows[:, None] + columns)[None, :, :, None], window)[0]
-    return (region != region.mT).to(like.dtype)[:, None] * _MASKED
+def _window_order(height: int, width: int, window: int, shift: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """The flat index of each pixel as (window, token), and which side of the cyclic shift it is from."""
+    y, x = (torch.arange(shift, size + shift, device=device).view(-1, window) for size in (height, width))
+    y, x = y[:, None, :, None], x[None, :, None, :]
+    order, region = y % height * width + x % width, 2 * (y >= height) + (x >= width)
+    return order.view(-1, window**2), region.view(-1, window**2)
 
 
 class WindowAttention(nn.Module):
@@ -52,17 +42,19 @@ class WindowAttention(nn.Module):
         offsets = (cells[:, None] - cells) * (8 / (window - 1))
         self.register_buffer("offsets", offsets.sign() * torch.log2(offsets.abs() + 1) / 3, persistent=False)
 
-    def forward(self, windows: Tensor, mask: Tensor | None) -> Tensor:
+    def position_bias(self) -> Tensor:
+        """(head, token, token), centred on zero, which softmax ignores and 16-bit floats like."""
+        return (16 * self.position(self.offsets).sigmoid() - 8).permute(2, 0, 1)
+
+    def forward(self, windows: Tensor, bias: Tensor) -> Tensor:
+        """Map (batch, window, token, channel) to the same."""
         query, key, value = (
             layer(windows).unflatten(-1, (self.heads, -1)).transpose(2, 3)
             for layer in (self.query, self.key, self.value)
         )
         scale = self.logit_scale.clamp(max=_MAX_LOGIT_SCALE).exp().to(query.dtype)
         logits = (query @ key.mT) * (scale * _inverse_length(query)) * _inverse_length(key).mT
-        logits = logits + (16 * self.position(self.offsets).sigmoid() - 8).permute(2, 0, 1)
-        if mask is not None:
-            logits = logits + mask
-        mixed: Tensor = self.project((logits.softmax(-1) @ value).transpose(2, 3).flatten(-2))
+        mixed: Tensor = self.project(((logits + bias).softmax(-1) @ value).transpose(2, 3).flatten(-2))
         return mixed
 
 
@@ -87,16 +79,21 @@ class SwinLayer(nn.Module):
 
     def forward(self, image: Tensor) -> Tensor:
         """Map (batch, y, x, channel) to the same."""
-        _, height, width, _ = image.shape
-        mask = None
-        if self.shift:
-            image = image.roll((-self.shift, -self.shift), (1, 2))
-            mask = _wrap_mask(height, width, self.window, image)
-        windows = _split_windows(image, self.window)
-        windows = windows + self.attention_norm(self.attention(windows, mask))
-        windows = windows + self.mlp_norm(self.mlp(windows))
-        image = _join_windows(windows, self.window, height, width)
-        return image.roll((self.shift, self.shift), (1, 2)) if self.shift else image
+        batch, height, width, channels = image.shape
+        order, region = _window_order(height, width, self.window, self.shift, image.device)
+        tokens = image.reshape(batch, -1, channels)
+        output = torch.empty_like(tokens)
+        bias = self.attention.position_bias()
+        # Windows are independent, and a CPU is twice as fast on as many as fit its cache.
+        in_cache = image.is_cpu and not torch.is_grad_enabled()
+        step = max(_CACHED_VALUES // (batch * channels * self.window**2), 1) if in_cache else len(order)
+        for pixels, sides in zip(order.split(step), region.split(step), strict=True):
+            windows = tokens.index_select(1, pixels.flatten()).unflatten(1, pixels.shape)
+            wraps = (sides[:, None, :, None] != sides[:, None, None, :]).to(bias.dtype) * _MASKED if self.shift else 0
+            windows = windows + self.attention_norm(self.attention(windows, bias + wraps))
+            windows = windows + self.mlp_norm(self.mlp(windows))
+            output.index_copy_(1, pixels.flatten(), windows.flatten(1, 2).to(output.dtype))
+        return output.view(image.shape)
 
 
 class ResidualSwinBlock(nn.Module):
@@ -122,5 +119,4 @@ class ResidualSwinBlock(nn.Module):
         branch: Tensor = self.layers(features.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
         for index, conv in enumerate(self.convs):
             branch = conv(F.leaky_relu(branch, 0.1, inplace=True) if index else branch)
-        branch = self.embed(branch)
-        return features + branch
+        return self.embed(branch).add_(features)

@@ -9,6 +9,12 @@ from numpy.typing import NDArray
 REACH = 4
 
 
+def lanczos(distances: NDArray[np.floating], lobes: int) -> NDArray[np.float32]:
+    """Interpolation weights that sum to one along the last axis."""
+    weights = np.sinc(distances) * np.sinc(distances / lobes) * (np.abs(distances) < lobes)
+    return (weights / weights.sum(-1, keepdims=True)).astype(np.float32)
+
+
 def translate(image: NDArray[np.float32], shift: tuple[float, float]) -> NDArray[np.float32]:
     """Sample (..., y, x) at ``(y + shift[0], x + shift[1])``, mirroring beyond the edges."""
     for axis, distance in zip((-2, -1), shift, strict=True):
@@ -19,15 +25,14 @@ def translate(image: NDArray[np.float32], shift: tuple[float, float]) -> NDArray
 
 def _translate_axis(image: NDArray[np.float32], distance: float, axis: int) -> NDArray[np.float32]:
     whole = math.floor(distance)
-    taps = np.arange(1 - REACH, REACH + 1) - (distance - whole)
-    weights = np.sinc(taps) * np.sinc(taps / REACH)
+    weights = lanczos(np.arange(1 - REACH, REACH + 1) - (distance - whole), REACH)
     margin = REACH + abs(whole)
     padding = [(0, 0)] * image.ndim
     padding[axis] = (margin, margin)
-    padded = np.pad(image, padding, mode="symmetric")
-    windows = np.lib.stride_tricks.sliding_window_view(padded, image.shape[axis], axis)
     first = margin + whole + 1 - REACH
-    weights = (weights / weights.sum()).astype(np.float32)
-    if axis == -2:
-        return np.einsum("...kxy,k->...yx", windows[..., first : first + 2 * REACH, :, :], weights, order="C")  # type: ignore[no-any-return]
-    return np.einsum("...ykx,k->...yx", windows[..., first : first + 2 * REACH, :], weights, order="C")  # type: ignore[no-any-return]
+    padded = np.pad(image, padding, mode="symmetric")
+    result, term = np.zeros_like(image), np.empty_like(image)
+    for start, weight in enumerate(weights, first):
+        span = slice(start, start + image.shape[axis])
+        result += np.multiply(padded[..., span, :] if axis == -2 else padded[..., span], weight, out=term)
+    return result

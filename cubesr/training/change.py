@@ -29,7 +29,9 @@ def add_objects(ground: Tensor, count: int, rng: np.random.Generator) -> None:
     """Paint even roofs, ponds, fields and roads on (..., band, y, x), in place."""
     for _ in range(count):
         size = np.exp(rng.uniform(np.log(3), np.log(110)))
-        length, breadth = (rng.uniform(60, 250), rng.uniform(1, 6)) if rng.random() < 0.2 else (size, size * rng.uniform(0.3, 1))
+        length, breadth = (
+            (rng.uniform(60, 250), rng.uniform(1, 6)) if rng.random() < 0.2 else (size, size * rng.uniform(0.3, 1))
+        )
         view, cover = _rectangle(ground, length, breadth, rng)
         colour = np.exp(rng.uniform(np.log(0.02), np.log(0.6))) * normal(rng, 0.25, 4, 1, 1).exp()
         if rng.random() < 0.4:

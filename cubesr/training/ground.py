@@ -58,7 +58,7 @@ def _mosaic(sites: Sequence[Tensor], side: int, dates: int, rng: np.random.Gener
     rows, columns = -(-(side + start) // cell)
     canvas = sites[0].new_empty(dates, sites[0].shape[1], rows * cell, columns * cell)
     for row, column in np.ndindex(rows, columns):
-        site = sites[rng.integers(len(sites))]
+        site = sites[int(rng.integers(len(sites)))]
         y, x = (rng.integers(n - cell + 1) for n in site.shape[-2:])
         piece = site[np.resize(rng.permutation(len(site)), dates), :, y : y + cell, x : x + cell]
         piece = piece.rot90(int(rng.integers(4)), (2, 3))

@@ -86,7 +86,9 @@ class Batches:
         first = int(step * self.scenes_per_step)
         self._scenes = {index: scene for index, scene in self._scenes.items() if index >= first}
         revisits = _REVISIT_CYCLE[step % len(_REVISIT_CYCLE)]
-        crops = [self._crop(self._scene(first + int(i)), revisits, rng) for i in rng.integers(self.pool, size=self.batch)]
+        crops = [
+            self._crop(self._scene(first + int(i)), revisits, rng) for i in rng.integers(self.pool, size=self.batch)
+        ]
         return Sample(*(torch.stack(part) for part in zip(*crops, strict=True)))
 
     def _scene(self, index: int) -> Sample:

@@ -1,0 +1,1 @@
+"""What a cube is: conventions, validation and grids."""

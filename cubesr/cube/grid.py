@@ -1,0 +1,108 @@
+"""Pixel grids: reading one from coordinates, nesting a finer one in it, and cutting it into windows."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import product
+
+import numpy as np
+import rioxarray  # noqa: F401  (registers .rio)
+import xarray as xr
+from affine import Affine
+from rasterio.crs import CRS
+
+from cubesr.errors import InputError
+
+Window = tuple[slice, slice]
+_SENTINEL2_PIXEL_M = 10.0
+
+
+@dataclass(frozen=True)
+class Grid:
+    shape: tuple[int, int]
+    transform: Affine
+    crs: CRS
+
+    @classmethod
+    def of(cls, cube: xr.Dataset) -> "Grid":
+        """The grid of a cube's pixel-centre coordinates."""
+        if missing := [dim for dim in ("y", "x") if dim not in cube.coords]:
+            raise InputError(f"The cube has no {missing} coordinates. Assign the pixel centres, in its CRS.")
+        y, x = (cube[dim].values.astype(np.float64) for dim in ("y", "x"))
+        dy, dx = _step(y, "y"), _step(x, "x")
+        if not (dy and dx):  # one row or column: the size is on record, or else pixels are square
+            recorded = cube["spatial_ref"].attrs.get("GeoTransform", "").split()
+            side = abs(dx or dy) or _SENTINEL2_PIXEL_M
+            dy = dy or (float(recorded[5]) if recorded else -side)
+            dx = dx or (float(recorded[1]) if recorded else side)
+        declared = cube.attrs.get("transform")
+        if isinstance(declared, Affine) and abs(((x[0] - declared.c) / dx + 0.5) % 1 - 0.5) < 0.01:
+            raise InputError(
+                "The cube's coordinates are pixel corners, so results would be half a pixel off. "
+                "Make it with `stackstac.stack(..., xy_coords='center')`."
+            )
+        return cls((len(y), len(x)), Affine(dx, 0, x[0] - dx / 2, 0, dy, y[0] - dy / 2), cube.rio.crs)
+
+    def finer(self, scale: int) -> "Grid":
+        """The grid that splits every pixel into ``scale`` x ``scale``."""
+        dx, _, left, _, dy, top = self.transform[:6]
+        transform = Affine(dx / scale, 0, left, 0, dy / scale, top)
+        return Grid((self.shape[0] * scale, self.shape[1] * scale), transform, self.crs)
+
+    def label(self, data: xr.Dataset) -> xr.Dataset:
+        """Give ``data`` this grid's coordinates and CRS."""
+        y = self.transform.f + self.transform.e * (np.arange(self.shape[0]) + 0.5)
+        x = self.transform.c + self.transform.a * (np.arange(self.shape[1]) + 0.5)
+        labelled = data.assign_coords(y=y, x=x)
+        labelled.rio.write_crs(self.crs, grid_mapping_name="spatial_ref", inplace=True)
+        labelled.rio.write_transform(self.transform, grid_mapping_name="spatial_ref", inplace=True)
+        labelled.rio.write_coordinate_system(inplace=True)
+        return labelled
+
+
+def _step(centres: np.ndarray, dim: str) -> float:
+    if len(centres) == 1:
+        return 0.0
+    step = float(centres[-1] - centres[0]) / (len(centres) - 1)
+    if not np.all(np.abs(centres - centres[0] - step * np.arange(len(centres))) < 0.05 * abs(step)):
+        raise InputError(f"The {dim} coordinates are not evenly spaced. Select with slices, or reproject the cube.")
+    return step
+
+
+def spans(size: int, step: int) -> list[slice]:
+    """An axis cut every ``step`` pixels."""
+    return [slice(start, min(start + step, size)) for start in range(0, size, step)]
+
+
+def blocks(shape: tuple[int, int], step: int) -> Iterator[tuple[tuple[int, int], Window]]:
+    """The (row, column) and window of each block of an image."""
+    for (row, ys), (column, xs) in product(*(enumerate(spans(size, step)) for size in shape)):
+        yield (row, column), (ys, xs)
+
+
+def grow(window: Window, margin: int, shape: tuple[int, int]) -> Window:
+    """``window`` with a margin, as far as the image reaches."""
+    ys, xs = (slice(max(s.start - margin, 0), min(s.stop + margin, n)) for s, n in zip(window, shape, strict=True))
+    return ys, xs
+
+
+def overlap(one: Window, other: Window) -> Window:
+    ys, xs = (
+        slice(max(a.start, b.start), max(a.start, b.start, min(a.stop, b.stop)))
+        for a, b in zip(one, other, strict=True)
+    )
+    return ys, xs
+
+
+def within(window: Window, outer: Window) -> Window:
+    """``window`` as an index into an array that holds ``outer``."""
+    ys, xs = (slice(s.start - o.start, s.stop - o.start) for s, o in zip(window, outer, strict=True))
+    return ys, xs
+
+
+def shape_of(window: Window) -> tuple[int, int]:
+    return window[0].stop - window[0].start, window[1].stop - window[1].start
+
+
+def scaled(window: Window, scale: int) -> Window:
+    ys, xs = (slice(s.start * scale, s.stop * scale) for s in window)
+    return ys, xs

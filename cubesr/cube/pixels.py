@@ -1,0 +1,111 @@
+"""How a task gets the pixels of a window, whatever the cube's chunks are."""
+
+import uuid
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, Protocol
+
+import dask.array as da
+import numpy as np
+import xarray as xr
+from dask.base import tokenize
+from dask.task_spec import DataNode, List, Task, TaskRef
+from numpy.typing import NDArray
+
+from cubesr.cube.grid import Window
+
+# Gives one variable's (y, x) pixels at one step of time, for a window agreed beforehand.
+Read = Callable[[str, int], NDArray[Any]]
+READER_KEY = "cubesr_reader"
+
+
+class Reader(Protocol):
+    """A source that can read any window of any date by itself. A cube carries it in ``encoding[READER_KEY]``."""
+
+    def read(self, window: Window, name: str, step: int) -> NDArray[Any]: ...
+
+    def behind(self, cube: xr.Dataset, names: Sequence[str]) -> "Reader | None":
+        """The reader of exactly these variables' pixels, or None if the cube has been altered."""
+
+
+class Pixels(Protocol):
+    """The part of a Dask graph that feeds tasks their windows."""
+
+    token: str
+    arrays: list[da.Array]  # what the tasks depend on
+    nodes: Mapping[str, Any]  # what else the graph needs
+    block_px: int  # the size of window that suits this source
+
+    def task(self, window: Window) -> Task:
+        """A task that gives the ``Read`` of a window."""
+
+
+class OnDemand:
+    """Tasks read for themselves, so dates that selection does not want are never fetched."""
+
+    block_px = 1024
+
+    def __init__(self, reader: Reader) -> None:
+        self.token = f"reader-{tokenize(reader)}"
+        self.arrays: list[da.Array] = []
+        self.nodes: Mapping[str, Any] = {self.token: DataNode(self.token, reader)}
+
+    def task(self, window: Window) -> Task:
+        return Task(None, _bind_reader, TaskRef(self.token), window)
+
+
+def _bind_reader(reader: Reader, window: Window) -> Read:
+    return partial(reader.read, window)
+
+
+class FromChunks:
+    """Tasks are handed all dates of the chunks that their window touches.
+
+    Chunks are cut ``margin`` pixels either side of each block's edge, so a task keeps only thin strips
+    of its neighbours alive.
+    """
+
+    block_px = 512
+
+    def __init__(self, cube: xr.Dataset, names: Sequence[str], dim: str, margin: int) -> None:
+        self.edges = [self._edges(cube.sizes[axis], margin) for axis in ("y", "x")]
+        chunks = {"y": tuple(np.diff(self.edges[0]).tolist()), "x": tuple(np.diff(self.edges[1]).tolist())}
+        self.names = tuple(names)
+        self.arrays: list[da.Array] = []
+        for name in names:
+            array = cube[name] if dim in cube[name].dims else cube[name].expand_dims(dim)
+            if array.chunks is None:  # a random name, since hashing the pixels would cost more than it saves
+                array = array.chunk({dim: -1} | chunks, token=uuid.uuid4().hex)
+            else:
+                array = array.chunk({dim: -1, "y": self.block_px, "x": self.block_px}).chunk(chunks)
+            self.arrays.append(array.transpose(dim, "y", "x").data)
+        self.nodes: Mapping[str, Any] = {}
+        self.token = tokenize([array.name for array in self.arrays])
+
+    def _edges(self, size: int, margin: int) -> NDArray[np.int_]:
+        inner = np.arange(self.block_px, size, self.block_px)
+        return np.unique(np.clip([0, size, *(inner - margin), *(inner + margin)], 0, size))
+
+    def task(self, window: Window) -> Task:
+        rows, columns = (
+            range(np.searchsorted(edges, span.start, "right") - 1, np.searchsorted(edges, span.stop))
+            for edges, span in zip(self.edges, window, strict=True)
+        )
+        pieces = (
+            List(*(List(*(TaskRef((array.name, 0, r, c)) for c in columns)) for r in rows)) for array in self.arrays
+        )
+        top, left = int(self.edges[0][rows[0]]), int(self.edges[1][columns[0]])
+        inside = np.s_[window[0].start - top : window[0].stop - top, window[1].start - left : window[1].stop - left]
+        return Task(None, _bind_pieces, self.names, List(*pieces), inside)
+
+
+def _bind_pieces(names: Sequence[str], pieces: list[list[list[NDArray[Any]]]], inside: Window) -> Read:
+    return lambda name, step: np.block([[piece[step] for piece in row] for row in pieces[names.index(name)]])[inside]
+
+
+def pixels_of(cube: xr.Dataset, names: Sequence[str], dim: str, margin: int) -> Pixels:
+    """The cheapest way to feed ``names`` to tasks that look ``margin`` pixels beyond their block."""
+    reader: Reader | None = cube.encoding.get(READER_KEY)
+    if reader is not None and (reader := reader.behind(cube, names)) is not None:
+        return OnDemand(reader)
+    return FromChunks(cube, names, dim, margin)

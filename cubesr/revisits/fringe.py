@@ -1,0 +1,67 @@
+"""Finding the parts of clouds and shadows that the scene classification missed.
+
+The SCL marks the cores of clouds and leaves their rims as clear ground. Left in, these become bright
+and dark outlines around every filled hole. A pixel is taken for a rim only on two kinds of evidence:
+it looks like haze or shadow beside other dates, and such pixels connect it to a marked cloud nearby.
+"""
+
+from collections.abc import Iterable
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy import ndimage
+
+from cubesr.cube.conventions import CLOUD_SHADOW, SHOWS_CLOUD
+from cubesr.revisits.frames import Observation
+
+_REACH_PX = 24
+# How much a pixel must stand out from the rest of its tile, against the other dates.
+_HAZE_REFLECTANCE = 0.02
+_HAZE_LOG_RATIO = 0.2
+_SHADOW_LOG_RATIO = -0.25
+
+
+def missed_fringe(
+    observation: Observation, classes: NDArray[np.uint8], witnesses: Iterable[Observation]
+) -> NDArray[np.bool_]:
+    """The clear pixels that belong to a cloud or shadow, each seen by a witness. These are read only if needed."""
+    image, clear = observation
+    marked = SHOWS_CLOUD[classes]
+    # Specks are mostly bright roofs.
+    cores = ndimage.binary_opening(marked, np.ones((5, 5))) if marked.any() else marked
+    if not cores.any() or not (others := list(witnesses)):
+        return np.zeros_like(clear)
+    seen = np.sum([mask for _, mask in others], axis=0)
+    compared = clear & (seen > 0)
+    if not compared.any():
+        return compared
+    ordered = np.sort([np.where(mask, other, np.inf) for other, mask in others], axis=0)
+    usual = np.take_along_axis(ordered, (np.maximum(seen - 1, 0) // 2)[None, None], 0)[0]  # the lower median
+
+    def local(values: NDArray[np.float32]) -> NDArray[np.float32]:
+        """Means of a few pixels, so that misregistration is not taken for change."""
+        sums = ndimage.uniform_filter(np.where(compared, values, 0), (1, 3, 3))
+        return np.maximum(sums / np.maximum(ndimage.uniform_filter(compared.astype(np.float32), 3), 0.1), 0.005)
+
+    now, before = local(image), local(usual)
+    excess, ratio = now - before, np.log(now / before)
+
+    def beyond(values: NDArray[np.float32], among: NDArray[np.bool_], quantile: float) -> NDArray[np.float32]:
+        return values - np.quantile(values[:, among], quantile, axis=1)[:, None, None]
+
+    # Haze brightens all visible bands; shadow darkens the last band, the infrared, and brightens none.
+    darker = beyond(ratio, compared, 0.5)
+    shadow = (darker[-1] < _SHADOW_LOG_RATIO) & (darker.max(0) < 0.1)
+    lit = compared & ~shadow
+    haze = beyond(excess[:-1], lit, 0.25).min(0) > _HAZE_REFLECTANCE
+    haze &= beyond(ratio[:-1], lit, 0.25).min(0) > _HAZE_LOG_RATIO
+    haze &= beyond(excess[-1:], lit, 0.25)[0] > -_HAZE_REFLECTANCE  # a harvest darkens the infrared
+
+    def attached(suspect: NDArray[np.bool_], seeds: NDArray[np.bool_]) -> NDArray[np.bool_]:
+        near = ndimage.maximum_filter(seeds, 2 * _REACH_PX + 1)
+        body = ndimage.binary_propagation(ndimage.maximum_filter(seeds, 5), mask=(suspect | ~clear) & near)
+        return ndimage.maximum_filter(body & suspect, 5)
+
+    return (
+        attached(haze & compared, cores & (classes != CLOUD_SHADOW)) | attached(shadow & compared, cores)
+    ) & compared

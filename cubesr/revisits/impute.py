@@ -1,0 +1,72 @@
+"""Filling masked pixels without leaving an edge."""
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy import ndimage
+
+# Brightness is matched by a ratio, so that dark water stays dark. The pedestal keeps it finite.
+_PEDESTAL = 0.02
+# Masks miss the fringes of clouds and shadows, so pixels this near one are not trusted for matching.
+_FRINGE_PX = 3
+# Log ratios further than this from the tile's median are change on the ground, not light.
+_LOCAL_LIMIT = 0.15
+# A tile's median counts in full once this share of it can be compared.
+_FULL_SUPPORT = 0.05
+
+
+def inpaint(values: NDArray[np.float32], known: NDArray[np.bool_]) -> NDArray[np.float32]:
+    """Continue (channel, y, x) smoothly into the pixels that are not ``known``; zeros if none is."""
+    if known.all():
+        return values
+    return np.where(known, values, _push_pull(np.where(known, values, 0), known.astype(np.float32)))
+
+
+def _push_pull(weighted: NDArray[np.float32], weights: NDArray[np.float32]) -> NDArray[np.float32]:
+    """Each pixel keeps as much of its own value as it has weight, and takes the rest from a coarser level."""
+    height, width = weights.shape
+    mean: NDArray[np.float32] = weighted / weights.clip(1e-9)
+    if weights.size == 1 or weights.min() >= 1:
+        return mean
+    coarse = _push_pull(_halve(weighted), _halve(weights))
+    filler = _double(_double(coarse).swapaxes(1, 2)).swapaxes(1, 2)[:, :height, :width]
+    filler += np.minimum(weights, 1) * (mean - filler)
+    return filler
+
+
+def _halve(image: NDArray[np.float32]) -> NDArray[np.float32]:
+    """Sums of 2 x 2 pixels."""
+    height, width = image.shape[-2:]
+    rows = image[..., ::2, :].copy()
+    rows[..., : height // 2, :] += image[..., 1::2, :]
+    cells = rows[..., ::2].copy()
+    cells[..., : width // 2] += rows[..., 1::2]
+    return cells
+
+
+def _double(image: NDArray[np.float32]) -> NDArray[np.float32]:
+    """Twice the rows of (channel, y, x), linearly."""
+    doubled = image.repeat(2, 1)
+    step = np.diff(image, axis=1) / 4
+    doubled[:, 1:-1:2] += step
+    doubled[:, 2::2] -= step
+    return doubled
+
+
+def fill(
+    image: NDArray[np.float32], clear: NDArray[np.bool_], donor: NDArray[np.float32], donor_clear: NDArray[np.bool_]
+) -> NDArray[np.float32]:
+    """``image`` where it is clear, and elsewhere ``donor`` brought to the brightness of ``image``."""
+    if clear.all():
+        return image
+    both = clear & donor_clear
+    trusted = ndimage.minimum_filter(both, 2 * _FRINGE_PX + 1)
+    compared = trusted if trusted.any() else both
+    if not compared.any():
+        return np.where(clear, image, donor)
+    lifted = np.maximum(donor + _PEDESTAL, _PEDESTAL / 2)
+    ratio = np.log(np.maximum(image + _PEDESTAL, _PEDESTAL / 2) / lifted)
+    samples = ratio[:, compared]
+    median = np.median(samples[:, :: max(samples.shape[1] // 2000, 1)], axis=1)[:, None, None]
+    median *= min(compared.mean() / _FULL_SUPPORT, 1)
+    local = inpaint(np.clip(ratio - median, -_LOCAL_LIMIT, _LOCAL_LIMIT), compared)
+    return np.where(clear, image, donor + lifted * np.expm1(median + local))

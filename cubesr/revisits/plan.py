@@ -1,0 +1,143 @@
+"""The Dask tasks that give a stack of revisits for each block of a cube."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import dask.array as da
+import numpy as np
+import xarray as xr
+from dask.task_spec import List, TaskRef
+
+from cubesr.cube.conventions import QUALITY, SCL, as_cube, check_bands, check_reflectance
+from cubesr.cube.dates import Date, parse_date
+from cubesr.cube.graph import Call, Graph
+from cubesr.cube.grid import Grid, Window, blocks, grow, spans, within
+from cubesr.cube.pixels import Pixels, Read, pixels_of
+from cubesr.errors import InputError
+from cubesr.revisits.mosaic import MARGIN_PX, Selector, Stack
+from cubesr.revisits.ranking import clear_middle_date
+
+MAX_REVISITS = 64
+MAX_DAYS_OUTSIDE = 90
+_SAMPLE_PX = 256
+
+
+@dataclass
+class Plan:
+    """Stacks that are not computed yet, and what is known of them beforehand."""
+
+    graph: Graph
+    grid: Grid
+    block_px: int
+    stacks: dict[tuple[int, ...], TaskRef]  # by target, block row and block column
+    times: xr.Variable  # the targets
+    selector: Selector | None = None
+
+    def over_chunks(self, chunk_px: int) -> dict[tuple[int, ...], tuple[TaskRef, Window]]:
+        """The window of each chunk of a result, and the stack that holds it."""
+        per_block = self.block_px // chunk_px
+        return {
+            (target, row, column): (self.stacks[target, row // per_block, column // per_block], window)
+            for target in range(self.times.size)
+            for (row, column), window in blocks(self.grid.shape, chunk_px)
+        }
+
+    def chunks(self, chunk_px: int, scale: int) -> list[list[int]]:
+        """The (time, y, x) chunks of a result."""
+        sides = ([scale * (s.stop - s.start) for s in spans(size, chunk_px)] for size in self.grid.shape)
+        return [[1] * self.times.size, *sides]
+
+    def quality(self, chunk_px: int, scale: int) -> dict[str, xr.Variable]:
+        """The quality layers, (time, y, x), on a grid ``scale`` times finer."""
+        layers = {}
+        for name, (dtype, meaning) in QUALITY.items():
+            calls: dict[tuple[int, ...], Call] = {
+                index: (_quality_layer, stack, name, window, scale)
+                for index, (stack, window) in self.over_chunks(chunk_px).items()
+            }
+            data = self.graph.array(name, calls, self.chunks(chunk_px, scale), dtype)
+            layers[name] = xr.Variable(("time", "y", "x"), data, {"long_name": meaning})
+        return layers
+
+
+def _quality_layer(stack: Stack, name: str, window: Window, scale: int) -> np.ndarray:
+    return stack.quality[name][None, *within(window, stack.window)].repeat(scale, 2).repeat(scale, 1)
+
+
+def plan_selection(
+    cube: xr.Dataset, bands: Sequence[str], *, n: int, targets: Sequence[Date] | None, halo: int = 0, key: object = None
+) -> Plan:
+    """Select from a time series. ``key`` is what else the caller's tasks will depend on."""
+    if isinstance(n, bool) or not isinstance(n, int | np.integer) or not 1 <= n <= MAX_REVISITS:
+        raise InputError(f"The number of revisits is {n!r}. Give a whole number from 1 to {MAX_REVISITS}.")
+    cube = as_cube(cube, bands)
+    grid, times = Grid.of(cube), cube["time"].values.astype("M8[ns]")
+    selector = Selector(grid.shape, times, bands, SCL in cube, min(int(n), len(times)))
+    pixels = pixels_of(cube, [*bands, SCL] if selector.has_scl else bands, "time", MARGIN_PX)
+    dates = None if targets is None else [_checked_target(target, times) for target in targets]
+    graph = Graph(pixels, selector, dates, halo, key)
+
+    known: Sequence[Any]
+    values: Any
+    if dates is None:
+        known, values = _plan_default_target(graph, pixels, selector)
+    else:
+        known, values = dates, np.array(dates)
+    calls: dict[tuple[int, ...], Call] = {}
+    for index, block in blocks(grid.shape, pixels.block_px):
+        region = grow(block, halo, grid.shape)
+        read = pixels.task(selector.needs(region))
+        for number, target in enumerate(known):
+            calls[number, *index] = (selector.compose, read, region, target)
+    return Plan(graph, grid, pixels.block_px, graph.add("select", calls), xr.Variable("time", values), selector)
+
+
+def _checked_target(target: Date, times: np.ndarray) -> np.datetime64:
+    date, slack = parse_date(target), np.timedelta64(MAX_DAYS_OUTSIDE, "D")
+    if not times.min() - slack <= date <= times.max() + slack:
+        first, last, day = (np.datetime_as_string(time, "D") for time in (times.min(), times.max(), date))
+        raise InputError(
+            f"The target {day} is more than {MAX_DAYS_OUTSIDE} days outside the cube's period, {first} to {last}. "
+            "Choose a target in that period, or load a cube with dates around the target."
+        )
+    return date
+
+
+def _plan_default_target(graph: Graph, pixels: Pixels, selector: Selector) -> tuple[list[TaskRef], da.Array]:
+    """Judge the dates on up to nine windows spread over the cube."""
+
+    def spread(size: int) -> list[slice]:
+        pieces = spans(size, _SAMPLE_PX)
+        return [pieces[index] for index in sorted({len(pieces) * sixth // 6 for sixth in (1, 3, 5)})]
+
+    windows = [(ys, xs) for ys in spread(selector.shape[0]) for xs in spread(selector.shape[1])]
+    reads = List(*map(pixels.task, windows))
+    (target,) = graph.add("target", {(0,): (_default_target, selector, reads, windows)}).values()
+    return [target], graph.array("time", {(0,): (np.atleast_1d, target)}, [[1]], "M8[ns]")
+
+
+def _default_target(selector: Selector, reads: list[Read], windows: list[Window]) -> np.datetime64:
+    samples = [(selector.frames(read, window), window) for read, window in zip(reads, windows, strict=True)]
+    return clear_middle_date(selector.times, samples)
+
+
+def plan_selected(selection: xr.Dataset, bands: Sequence[str], *, halo: int, key: object) -> Plan:
+    """Take the stacks from the result of ``select_revisits``."""
+    check_bands(selection, bands, ("revisit", "y", "x"))
+    if missing := [name for name in (*QUALITY, "time") if name not in selection.variables]:
+        raise InputError(f"The selection lacks {missing}. Pass it with all that `select_revisits` gave.")
+    grid = Grid.of(selection)
+    pixels = pixels_of(selection, [*bands, *QUALITY], "revisit", halo)
+    graph = Graph(pixels, halo, key)
+    calls: dict[tuple[int, ...], Call] = {}
+    for index, block in blocks(grid.shape, pixels.block_px):
+        region = grow(block, halo, grid.shape)
+        calls[0, *index] = (_gather, pixels.task(region), region, bands, selection.sizes["revisit"])
+    return Plan(graph, grid, pixels.block_px, graph.add("gather", calls), selection["time"].variable.set_dims("time"))
+
+
+def _gather(read: Read, region: Window, bands: Sequence[str], revisits: int) -> Stack:
+    images = np.array([[read(band, revisit) for band in bands] for revisit in range(revisits)], np.float32)
+    check_reflectance(images)
+    return Stack(region, images, {name: read(name, 0).astype(dtype) for name, (dtype, _) in QUALITY.items()})

@@ -1,0 +1,1 @@
+"""Reading Sentinel-2 from STAC."""

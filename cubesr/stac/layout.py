@@ -1,0 +1,110 @@
+"""Arranging scenes: one grid, and one ordered list of scenes a day."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from datetime import date, timedelta
+
+import shapely
+from affine import Affine
+from odc.geo import CRS, BoundingBox, CRSError, Geometry
+from odc.geo.geobox import GeoBox
+
+from cubesr.errors import InputError, SourceError
+from cubesr.stac.scene import Scene
+from cubesr.stac.search import Bbox
+
+PIXEL_M = 10
+MAX_SIDE_KM = 600
+_KM_PER_DEGREE = 111.2
+
+
+def check_bbox(bbox: Sequence[float]) -> Bbox:
+    try:
+        west, south, east, north = map(float, bbox)
+    except (TypeError, ValueError):
+        raise InputError(f"bbox={bbox!r} must be four numbers: (west, south, east, north), in degrees.") from None
+    if not (-180 <= west < east <= 180 and -90 <= south < north <= 90):
+        raise InputError(
+            f"bbox={tuple(bbox)} is not (west, south, east, north) in degrees, with west < east and south < north. "
+            "Longitude comes first. Split an area that crosses the antimeridian."
+        )
+    _check_side(_KM_PER_DEGREE * max(north - south, (east - west) * math.cos(math.radians((north + south) / 2))))
+    return west, south, east, north
+
+
+def _check_side(km: float) -> None:
+    if km > MAX_SIDE_KM:
+        raise InputError(f"The area is {km:,.0f} km across, and the limit is {MAX_SIDE_KM} km. Pass a smaller bbox.")
+
+
+def _parse_crs(crs: str | int) -> CRS:
+    try:
+        return CRS(int(crs) if str(crs).isdigit() else crs)
+    except CRSError:
+        raise InputError(f"crs={crs!r} is not a CRS. Write it as in 'EPSG:32631'.") from None
+
+
+def native_grid(scenes: Sequence[Scene], bbox: Bbox | None, crs: str | int | None) -> GeoBox:
+    """The 10 m pixels that cover the area, on the grid of the scenes that see most of it."""
+    area = shapely.box(*bbox) if bbox else shapely.union_all([scene.footprint for scene in scenes])
+    by_crs: dict[CRS, list[Scene]] = defaultdict(list)
+    for scene in scenes:
+        if scene.crs:
+            by_crs[CRS(scene.crs)].append(scene)
+    if crs is None and not by_crs:
+        raise SourceError(f"No item, such as {scenes[0].id}, gives its CRS in proj:code or proj:epsg. Pass crs=.")
+
+    def merit(candidate: CRS) -> tuple[float, bool, str]:
+        seen = shapely.union_all([scene.footprint for scene in by_crs[candidate]]).intersection(area)
+        home = candidate.valid_region is not None and candidate.valid_region.geom.contains(area.centroid)
+        return round(seen.area / area.area, 2), home, str(candidate)
+
+    chosen = max(by_crs, key=merit) if crs is None else _parse_crs(crs)
+    if chosen.units[0] != "metre":
+        raise InputError(f"The CRS {chosen} is not in metres, so it has no 10 m grid. Pass crs= a UTM zone.")
+
+    def bounds(geometry: Geometry) -> BoundingBox:
+        smooth = geometry.segmented(geometry.boundary.length / 64)
+        return smooth.to_crs(chosen).boundingbox
+
+    if bbox is None and all(scene.geobox for scene in scenes):
+        boxes = [bounds(box.extent) for box in {scene.geobox for scene in scenes} if box]
+    else:
+        boxes = [bounds(Geometry(area, "EPSG:4326"))]
+    x0, y0 = next(((s.geobox.transform.c, s.geobox.transform.f) for s in by_crs[chosen] if s.geobox), (0, 0))
+    slack = 1e-4  # of a pixel, for rounding
+    left = math.floor((min(box.left for box in boxes) - x0) / PIXEL_M + slack)
+    right = math.ceil((max(box.right for box in boxes) - x0) / PIXEL_M - slack)
+    bottom = math.floor((min(box.bottom for box in boxes) - y0) / PIXEL_M + slack)
+    top = math.ceil((max(box.top for box in boxes) - y0) / PIXEL_M - slack)
+    shape = max(top - bottom, 1), max(right - left, 1)
+    if bbox is None:
+        _check_side(max(shape) * PIXEL_M / 1000)
+    return GeoBox(shape, Affine(PIXEL_M, 0, x0 + left * PIXEL_M, 0, -PIXEL_M, y0 + top * PIXEL_M), chosen)
+
+
+def by_solar_day(scenes: Sequence[Scene], grid: GeoBox) -> list[list[Scene]]:
+    """Each day's scenes, in the order in which they fill the mosaic, without reprocessed duplicates."""
+    longitude = grid.extent.centroid.to_crs("EPSG:4326").coords[0][0]
+    days: dict[date, list[Scene]] = defaultdict(list)
+
+    def merit(scene: Scene) -> tuple[bool, float, bool, str, str]:
+        native = scene.crs is not None and grid.crs == scene.crs
+        return native, scene.baseline or 0, scene.assets["red"].offset is not None, scene.generated, scene.id
+
+    for scene in sorted(scenes, key=merit, reverse=True):
+        day = days[(scene.time + timedelta(hours=longitude / 15)).date()]
+        if not any(_supersedes(better, scene) for better in day):
+            day.append(scene)
+    return [days[day] for day in sorted(days)]
+
+
+def _supersedes(better: Scene, other: Scene) -> bool:
+    """The same pass over the same tile. One that shows other ground is its second half, and stays."""
+    same_tile = better.tile == other.tile if better.tile and other.tile else better.geobox == other.geobox
+    return (
+        same_tile
+        and abs(better.time - other.time) < timedelta(minutes=30)
+        and other.footprint.difference(better.footprint).area <= 0.002 * other.footprint.area
+    )

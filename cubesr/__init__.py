@@ -1,0 +1,39 @@
+"""Super-resolve satellite data cubes. Importing this adds the ``.sr`` accessor to xarray."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from cubesr import accessor, errors
+
+if TYPE_CHECKING:
+    from cubesr import models
+    from cubesr.inference.upscale import upscale
+    from cubesr.revisits.select import select_revisits
+    from cubesr.stac.sentinel2 import open_sentinel2
+    from cubesr.store.cog import to_cog
+    from cubesr.store.zarr import to_zarr
+
+__all__ = ["accessor", "errors", "models", "open_sentinel2", "select_revisits", "to_cog", "to_zarr", "upscale"]
+
+# Loaded on first use, so that importing is quick and training needs no geospatial library.
+_HOMES = {
+    "open_sentinel2": "stac.sentinel2",
+    "select_revisits": "revisits.select",
+    "to_cog": "store.cog",
+    "to_zarr": "store.zarr",
+    "upscale": "inference.upscale",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(import_module(f"cubesr.{_HOMES[name]}"), name)
+    if name == "models":
+        return import_module("cubesr.models")
+    if name == "__version__":
+        return import_module("importlib.metadata").version("cubesr")
+    raise AttributeError(f"module 'cubesr' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

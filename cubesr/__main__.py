@@ -1,0 +1,5 @@
+"""``python -m cubesr``."""
+
+from cubesr.cli import main
+
+raise SystemExit(main())

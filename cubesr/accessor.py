@@ -1,0 +1,73 @@
+"""The ``.sr`` accessor. Each method is one call to the function of the same name in ``cubesr``."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
+
+import xarray as xr
+
+if TYPE_CHECKING:
+    import os
+    from collections.abc import Sequence
+
+    from zarr.abc.store import Store
+
+    from cubesr.cube.dates import Date
+
+Cube = TypeVar("Cube", xr.Dataset, xr.DataArray)
+
+
+@xr.register_dataset_accessor("sr")
+@xr.register_dataarray_accessor("sr")
+class SuperResolution(Generic[Cube]):
+    """Select revisits, upscale, and write the result."""
+
+    def __init__(self, cube: Cube) -> None:
+        self._cube: Cube = cube
+
+    def select_revisits(self, n: int = 8, *, target: Date | None = None) -> Cube:
+        """The ``n`` best revisits of each tile, registered and imputed. See :func:`cubesr.select_revisits`."""
+        from cubesr.revisits.select import select_revisits
+
+        return select_revisits(self._cube, n, target=target)
+
+    def upscale(
+        self,
+        model: str | os.PathLike[str] = "sen4x",
+        *,
+        target: Date | Sequence[Date] | None = None,
+        revisits: int | None = None,
+        device: str | None = None,
+        precision: Literal["auto", "float32"] = "auto",
+    ) -> Cube:
+        """The target date on a finer grid, lazily. See :func:`cubesr.upscale`."""
+        from cubesr.inference.upscale import upscale
+
+        return upscale(self._cube, model, target=target, revisits=revisits, device=device, precision=precision)
+
+    def to_zarr(
+        self,
+        store: str | os.PathLike[str] | Store,
+        *,
+        overwrite: bool = False,
+        progress: bool = True,
+        zarr_format: Literal[2, 3] = 2,
+        storage_options: dict[str, Any] | None = None,
+    ) -> None:
+        """Compute into a Zarr store that keeps its CRS. See :func:`cubesr.to_zarr`."""
+        from cubesr.store.zarr import to_zarr
+
+        to_zarr(
+            self._cube,
+            store,
+            overwrite=overwrite,
+            progress=progress,
+            zarr_format=zarr_format,
+            storage_options=storage_options,
+        )
+
+    def to_cog(self, path: str | os.PathLike[str], *, overwrite: bool = False, progress: bool = True) -> None:
+        """Compute one date into a Cloud Optimized GeoTIFF. See :func:`cubesr.to_cog`."""
+        from cubesr.store.cog import to_cog
+
+        to_cog(self._cube, path, overwrite=overwrite, progress=progress)

@@ -1,0 +1,77 @@
+"""A made-up town, and ten passes of a simulated Sentinel-2 over it."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import pandas as pd
+import torch
+from numpy.typing import NDArray
+from scipy import ndimage
+
+from cubesr.demo.catalog import Pass
+from cubesr.training.sensor import Acquisition, observe
+
+SYNTHETIC = "Synthetic data made by cubesr. It shows no real place."
+TARGET = "2023-06-15"
+_SIDE = 512  # pixels of 2.5 m
+_BLOCK = (40, 64)
+# Red, green, blue and nir.
+_GRASS, _TREE, _WATER = (0.05, 0.09, 0.04, 0.36), (0.025, 0.05, 0.025, 0.28), (0.025, 0.045, 0.05, 0.015)
+_ROAD, _SOIL, _CLOUD = (0.13, 0.13, 0.13, 0.16), (0.19, 0.15, 0.10, 0.27), (0.7, 0.7, 0.72, 0.72)
+_ROOFS = ((0.26, 0.12, 0.08, 0.28), (0.33, 0.33, 0.32, 0.36), (0.2, 0.2, 0.22, 0.24), (0.22, 0.15, 0.11, 0.26))
+# Days from the target, and the share of the town under cloud.
+_PASSES = {-25: 0.0, -20: 0.3, -15: 0.0, -10: 0.85, -5: 0.1, 0: 0.04, 5: 0.0, 10: 0.4, 15: 0.0, 20: 0.0}
+
+
+def _noise(rng: np.random.Generator, side: int, sigma: float) -> NDArray[np.float64]:
+    field = ndimage.gaussian_filter(rng.normal(size=(side, side)), sigma)
+    return field / field.std()
+
+
+def _block(rng: np.random.Generator, built_up: bool) -> NDArray[np.float64]:
+    """One field, park, warehouse or street of houses, as (y, x, band)."""
+    height, width = _BLOCK
+    block = np.tile(_GRASS, (height, width, 1))
+    if not built_up:
+        return block + rng.random() ** 2 * (np.array(_SOIL) - block)
+    kind = rng.random()
+    if kind < 0.15:
+        block[:] = _ROAD
+        block[10:32, 10 : rng.integers(30, 58)] = _ROOFS[1]
+    elif kind < 0.88:
+        for top in (7, 28):
+            for left in range(6, width - 8, 11):
+                block[top : top + rng.integers(6, 10), left : left + rng.integers(5, 8)] = _ROOFS[rng.integers(4)]
+    block[:4], block[:, :4] = _ROAD, _ROAD
+    return block
+
+
+def draw_town(rng: np.random.Generator) -> NDArray[np.float32]:
+    """Reflectance (band, y, x) at 2.5 m."""
+    rows = [
+        np.hstack([_block(rng, np.hypot(row - 8.5, 1.6 * (column - 5)) < 6.5) for column in range(11)])
+        for row in range(18)
+    ]
+    town = ndimage.rotate(np.vstack(rows), 17, reshape=False, order=1)[100 : 100 + _SIDE, 100 : 100 + _SIDE]
+    town[(town[..., 3] > 4 * town[..., 0]) & (_noise(rng, _SIDE, 2) + 0.6 * _noise(rng, _SIDE, 25) > 1.2)] = _TREE
+    y, x = np.mgrid[:_SIDE, :_SIDE]
+    town[np.abs(y - 440 + 0.15 * x - 22 * np.sin(x / 55)) < 9] = _WATER
+    return (town * (1 + 0.04 * _noise(rng, _SIDE, 1))[..., None]).transpose(2, 0, 1).astype(np.float32)
+
+
+def observe_town() -> Iterator[Pass]:
+    rng = np.random.default_rng(4)
+    town = torch.from_numpy(draw_town(rng))
+    for number, (days, cloudy) in enumerate(_PASSES.items()):
+        dy, dx = rng.normal(0, 0.3, 2) if days else (0, 0)
+        image = observe(town * rng.normal(1, 0.03), Acquisition(shift_px=(dy, dx)), rng).numpy()
+        scl = np.where(image[3] < 0.05, 6, np.where(image[3] > 3 * image[0], 4, 5))
+        if cloudy:
+            depth = _noise(rng, len(scl), 9)
+            opacity = np.clip(3 * (depth - np.quantile(depth, 1 - cloudy)), 0, 1)
+            shade = ndimage.shift(opacity, (-6, -4), order=0)
+            image = image * (1 - 0.65 * shade) * (1 - opacity) + np.reshape(_CLOUD, (4, 1, 1)) * opacity
+            scl[ndimage.maximum_filter(shade, 3) > 0] = 3
+            scl[ndimage.maximum_filter(opacity, 3) > 0] = 9
+        time = pd.Timestamp(f"{TARGET}T10:30Z") + pd.Timedelta(days=days)
+        yield Pass(f"synthetic-{time:%Y%m%d}", time, image, scl[::2, ::2], "05.09" if number % 2 else "03.01")

@@ -106,6 +106,8 @@ def as_cube(image: xr.Dataset | xr.DataArray, bands: Sequence[str]) -> xr.Datase
     if "time" in cube.coords and cube["time"].ndim == 0:
         cube = cube.expand_dims("time")
     check_bands(cube, bands, ("time", "y", "x"))
+    if getattr(cube.indexes.get("time"), "tz", None) is not None:
+        cube = cube.assign_coords(time=cube.indexes["time"].tz_convert(None))
     if cube["time"].dtype.kind != "M" or cube["time"].isnull().any():
         raise InputError(
             f"The time coordinate must hold a date for every image; it is {cube['time'].values[:3]}. "

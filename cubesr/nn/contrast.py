@@ -17,6 +17,8 @@ from torch.nn import functional as F
 _NOISE_FLOOR = 1e-3
 # Mean squared difference of normalised detail at which a revisit counts half.
 _HALF_AGREEMENT = 0.25
+# Beside a glint, the full contrast would magnify the network's own noise into coloured speckle.
+_MAX_GAIN = 0.1
 VIEW_FEATURES_PER_BAND = 3
 CONTEXT_FEATURES_PER_BAND = 4
 
@@ -24,7 +26,7 @@ CONTEXT_FEATURES_PER_BAND = 4
 class Normalised(NamedTuple):
     views: Tensor  # (revisit, batch, y, x, feature)
     context: Tensor  # (batch, y, x, feature)
-    contrast: Tensor  # (batch, band, y, x), of the target image, in reflectance
+    gain: Tensor  # (batch, band, y, x): the target image's contrast, in reflectance, with a ceiling
 
 
 def _smooth(image: Tensor, taps: tuple[int, ...]) -> Tensor:
@@ -59,7 +61,8 @@ def normalise(frames: Tensor, dtype: torch.dtype) -> Normalised:
         reduce(torch.add, lent) / reduce(torch.add, agreement),
         absolute.permute(0, 2, 3, 1).to(dtype),
     ]
-    return Normalised(torch.cat([target, lent, agreement], -1), torch.cat(context, -1), variance.sqrt())
+    gain = (variance / (1 + variance / _MAX_GAIN**2)).sqrt()
+    return Normalised(torch.cat([target, lent, agreement], -1), torch.cat(context, -1), gain)
 
 
 def _normalised_detail(stacked: Tensor, bands: int, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:

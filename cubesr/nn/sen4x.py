@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from cubesr.nn import contrast
 from cubesr.nn.fusion import RecursiveFusion
@@ -88,7 +89,10 @@ class Sen4x(nn.Module):
         with torch.autocast(frames.device.type, enabled=False):
             if gain is not None:
                 residual = subpixels(gain, scale, "bilinear").mul_(residual)
-            return shuffle(subpixels(frames[:, 0], scale, "bicubic").add_(residual), scale)
+            output = subpixels(frames[:, 0], scale, "bicubic").add_(residual)
+            if gain is not None and not self.training:
+                output.unflatten(1, (self.config.bands, -1)).clamp_(min=_floor(frames[:, 0])[:, :, None])
+            return shuffle(output, scale)
 
     def _fuse(self, frames: Tensor) -> tuple[Tensor, Tensor | None]:
         """The features of all revisits together, and the contrast that the residual is in units of."""
@@ -103,6 +107,12 @@ class Sen4x(nn.Module):
         if context is not None:
             fused = torch.cat([fused, context.to(fused.dtype)], -1)
         return self.widen(fused.permute(0, 3, 1, 2)), gain
+
+
+def _floor(image: Tensor) -> Tensor:
+    """Sharpening must not ring below zero, except around pixels that were measured at or below it."""
+    darkest = -F.max_pool2d(-image.contiguous(memory_format=torch.channels_last), 3, 1, 1)
+    return (2 * darkest - 0.01).clamp(max=0)
 
 
 def _norm_channels(norm: nn.LayerNorm, features: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """Selection, registration and imputation of one tile."""
 
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -87,8 +87,8 @@ def compose_tile(
     )
     trusted = frames.clear(lead, window) & ~fringe
     composite = _Composite(frames, window, lead, trusted)
-    for step in ranking.best_first(showing=True, wanted=composite.unseen):
-        if step != lead:
+    for step in chain(on_target, ranking.best_first(showing=True, wanted=composite.unseen)):
+        if step != lead and (frames.clear(step, window) & composite.unseen).any():
             composite.extend(step)
     shown = inpaint(composite.image, composite.covered)
     stack = np.empty((n, *shown.shape), np.float32)

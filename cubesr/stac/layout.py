@@ -102,9 +102,8 @@ def by_solar_day(scenes: Sequence[Scene], grid: GeoBox) -> list[list[Scene]]:
 
 def _supersedes(better: Scene, other: Scene) -> bool:
     """The same pass over the same tile. One that shows other ground is its second half, and stays."""
-    same_tile = better.tile == other.tile if better.tile and other.tile else better.geobox == other.geobox
     return (
-        same_tile
+        (better.tile, better.geobox) == (other.tile, other.geobox)
         and abs(better.time - other.time) < timedelta(minutes=30)
         and other.footprint.difference(better.footprint).area <= 0.002 * other.footprint.area
     )

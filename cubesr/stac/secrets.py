@@ -5,8 +5,16 @@ import re
 
 _USER = re.compile(r"(?<=://)[^/\s@]+@")
 _QUERY = re.compile(r"\?[^\s'\"]*=[^\s'\"]*")
-# These log the address of every file that they fail to read.
-_TALKATIVE = ("odc.loader._rio", "rasterio._env", "rasterio._err", "rasterio._base", "rasterio._io")
+# These log the address of what they read or fail to read.
+_TALKATIVE = (
+    "odc.loader._rio",
+    "rasterio._env",
+    "rasterio._err",
+    "rasterio._base",
+    "rasterio._io",
+    "pystac_client.stac_api_io",
+    "urllib3.connectionpool",
+)
 
 
 def redact(text: str) -> str:

@@ -42,7 +42,7 @@ def run(write: Delayed, *, progress: bool) -> None:
 
         future = client.compute(write)
         if progress:
-            distributed.progress(future)
+            distributed.progress(future, notebook=False)  # the widget would need displaying, and ipywidgets
         future.result()
         return
     # With a pool of our own, no task is still writing when an error reaches the caller.

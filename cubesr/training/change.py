@@ -43,7 +43,7 @@ def add_glints(ground: Tensor, count: int, rng: np.random.Generator) -> None:
     """Add small mirrors, far brighter than 1, in place."""
     for _ in range(count):
         view, cover = _rectangle(ground, rng.uniform(1, 6), rng.uniform(1, 5), rng)
-        view += cover * rng.uniform(0.5, 4) * normal(rng, 0.2, 4, 1, 1).exp()
+        view += cover * np.exp(rng.uniform(-0.7, 2.3)) * normal(rng, 0.25, 4, 1, 1).exp()
 
 
 def another_day(ground: Tensor, strength: float, rng: np.random.Generator) -> Tensor:

@@ -15,6 +15,7 @@ from torch.nn import functional as F
 
 from cubesr.errors import InputError
 from cubesr.nn.hardware import best_device, fast_dtype
+from cubesr.nn.upsample import shuffle, subpixels
 from cubesr.training.ground import Collection
 from cubesr.training.optimiser import Optimiser
 from cubesr.training.samples import SCALE, SCENE_PX, Batches, Sample
@@ -41,26 +42,39 @@ class Schedule:
         return self.learning_rate * min(done / 0.01, 1, (1 - done) / 0.7)
 
 
+def _tamed(image: Tensor) -> Tensor:
+    """Reflectance up to 1, and far less beyond, or the peak of a glint would outweigh all around it."""
+    return image.clamp(max=1) + 0.2 * image.clamp(min=1).log()
+
+
 def _errors(output: Tensor, sample: Sample) -> tuple[Tensor, Tensor]:
-    """The errors of the output and of bicubic interpolation, one row a sample."""
-    bicubic = F.interpolate(sample.frames[:, 0], scale_factor=SCALE, mode="bicubic")
+    """The errors of the output and of bicubic interpolation."""
+    bicubic = shuffle(subpixels(sample.frames[:, 0], SCALE, "bicubic"), SCALE)
     inner = (..., slice(_BORDER, -_BORDER), slice(_BORDER, -_BORDER))
-    return (output - sample.truth)[inner].flatten(1), (bicubic - sample.truth)[inner].flatten(1)
+    truth = _tamed(sample.truth[inner])
+    return _tamed(output[inner]) - truth, _tamed(bicubic[inner]) - truth
+
+
+def _rms(error: Tensor) -> Tensor:
+    return (error.square().mean((1, 2, 3)) + 1e-10).sqrt()
 
 
 def relative_loss(output: Tensor, sample: Sample) -> Tensor:
-    """RMS and absolute error as shares of bicubic's, so that a forest counts as much as a town."""
+    """Errors as shares of bicubic's, so that a forest counts as much as a town.
+
+    The last term is the error of means over 40 m, which is what users measure.
+    """
     error, baseline = _errors(output, sample)
-    rms = (error.square().mean(1) + 1e-8).sqrt() / (baseline.square().mean(1).sqrt() + 1e-3)
-    absolute = error.abs().mean(1) / (baseline.abs().mean(1) + 1e-3)
-    return (0.7 * rms + 0.3 * absolute).mean()
+    absolute = error.abs().mean((1, 2, 3)) / (baseline.abs().mean((1, 2, 3)) + 1e-3)
+    squared = 0.7 * _rms(error) + 0.2 * _rms(F.avg_pool2d(error, 4 * SCALE))
+    return (0.3 * absolute + squared / (_rms(baseline) + 1e-3)).mean()
 
 
 @torch.no_grad()
 def gain_db(network: nn.Module, sample: Sample) -> float:
     """Mean PSNR over bicubic."""
     error, baseline = _errors(torch.cat([network(frames) for frames in sample.frames.split(8)]), sample)
-    return float(10 * (baseline.square().mean(1) / error.square().mean(1)).log10().mean())
+    return float(20 * (_rms(baseline) / _rms(error)).log10().mean())
 
 
 def fit(

@@ -36,8 +36,9 @@ def simulate_scene(collections: Sequence[Collection], rng: np.random.Generator) 
     truth = grounds[0].clone()
     if rng.random() < 0.2:  # things that only the target date has
         change.add_objects(truth, int(rng.integers(1, 5)), rng)
-    if rng.random() < 0.08:
-        change.add_glints(truth, int(rng.integers(1, 6)), rng)
+    glinting = rng.random() < 0.15
+    if glinting:
+        change.add_glints(truth, int(rng.integers(2, 12)), rng)
 
     blur = rng.normal(1, 0.05) if rng.random() < 0.55 else rng.uniform(0.85, 1.45)
     heading = rng.uniform(7, 16) if rng.random() < 0.7 else rng.uniform(0, 35)
@@ -50,6 +51,9 @@ def simulate_scene(collections: Sequence[Collection], rng: np.random.Generator) 
     for _ in range(REVISITS - 1):
         date = len(frames) if len(grounds) == REVISITS and rng.random() < 0.9 else rng.integers(len(grounds))
         ground = change.another_day(grounds[date], seasons * rng.random(), rng)
+        if glinting and rng.random() < 0.3:
+            ground = ground.clone()
+            change.add_glints(ground, 3, rng)
         shift = rng.normal(0, geolocation, 2)
         optics = Acquisition(blur * rng.normal(1, 0.03), heading + rng.normal(0, 1), noise, (shift[0], shift[1]))
         frame = change.another_sky(observe(ground, optics, rng), sky, rng)
@@ -58,6 +62,8 @@ def simulate_scene(collections: Sequence[Collection], rng: np.random.Generator) 
         back = rng.normal(-shift, misregistration)
         frames.append(torch.from_numpy(translate(frame.numpy(), (back[0], back[1]))))
     stack = torch.stack(frames)
+    if glinting and rng.random() < 0.7:  # detectors saturate, and products cut off the ringing around them
+        stack = stack.clamp(rng.choice([0, -0.1]), rng.uniform(1.4, 2.2))
     if rng.random() < 0.2:
         stack = _hide_and_impute(stack, rng)
     rim, fine_rim = slice(_RIM_PX, -_RIM_PX), slice(SCALE * _RIM_PX, -SCALE * _RIM_PX)

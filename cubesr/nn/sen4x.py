@@ -110,9 +110,9 @@ class Sen4x(nn.Module):
 
 
 def _floor(image: Tensor) -> Tensor:
-    """Sharpening must not ring below zero, except around pixels that were measured at or below it."""
+    """Sharpening must not ring down to zero, except around pixels that were measured near or below it."""
     darkest = -F.max_pool2d(-image.contiguous(memory_format=torch.channels_last), 3, 1, 1)
-    return (2 * darkest - 0.01).clamp(max=0)
+    return torch.minimum(darkest / 5, 2 * darkest - 0.01)
 
 
 def _norm_channels(norm: nn.LayerNorm, features: Tensor) -> Tensor:

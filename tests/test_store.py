@@ -1,0 +1,164 @@
+import hashlib
+import json
+
+import distributed
+import fsspec
+import numpy as np
+import pytest
+import rasterio
+import xarray as xr
+import zarr
+from affine import Affine
+from helpers import BANDS, TARGET, as_cube, pixels, revisits
+
+import cubesr
+from cubesr.errors import InputError, OutputExistsError
+from cubesr.inference.runner import Runner
+from cubesr.models.checkpoint import SHIPPED
+from cubesr.store import compute
+
+TRANSFORM = Affine(2.5, 0, 400_000, 0, -2.5, 5_000_000)
+
+
+@pytest.fixture(scope="module")
+def fine():
+    frames = revisits(2, 10, 300)
+    frames[:, :, :2, :3] = np.nan
+    return as_cube(frames).sr.upscale(target=TARGET).compute()
+
+
+@pytest.mark.parametrize("zarr_format", [2, 3])
+def test_xarray_and_rioxarray_read_it_all_back(fine, tmp_path, zarr_format):
+    fine.sr.to_zarr(tmp_path / "a.zarr", zarr_format=zarr_format)
+    stored = xr.open_zarr(tmp_path / "a.zarr")
+    xr.testing.assert_equal(stored, fine)
+    assert {name: v.dtype for name, v in stored.items()} == {name: v.dtype for name, v in fine.items()}
+    assert stored.rio.crs == stored.red.rio.crs == "EPSG:32631"
+    assert stored.rio.transform() == TRANSFORM
+    assert [path.name for path in tmp_path.iterdir()] == ["a.zarr"]
+
+
+def test_gdal_reads_the_store(fine, tmp_path):
+    fine.sr.to_zarr(tmp_path / "a.zarr")
+    for name in ("nir", "target_hidden"):
+        with rasterio.open(f'ZARR:"{tmp_path}/a.zarr":/{name}') as file:
+            assert (file.crs.to_epsg(), file.transform) == (32631, TRANSFORM)
+            assert np.array_equal(file.read(1), fine[name], equal_nan=True)
+            assert file.nodata is None or np.isnan(file.nodata)
+
+
+def test_provenance(town, tmp_path):
+    cube = cubesr.open_sentinel2(town).sel(time=slice("2023-06-10", "2023-06-20")).isel(x=slice(8), y=slice(8))
+    cube.sr.select_revisits(2, target=TARGET).sr.upscale().sr.to_zarr(tmp_path / "a.zarr")
+    attrs = xr.open_zarr(tmp_path / "a.zarr").attrs
+    assert attrs["model"] == "sen4x"
+    assert attrs["model_sha256"] == hashlib.sha256((SHIPPED / "sen4x.safetensors").read_bytes()).hexdigest()
+    assert json.loads(attrs["source_items"]) == [f"synthetic-202306{day}" for day in (10, 15, 20)]
+    assert json.loads(attrs["cubesr_options"]) == {"revisits": 2, "target": TARGET, "precision": "auto"}
+    assert (attrs["cubesr_format"], attrs["cubesr_version"]) == (1, cubesr.__version__)
+    assert str(town.parent) not in str(attrs)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda cube: cube,
+        lambda cube: cube.sr.select_revisits(),
+        lambda cube: cube.sr.upscale(),
+        lambda cube: cube.sr.upscale(target=[TARGET, "2023-06-20"]),
+        lambda cube: cube.sr.upscale(target=TARGET).isel(x=slice(5, 60, 2)).chunk(x=7),
+    ],
+)
+def test_any_result_can_be_written(town, tmp_path, make):
+    result = make(cubesr.open_sentinel2(town).isel(x=slice(20), y=slice(20)))
+    result.sr.to_zarr(tmp_path / "a.zarr", progress=False)
+    stored = xr.open_zarr(tmp_path / "a.zarr")
+    xr.testing.assert_equal(stored, result)
+    assert stored.rio.transform() == result.rio.transform(recalc=True)
+
+
+def test_data_array_is_written_band_by_band(fine, tmp_path):
+    fine[BANDS].to_dataarray("band").sr.to_zarr(tmp_path / "a.zarr")
+    assert np.array_equal(pixels(xr.open_zarr(tmp_path / "a.zarr")), pixels(fine), equal_nan=True)
+
+
+def test_network_runs_once_for_all_variables_with_a_progress_bar(tmp_path, monkeypatch, capsys):
+    calls, forward = [], Runner.__call__
+    monkeypatch.setattr(Runner, "__call__", lambda self, tiles: calls.append(len(tiles)) or forward(self, tiles))
+    as_cube(revisits(2, 4, 600)).sr.upscale().sr.to_zarr(tmp_path / "a.zarr")
+    assert sum(calls) == 3
+    assert "100%" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("kind", ["path", "url", "object"])
+def test_overwrites_only_when_asked(fine, tmp_path, kind):
+    store = {"path": tmp_path / "a.zarr", "url": f"memory://{tmp_path}", "object": zarr.storage.MemoryStore()}[kind]
+    fine.sr.to_zarr(store)
+    with pytest.raises(OutputExistsError, match="overwrite=True"):
+        fine[["red"]].sr.to_zarr(store)
+    assert "nir" in xr.open_zarr(store)
+    fine[["red"]].sr.to_zarr(store, overwrite=True)
+    assert list(xr.open_zarr(store)) == ["red"]
+
+
+@pytest.mark.parametrize("overwrite", [False, True])
+def test_other_files_are_never_replaced(fine, tmp_path, overwrite):
+    (tmp_path / "thesis.txt").write_text("mine")
+    for store in (tmp_path, tmp_path / "thesis.txt", zarr.storage.LocalStore(tmp_path), f"local://{tmp_path}"):
+        with pytest.raises(OutputExistsError):
+            fine.sr.to_zarr(store, overwrite=overwrite)
+    with pytest.raises(OutputExistsError):
+        fine.sr.to_cog(tmp_path, overwrite=overwrite)
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
+    bucket = fsspec.get_mapper(f"memory://{tmp_path}")
+    bucket["thesis.txt"] = b"mine"
+    with pytest.raises(OutputExistsError):
+        fine.sr.to_zarr(f"memory://{tmp_path}", overwrite=overwrite)
+    assert dict(bucket) == {"thesis.txt": b"mine"}
+
+
+def test_failed_overwrite_keeps_the_old_store(fine, tmp_path):
+    fine.sr.to_zarr(tmp_path / "a.zarr")
+    with pytest.raises(InputError, match="unscaled"):
+        (as_cube(revisits(1, 4, 600)).chunk() * 1e4).sr.upscale().sr.to_zarr(tmp_path / "a.zarr", overwrite=True)
+    xr.testing.assert_equal(xr.open_zarr(tmp_path / "a.zarr"), fine)
+    assert [path.name for path in tmp_path.iterdir()] == ["a.zarr"]
+
+
+def test_a_store_can_replace_its_own_source(fine, tmp_path):
+    fine.sr.to_zarr(tmp_path / "a.zarr")
+    xr.open_zarr(tmp_path / "a.zarr").isel(x=slice(100, None)).sr.to_zarr(tmp_path / "a.zarr", overwrite=True)
+    assert np.array_equal(xr.open_zarr(tmp_path / "a.zarr").red, fine.red[:, 100:])
+
+
+def test_cog(fine, tmp_path):
+    fine.sr.to_cog(tmp_path / "a.tif")
+    with rasterio.open(tmp_path / "a.tif") as file:
+        assert (file.crs.to_epsg(), file.transform, list(file.descriptions)) == (32631, TRANSFORM, BANDS)
+        assert np.array_equal(file.read(), pixels(fine), equal_nan=True)
+        assert np.isnan(file.nodata)
+        assert file.tags(ns="IMAGE_STRUCTURE")["LAYOUT"] == "COG"
+        assert file.overviews(1)
+        assert file.tags()["model_sha256"] == fine.attrs["model_sha256"]
+    with pytest.raises(OutputExistsError):
+        fine.sr.to_cog(tmp_path / "a.tif")
+    fine[["clear_revisits"]].expand_dims("time").sr.to_cog(tmp_path / "a.tif", overwrite=True)
+    with rasterio.open(tmp_path / "a.tif") as file:
+        assert np.array_equal(file.read(1), fine.clear_revisits)
+    with pytest.raises(InputError, match="isel"):
+        xr.concat([fine, fine], "time").sr.to_cog(tmp_path / "b.tif")
+    assert [path.name for path in tmp_path.iterdir()] == ["a.tif"]
+
+
+def test_on_a_cluster_of_processes(town, tmp_path):
+    cube = cubesr.open_sentinel2(town)
+    expected = cube.sr.upscale().compute()
+    options = {"n_workers": 2, "threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": None}
+    with distributed.LocalCluster(**options) as cluster, distributed.Client(cluster):
+        for name, source in [("stac", cube), ("persisted", cube.persist())]:
+            source.sr.upscale().sr.to_zarr(tmp_path / name)
+            xr.testing.assert_allclose(xr.open_zarr(tmp_path / name).compute(), expected, rtol=0, atol=1e-3)
+        with pytest.raises(InputError, match="cannot see"):
+            compute.check_workers_reach(tmp_path / "elsewhere")
+        with pytest.raises(InputError, match="memory"):
+            cube.sr.to_zarr(zarr.storage.MemoryStore())

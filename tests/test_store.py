@@ -29,7 +29,9 @@ def fine():
 
 @pytest.mark.parametrize("zarr_format", [2, 3])
 def test_xarray_and_rioxarray_read_it_all_back(fine, tmp_path, zarr_format):
+    before = fine.copy(deep=True)
     fine.sr.to_zarr(tmp_path / "a.zarr", zarr_format=zarr_format)
+    xr.testing.assert_identical(fine, before)
     stored = xr.open_zarr(tmp_path / "a.zarr")
     xr.testing.assert_equal(stored, fine)
     assert {name: v.dtype for name, v in stored.items()} == {name: v.dtype for name, v in fine.items()}

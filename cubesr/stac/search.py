@@ -10,7 +10,6 @@ from typing import Any
 import pystac
 import shapely
 from pystac_client import Client, ConformanceClasses
-from pystac_client.exceptions import APIError
 from pystac_client.stac_api_io import StacApiIO
 from urllib3 import Retry
 
@@ -81,12 +80,14 @@ def find_items(source: Source, query: Query) -> list[pystac.Item]:
                 raise SourceError(f"More than {MAX_ITEMS} items match. Narrow bbox or datetime.")
     except SourceError:
         raise
-    except (APIError, OSError, ValueError, KeyError, pystac.STACError, pystac.STACTypeError) as error:
+    except Exception as error:  # HTTP, JSON, STAC and geometry errors share no base class
         problem = redact(f"{type(error).__name__}: {error}")
     else:
         return items
     # Raised out here so that the first error, whose text may hold a token, is not attached.
-    raise SourceError(f"Could not read STAC from {describe(source)!r} ({problem}). Check the address and the network.")
+    raise SourceError(
+        f"Could not read STAC from {describe(source)!r} ({problem}). Check the address and what it holds."
+    )
 
 
 def _items(source: Source, query: Query) -> Iterable[pystac.Item]:
@@ -125,14 +126,14 @@ def _open(location: str) -> pystac.Catalog | list[pystac.Item]:
             )
         location = str(path)
     retry = Retry(total=4, backoff_factor=0.3, status_forcelist=(429, 500, 502, 503, 504), allowed_methods=None)
-    io = StacApiIO(timeout=120, max_retries=retry)
+    io = StacApiIO(timeout=120, max_retries=retry) if "://" in location else pystac.StacIO.default()
     document = io.read_json(location)
     if isinstance(document, list) or document.get("type") in ("Feature", "FeatureCollection"):
         features = document if isinstance(document, list) else document.get("features", [document])
         return [_as_item(feature, location) for feature in features]
-    if "conformsTo" in document:
+    if "conformsTo" in document and isinstance(io, StacApiIO):
         return Client.open(location, stac_io=io)
-    return pystac.read_file(location, io if "://" in location else None)  # type: ignore[return-value]
+    return pystac.read_file(location, io)  # type: ignore[return-value]
 
 
 def _search(client: Client, query: Query) -> Iterable[pystac.Item]:

@@ -68,7 +68,7 @@ def test_a_glint_leaves_its_surroundings_alone():
     fine = upscaled(seen([glint] + [field] * 7).clip(1e-4, 1.7))
     assert fine[:, 61:65, 62:67].mean() > 1
     assert fine.min() > -0.011
-    fine[:, 47:79, 48:81] = FIELD
+    fine[:, 45:81, 46:83] = FIELD  # within 40 m, the input itself rings
     assert np.abs(fine - FIELD).max() < 0.02
 
 

@@ -96,7 +96,7 @@ def _items(source: Source, query: Query) -> Iterable[pystac.Item]:
     if isinstance(source, Client) and source.conforms_to(ConformanceClasses.ITEM_SEARCH):
         return _search(source, query)
     if isinstance(source, pystac.Catalog):
-        return pystac.Catalog.get_items(source, recursive=True)
+        return source.get_items(recursive=True)
     if isinstance(source, dict):
         return map(_as_item, source.get("features", [source]))
     if isinstance(source, pystac.Item):
@@ -133,7 +133,7 @@ def _open(location: str) -> pystac.Catalog | list[pystac.Item]:
         return [_as_item(feature, location) for feature in features]
     if "conformsTo" in document and isinstance(io, StacApiIO):
         return Client.open(location, stac_io=io)
-    return pystac.read_file(location, io)  # type: ignore[return-value]
+    return pystac.read_file(location)  # type: ignore[return-value]
 
 
 def _search(client: Client, query: Query) -> Iterable[pystac.Item]:

@@ -93,10 +93,14 @@ def overlap(one: Window, other: Window) -> Window:
     return ys, xs
 
 
+def moved(window: Window, rows: int, columns: int) -> Window:
+    ys, xs = window
+    return slice(ys.start + rows, ys.stop + rows), slice(xs.start + columns, xs.stop + columns)
+
+
 def within(window: Window, outer: Window) -> Window:
     """``window`` as an index into an array that holds ``outer``."""
-    ys, xs = (slice(s.start - o.start, s.stop - o.start) for s, o in zip(window, outer, strict=True))
-    return ys, xs
+    return moved(window, -outer[0].start, -outer[1].start)
 
 
 def shape_of(window: Window) -> tuple[int, int]:

@@ -12,7 +12,7 @@ from dask.base import tokenize
 from dask.task_spec import DataNode, List, Task, TaskRef
 from numpy.typing import NDArray
 
-from cubesr.cube.grid import Window
+from cubesr.cube.grid import Window, moved
 
 # Gives one variable's (y, x) pixels at one step of time, for a window agreed beforehand.
 Read = Callable[[str, int], NDArray[Any]]
@@ -95,8 +95,7 @@ class FromChunks:
             List(*(List(*(TaskRef((array.name, 0, r, c)) for c in columns)) for r in rows)) for array in self.arrays
         )
         top, left = int(self.edges[0][rows[0]]), int(self.edges[1][columns[0]])
-        inside = np.s_[window[0].start - top : window[0].stop - top, window[1].start - left : window[1].stop - left]
-        return Task(None, _bind_pieces, self.names, List(*pieces), inside)
+        return Task(None, _bind_pieces, self.names, List(*pieces), moved(window, -top, -left))
 
 
 def _bind_pieces(names: Sequence[str], pieces: list[list[list[NDArray[Any]]]], inside: Window) -> Read:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import NDArray
 
-from cubesr.cube.grid import Window, blocks, grow, scaled, shape_of, within
+from cubesr.cube.grid import Window, blocks, grow, moved, scaled, shape_of, within
 from cubesr.models import ModelSpec
 from cubesr.revisits.impute import inpaint
 
@@ -47,13 +47,13 @@ def run_tiled(
 
 def _with_halo(images: NDArray[np.float32], chunk: Window, tile: Window, spec: ModelSpec) -> NDArray[np.float32]:
     """A tile with its halo: no NaN, mirrored beyond the cube, and of a size that the network takes."""
-    ys, xs = (slice(c.start + t.start, c.start + t.stop) for c, t in zip(chunk, tile, strict=True))
-    window = grow((ys, xs), spec.halo, (images.shape[2], images.shape[3]))
+    core = moved(tile, chunk[0].start, chunk[1].start)
+    window = grow(core, spec.halo, (images.shape[2], images.shape[3]))
     pixels = images[..., *window]
     if not np.isfinite(pixels).all():
         pixels = np.stack([inpaint(revisit, np.isfinite(revisit).all(0)) for revisit in pixels])
     padding = [
         (spec.halo - span.start, spec.halo - (size - span.stop) + -(span.stop - span.start) % spec.size_multiple)
-        for span, size in zip(within((ys, xs), window), shape_of(window), strict=True)
+        for span, size in zip(within(core, window), shape_of(window), strict=True)
     ]
     return np.pad(pixels, [(0, 0), (0, 0), *padding], mode="symmetric")

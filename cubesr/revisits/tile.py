@@ -30,7 +30,7 @@ class Choice(NamedTuple):
 @dataclass
 class Tile:
     stack: NDArray[np.float32]  # (revisit, band, y, x), finite everywhere
-    quality: dict[str, NDArray[Any]]  # the QUALITY layers
+    quality: dict[str, NDArray[Any]]  # the QUALITY layers; the mosaic marks where clear_revisits is 0
     choices: list[Choice]
 
 
@@ -96,11 +96,11 @@ def compose_tile(
     for slot, step in enumerate(chosen[1:], 1):
         stack[slot] = fill(*composite.aligned(step), shown, composite.covered)
 
-    hidden = composite.unseen | ~np.isin(composite.steps, on_target or [lead])
+    hidden = ~np.isin(composite.steps, on_target or [lead])
     count = np.sum([trusted, *(frames.clear(step, window) for step in chosen[1:])], axis=0, dtype=np.uint8)
     quality: dict[str, NDArray[Any]] = {
         "target_hidden": hidden,
         "clear_revisits": np.maximum(count, ~composite.unseen),
-        "days_from_target": np.where(composite.unseen, np.nan, days[composite.steps]),
+        "days_from_target": days[composite.steps],
     }
     return Tile(stack, quality, [Choice(step, ranking.score(step), *composite.shifts[step]) for step in chosen])

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from odc.geo.geobox import GeoBox
 
 from cubesr.cube.conventions import SCL, UNCLASSIFIED
-from cubesr.cube.grid import Window, blocks, overlap, shape_of, within
+from cubesr.cube.grid import Window, blocks, moved, overlap, shape_of, within
 from cubesr.stac.evidence import offset_from_pixels
 from cubesr.stac.files import read_file
 from cubesr.stac.scene import Scene
@@ -57,8 +57,7 @@ class SceneReader:
 
     def read(self, window: Window, name: str, step: int) -> NDArray[Any]:
         """A day's mosaic. A pixel belongs, in all bands and the SCL, to the first scene that has red there."""
-        ys, xs = (slice(s.start + at, s.stop + at) for s, at in zip(window, self.origin[1:], strict=True))
-        window = ys, xs
+        window = moved(window, *self.origin[1:])
         scenes = [scene for scene in self.days[step + self.origin[0]] if self._touches(scene, window)]
         mosaic = np.zeros(shape_of(window), np.uint8) if name == SCL else np.full(shape_of(window), np.nan, np.float32)
         settled, filled = np.zeros((2, *mosaic.shape), bool)

@@ -34,12 +34,8 @@ def ours(model: str, **options: object) -> Method:
     return run
 
 
-def sen2srlite(folder: Path) -> Method:
-    """ESA's SEN2SRLite on the CPU, with its own tiler. Square images only.
-
-    ``folder`` holds its published model.safetensor and hard_constraint.safetensor.
-    """
-    from sen2sr import predict_large
+def sen2srlite_module(folder: Path) -> torch.nn.Module:
+    """ESA's SEN2SRLite. ``folder`` holds its published model.safetensor and hard_constraint.safetensor."""
     from sen2sr.models import tricks
     from sen2sr.models.opensr_baseline import cnn
     from sen2sr.nonreference import srmodel
@@ -47,7 +43,14 @@ def sen2srlite(folder: Path) -> Method:
     body = cnn.CNNSR(4, 4, 24, 4, True, False, 6).requires_grad_(False)
     body.load_state_dict(load_file(folder / "model.safetensor"))
     low_pass = load_file(folder / "hard_constraint.safetensor")["weights"]
-    model = srmodel(body.eval(), tricks.HardConstraint(low_pass, device="cpu"), "cpu")
+    return srmodel(body.eval(), tricks.HardConstraint(low_pass, device="cpu"), "cpu")
+
+
+def sen2srlite(folder: Path) -> Method:
+    """SEN2SRLite on the CPU, with its own tiler. Square images only."""
+    from sen2sr import predict_large
+
+    model = sen2srlite_module(folder)
 
     @torch.no_grad()
     def run(frames: np.ndarray) -> np.ndarray:

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from zarr.abc.store import Store
 
     from cubesr.cube.dates import Date
+    from cubesr.models.registry import ModelLike
 
 Cube = TypeVar("Cube", xr.Dataset, xr.DataArray)
 
@@ -33,17 +34,28 @@ class SuperResolution(Generic[Cube]):
 
     def upscale(
         self,
-        model: str | os.PathLike[str] = "sen4x",
+        model: ModelLike = "sen4x",
         *,
         target: Date | Sequence[Date] | None = None,
         revisits: int | None = None,
+        uncertainty: bool = False,
+        scale: int | None = None,
         device: str | None = None,
         precision: Literal["auto", "float32"] = "auto",
     ) -> Cube:
         """The target date on a finer grid, lazily. See :func:`cubesr.upscale`."""
         from cubesr.inference.upscale import upscale
 
-        return upscale(self._cube, model, target=target, revisits=revisits, device=device, precision=precision)
+        return upscale(
+            self._cube,
+            model,
+            target=target,
+            revisits=revisits,
+            uncertainty=uncertainty,
+            scale=scale,
+            device=device,
+            precision=precision,
+        )
 
     def to_zarr(
         self,

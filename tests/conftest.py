@@ -78,17 +78,18 @@ def stac_api(tmp_path):
 
 @pytest.fixture
 def http_server():
-    """Serve ``respond(method, path, body) -> (status, json)`` on loopback, and give the URL."""
+    """Serve ``respond(method, path, body) -> (status, json or bytes[, headers])`` on loopback, and give the URL."""
     servers = []
 
     def start(respond):
         class Handler(BaseHTTPRequestHandler):
             def answer(self):
                 body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-                status, document = respond(self.command, self.path, json.loads(body) if body else None)
-                content = json.dumps(document).encode()
+                status, document, *headers = respond(self.command, self.path, json.loads(body) if body else None)
+                content = document if isinstance(document, bytes) else json.dumps(document).encode()
                 self.send_response(status)
-                self.send_header("Content-Length", str(len(content)))
+                for name, value in ({"Content-Length": len(content)} | dict(*headers)).items():
+                    self.send_header(name, str(value))
                 self.end_headers()
                 self.wfile.write(content * (self.command != "HEAD"))
 

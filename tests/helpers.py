@@ -5,8 +5,10 @@ from contextlib import contextmanager
 import dask
 import numpy as np
 import pandas as pd
+import rasterio
 import rioxarray  # noqa: F401
 import xarray as xr
+from affine import Affine
 from scipy import ndimage
 
 from cubesr.demo.catalog import Pass, write_item
@@ -66,6 +68,21 @@ def item(folder, name, reflectance, *, day=0, scl=CLEAR, **options):
         scl = np.where(np.isnan(reflectance[0, ::2, ::2]), 0, scl)
     time = pd.Timestamp(f"{TARGET}T10:30Z") + pd.Timedelta(days=day)
     return write_item(folder, Pass(name, time, reflectance, scl, **options))
+
+
+def write_raster(path, values, pixel, corner=(400_000, 5_000_000), crs=32631, colours=None, names=None):
+    """A GeoTIFF of (band, y, x), by default at the corner of ``as_cube``'s grid."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    count, height, width = values.shape
+    transform = Affine(pixel, 0, corner[0], 0, -pixel, corner[1])
+    profile = {"crs": crs and f"EPSG:{crs}", "transform": transform, "photometric": "RGB" if colours else "MINISBLACK"}
+    with rasterio.open(path, "w", "GTiff", width, height, count, dtype=values.dtype, **profile) as file:
+        if colours:
+            file.colorinterp = colours
+        if names:
+            file.descriptions = names
+        file.write(values)
+    return path
 
 
 @contextmanager

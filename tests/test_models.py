@@ -1,16 +1,21 @@
 import json
+from dataclasses import replace
+from functools import reduce
 
 import numpy as np
 import pytest
 import torch
 from helpers import BANDS, TARGET, as_cube, pixels, revisits
 from safetensors.torch import save_file
+from scipy import ndimage
 from torch.nn import functional as F
 
 from cubesr import models
 from cubesr.errors import ModelError, OutputExistsError
+from cubesr.models.architectures import ARCHITECTURES
+from cubesr.models.checkpoint import SHIPPED
 from cubesr.nn.swin import SwinLayer
-from cubesr.nn.upsample import shuffle, subpixels
+from cubesr.nn.upsample import as_sensed, shuffle, subpixels
 
 TINY_PAPER = {"view_width": 12, "width": 12, "blocks": 1, "depth": 2, "head_width": 8}
 
@@ -19,28 +24,92 @@ def count(module):
     return sum(parameter.numel() for parameter in module.parameters())
 
 
-def test_paper_size_matches_table_4():
-    with torch.device("meta"):
-        network = models.build("sen4x", size="paper")
-    assert count(network) == pytest.approx(30_517_135, rel=0.001)
-    assert count(network.fusion) == 30_517_135 - 24_525_082  # Sen4x less Swin2SR
-
-
-def test_paper_size_runs():
+@pytest.mark.parametrize(
+    ("name", "table_4"),
+    [
+        ("swin2sr", 24_525_082),
+        ("highresnet", 12_991_084),
+        ("esrgan", 16_715_268),
+        ("sen4x", 30_517_135),
+        ("sen4x-late", 30_517_135),
+    ],
+)
+def test_paper_size_matches_table_4_and_runs(name, table_4):
+    network = models.build(name, size="paper")
+    assert count(network) == pytest.approx(table_4, rel=0.002)
     with torch.no_grad():
-        output = models.build("sen4x", size="paper")(torch.rand(1, 8, 4, 8, 16))
+        output = network(torch.rand(1, 2, 4, 8, 16))
     assert output.shape == (1, 4, 32, 64)
     assert output.isfinite().all()
 
 
-@pytest.mark.parametrize("options", [{"size": "compact"}, {"size": "paper", **TINY_PAPER}])
-@pytest.mark.parametrize("views", [2, 3, 7, 16])
-def test_every_revisit_and_parameter_has_a_say(options, views):
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [("sen4x", {"size": "paper", **TINY_PAPER}), *((name, {}) for name in ARCHITECTURES if name != "bicubic")],
+)
+@pytest.mark.parametrize("views", [2, 7, 16])
+def test_every_revisit_and_parameter_has_a_say(name, options, views):
     torch.manual_seed(0)
-    network, frames = models.build("sen4x", **options), torch.rand(2, views, 4, 16, 16, requires_grad=True)
-    network(frames).square().mean().backward()
-    assert frames.grad.flatten(2).any(2).all()
+    network, frames = models.build(name, **options), torch.rand(2, views, 4, 8, 8, requires_grad=True)
+    network(frames, with_error=network.error is not None).square().mean().backward()
+    used = {"swin2sr": 1, "esrgan": 8}.get(name, views)
+    assert frames.grad.flatten(2).any(2).tolist() == [[view < used for view in range(views)]] * 2
     assert all(parameter.grad.any() for parameter in network.parameters())
+
+
+def test_swin2sr_equals_the_one_in_transformers():
+    from transformers import Swin2SRConfig, Swin2SRForImageSuperResolution
+
+    torch.manual_seed(0)
+    shape = {"embed_dim": 24, "depths": [4, 4], "num_heads": [6, 6], "window_size": 8, "mlp_ratio": 2.0}
+    theirs = Swin2SRForImageSuperResolution(Swin2SRConfig(num_channels=4, upscale=4, **shape)).eval()
+    for parameter in theirs.parameters():
+        parameter.data += 0.1 * torch.randn_like(parameter)
+    names = {
+        "swin2sr.first_convolution": "shallow",
+        "swin2sr.embeddings.patch_embeddings.projection": "embed",
+        "swin2sr.embeddings.patch_embeddings.layernorm": "embed_norm",
+        "swin2sr.encoder.stages": "blocks",
+        "swin2sr.layernorm": "blocks_norm",
+        "swin2sr.conv_after_body": "after_blocks",
+        "attention.self.continuous_position_bias_mlp": "attention.position",
+        "attention.self.": "attention.",
+        "attention.output.dense": "attention.project",
+        "layernorm_before": "attention_norm",
+        "layernorm_after": "mlp_norm",
+        "intermediate.dense": "mlp.0",
+        "output.dense": "mlp.2",
+        ".conv.": ".convs.0.",
+        "patch_embed.projection": "embed",
+        "upsample.conv_before_upsample": "head.0",
+        "upsample.upsample.convolution_0": "head.2",
+        "upsample.upsample.convolution_1": "head.4",
+        "upsample.final_convolution": "head.6",
+    }
+    ours = models.build("swin2sr", size="paper", view_width=24, width=24, blocks=2, depth=4).eval()
+    ours.load_state_dict(
+        {reduce(lambda key, pair: key.replace(*pair), names.items(), k): v for k, v in theirs.state_dict().items()}
+    )
+    image = torch.rand(2, 4, 24, 40)
+    with torch.no_grad():
+        expected = theirs(image).reconstruction
+        residual = ours(image[:, None]) - F.interpolate(image, scale_factor=4, mode="bicubic")
+    assert (residual - expected).abs().max() < 1e-3 * expected.std()
+
+
+def test_bicubic_is_torch_s():
+    frames = revisits(3, 9, 11)
+    expected = F.interpolate(torch.from_numpy(frames[:1]), scale_factor=4, mode="bicubic")[0]
+    fine = pixels(as_cube(frames).sr.upscale("bicubic", target=TARGET))
+    assert np.allclose(fine[:, 4:-4, 4:-4], expected[:, 4:-4, 4:-4], atol=1e-6)
+
+
+def test_back_projection_sees_what_a_gaussian_filter_sees():
+    fine = torch.rand(1, 2, 60, 60)
+    seen = as_sensed(F.pixel_unshuffle(fine, 3), 3, (0.5, 0.6))[0]
+    for band, sigma in enumerate((0.5, 0.6)):
+        expected = ndimage.gaussian_filter(fine[0, band].numpy(), 3 * sigma)[1::3, 1::3]
+        assert np.allclose(seen[band, 2:-2, 2:-2], expected[2:-2, 2:-2], atol=1e-4)
 
 
 @pytest.mark.parametrize("shifted", [False, True])
@@ -84,12 +153,33 @@ def test_checkpoint_round_trip_through_upscale(tmp_path):
         models.save(network, path, bands=("nir", "red"))
 
 
-def test_weights_that_change_under_a_graph_are_refused(tmp_path):
-    path = models.save(models.build(), tmp_path / "mine.safetensors")
-    fine = as_cube(revisits(1, 4, 4)).sr.upscale(path)
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_every_architecture_runs_from_a_file_as_from_memory(name, tmp_path):
+    network, cube = models.build(name), as_cube(revisits(3, 5, 6))
+    path = models.save(network, tmp_path / "model.safetensors")
+    expected = pixels(cube.sr.upscale(network))
+    assert np.isfinite(expected).all()
+    for place in (path, tmp_path):
+        assert np.array_equal(pixels(cube.sr.upscale(place)), expected)
+
+
+def test_a_result_keeps_the_weights_that_it_was_made_with(tmp_path):
+    path, cube = models.save(models.build(), tmp_path / "mine.safetensors"), as_cube(revisits(1, 4, 4))
+    fine, expected = cube.sr.upscale(path), pixels(cube.sr.upscale(path, target=TARGET))
     models.save(models.build(), path, overwrite=True)
-    with pytest.raises(ModelError, match="differ"):
-        pixels(fine)
+    assert np.array_equal(pixels(fine), expected)
+    assert not np.array_equal(pixels(cube.sr.upscale(path)), expected)
+
+
+def test_a_worker_with_other_shipped_weights_refuses():
+    with pytest.raises(ModelError, match="same cubesr version"):
+        models.load(replace(models.find("sen4x"), sha256="0"))
+
+
+@pytest.mark.parametrize("name", ["sen4x-late", "swin2sr", "highresnet", "esrgan"])
+def test_a_name_without_weights_says_how_to_train_it(name):
+    with pytest.raises(ModelError, match=f"cubesr.train.*model='{name}'"):
+        models.find(name)
 
 
 def test_foreign_and_future_files_are_refused(tmp_path):
@@ -105,13 +195,15 @@ def test_foreign_and_future_files_are_refused(tmp_path):
             models.find(tmp_path / name)
 
 
-@pytest.mark.parametrize("options", [{"name": "edsr"}, {"size": "huge"}])
+@pytest.mark.parametrize("options", [{"name": "edsr"}, {"size": "huge"}, {"name": "sen4x-lite", "size": "paper"}])
 def test_unknown_architecture_or_size(options):
     with pytest.raises(ModelError, match=r"Unknown.*Use"):
         models.build(**options)
 
 
-def test_shipped_checkpoint_describes_itself():
-    spec = models.find("sen4x").spec
-    assert (spec.bands, spec.scale, spec.reflectance_scale, spec.format_version) == (BANDS, 4, 1, 1)
-    assert models.load(models.find("sen4x")).config == models.build("sen4x", size="compact").config
+@pytest.mark.parametrize("name", ["sen4x", "sen4x-lite"])
+def test_shipped_checkpoint_describes_itself(name):
+    spec = models.find(name).spec
+    assert (spec.bands, spec.scale, spec.reflectance_scale, spec.revisits) == (BANDS, 4, 1, 8)
+    assert models.load(models.find(name)).config == models.build(name).config
+    assert (SHIPPED / f"{name}.safetensors").stat().st_size < 4 * 2**20

@@ -8,9 +8,9 @@ import rioxarray  # noqa: F401  (registers .rio)
 import xarray as xr
 from numpy.typing import NDArray
 
+from cubesr.cube.sensor import BANDS as BANDS
 from cubesr.errors import InputError
 
-BANDS = ("red", "green", "blue", "nir")
 SCL = "scl"
 # Look-up tables by scene class. Ground is terrain shadow, vegetation, bare, water, unclassified and snow;
 # cloud is cloud shadow, cloud of two grades, and cirrus. The rest is no data or defective.
@@ -23,6 +23,9 @@ QUALITY = {
     "clear_revisits": (np.uint8, "how many of the chosen revisits saw this pixel clearly"),
     "days_from_target": (np.float32, "days from the target to the observation that this pixel shows"),
 }
+UNCERTAINTY = "uncertainty"
+# What a result holds beside its bands.
+LAYERS = (*QUALITY, UNCERTAINTY)
 # Level-2A can store -0.1 to 6.55.
 _LOWEST_REFLECTANCE, _HIGHEST_REFLECTANCE = -1, 7
 _SCALE_REMEDY = (
@@ -49,7 +52,7 @@ def as_dataset(image: xr.Dataset | xr.DataArray) -> xr.Dataset:
             image = image.assign_coords(band=[str(name) for name in image["band"].values]).to_dataset("band")
         else:
             image = image.to_dataset(name=image.name or "value")
-        image = image.reset_coords([name for name in QUALITY if name in image.coords])
+        image = image.reset_coords([name for name in LAYERS if name in image.coords])
     return image if "spatial_ref" in image.coords else image.rio.write_crs(crs, grid_mapping_name="spatial_ref")  # type: ignore[no-any-return]
 
 
@@ -60,7 +63,7 @@ def like(result: xr.Dataset, original: Cube, bands: Sequence[str]) -> Cube:
     order = [name for name in map(str, original["band"].values) if name in bands]
     array = result[order].to_dataarray("band").transpose(..., "band", "y", "x")
     array.encoding["grid_mapping"] = "spatial_ref"
-    return array.assign_coords({name: result[name].variable for name in QUALITY})
+    return array.assign_coords({name: result[name].variable for name in LAYERS if name in result})
 
 
 def check_bands(cube: xr.Dataset, bands: Sequence[str], dims: Sequence[str]) -> None:

@@ -3,11 +3,13 @@
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
+import dask
 import dask.array as da
 import numpy as np
 from dask.base import tokenize
+from dask.delayed import Delayed
 from dask.highlevelgraph import HighLevelGraph
-from dask.task_spec import Task, TaskRef
+from dask.task_spec import DataNode, Task, TaskRef
 from numpy.typing import DTypeLike
 
 from cubesr.cube.pixels import Pixels
@@ -28,6 +30,12 @@ class Graph:
         if pixels.nodes:
             self._layers[pixels.token], self._needs[pixels.token] = pixels.nodes, set()
 
+    def constant(self, label: str, value: object) -> TaskRef:
+        """Hold a large value once, however many tasks use it."""
+        name = f"{label}-{self._token}"
+        self._layers[name], self._needs[name] = {name: DataNode(name, value)}, set()
+        return TaskRef(name)
+
     def add(self, label: str, calls: Mapping[tuple[int, ...], Call]) -> dict[tuple[int, ...], TaskRef]:
         """Add a layer of calls, whose arguments may be tasks or earlier results, and refer to its results."""
         name = f"{label}-{self._token}"
@@ -44,6 +52,10 @@ class Graph:
         name = f"{label}-{self._token}"
         graph = HighLevelGraph(dict(self._layers), dict(self._needs)).cull_layers([name])
         return da.Array(graph, name, tuple(map(tuple, chunks)), meta=np.empty((0,) * len(chunks), dtype))
+
+    def compute(self, results: Sequence[TaskRef]) -> tuple[Any, ...]:
+        graph = HighLevelGraph(dict(self._layers), dict(self._needs))
+        return dask.compute(*(Delayed(result.key, graph, layer=_layer_of(result.key)) for result in results))
 
 
 def _layer_of(key: Hashable) -> str:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import product
+from typing import TYPE_CHECKING
 
 import numpy as np
 import rioxarray  # noqa: F401  (registers .rio)
@@ -10,10 +11,13 @@ import xarray as xr
 from affine import Affine
 from rasterio.crs import CRS
 
+from cubesr.cube.sensor import PIXEL_M
 from cubesr.errors import InputError
 
+if TYPE_CHECKING:
+    from odc.geo.geobox import GeoBox
+
 Window = tuple[slice, slice]
-_SENTINEL2_PIXEL_M = 10.0
 
 
 @dataclass(frozen=True)
@@ -31,7 +35,7 @@ class Grid:
         dy, dx = _step(y, "y"), _step(x, "x")
         if not (dy and dx):  # one row or column: the size is on record, or else pixels are square
             recorded = cube["spatial_ref"].attrs.get("GeoTransform", "").split()
-            side = abs(dx or dy) or _SENTINEL2_PIXEL_M
+            side = abs(dx or dy) or PIXEL_M
             dy = dy or (float(recorded[5]) if recorded else -side)
             dx = dx or (float(recorded[1]) if recorded else side)
         declared = cube.attrs.get("transform")
@@ -41,6 +45,10 @@ class Grid:
                 "Make it with `stackstac.stack(..., xy_coords='center')`."
             )
         return cls((len(y), len(x)), Affine(dx, 0, x[0] - dx / 2, 0, dy, y[0] - dy / 2), cube.rio.crs)
+
+    @classmethod
+    def from_geobox(cls, geobox: "GeoBox") -> "Grid":
+        return cls(geobox.shape.yx, geobox.transform, CRS.from_user_input(str(geobox.crs)))
 
     def finer(self, scale: int) -> "Grid":
         """The grid that splits every pixel into ``scale`` x ``scale``."""

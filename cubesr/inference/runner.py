@@ -1,5 +1,6 @@
 """One loaded network a process, and the cores that each task may give it."""
 
+import copy
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -11,9 +12,10 @@ import torch
 from dask.system import CPU_COUNT
 from numpy.typing import NDArray
 
-from cubesr.errors import InputError
-from cubesr.models import Checkpoint, load
-from cubesr.nn.hardware import best_device, fast_dtype
+from cubesr.models import load
+from cubesr.models.foreign import Wrapped
+from cubesr.models.registry import Model
+from cubesr.nn.hardware import device_named, fast_dtype
 
 _TORCH_THREADS = torch.get_num_threads()
 _LOADING = threading.Lock()
@@ -28,34 +30,35 @@ def _cuda_in_full_float32() -> Iterator[None]:
 
 
 class Runner:
-    def __init__(self, checkpoint: Checkpoint, device: str | None, precision: str) -> None:
-        try:
-            self.device = torch.device(device) if device else best_device()
-            torch.empty(0, device=self.device)
-        except (RuntimeError, AssertionError) as error:
-            raise InputError(
-                f"device={device!r} cannot be used here ({error}). Leave it out to choose by itself."
-            ) from None
-        dtype = fast_dtype(self.device) if precision == "auto" else torch.float32
-        self.network = load(checkpoint).to(self.device, dtype, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        self.input_scale = checkpoint.spec.reflectance_scale
+    def __init__(self, model: Model, device: str | None, precision: str) -> None:
+        self.device, self.model = device_named(device), model
+        if isinstance(model, Wrapped):
+            self.network = copy.deepcopy(model.module).to(self.device)
+        else:
+            dtype = fast_dtype(self.device) if precision == "auto" else torch.float32
+            self.network = load(model).to(self.device, dtype, memory_format=torch.channels_last)  # type: ignore[call-overload]
         # A CPU is fastest on what fits its cache; an accelerator wants more at once.
         self.batch = 1 if self.device.type == "cpu" else 4
 
     @torch.inference_mode()
-    def __call__(self, tiles: NDArray[np.float32]) -> NDArray[np.float32]:
+    def __call__(self, tiles: NDArray[np.float32], with_error: bool) -> NDArray[np.float32]:
         """(tile, revisit, band, y, x) reflectance to (tile, band, Y, X)."""
+        spec = self.model.spec
         with _cuda_in_full_float32() if self.device.type == "cuda" else nullcontext():
-            output: torch.Tensor = self.network(torch.from_numpy(tiles).to(self.device).mul_(self.input_scale))
-        return output.div_(self.input_scale).cpu().numpy()
+            frames = torch.from_numpy(tiles).to(self.device).mul_(spec.reflectance_scale)
+            if isinstance(self.model, Wrapped):
+                output = self.model.call(self.network, frames)
+            else:
+                output = self.network(frames, with_error=with_error)
+        return output.div_(spec.reflectance_scale).cpu().numpy()
 
 
 _cached = lru_cache(maxsize=4)(Runner)
 
 
-def runner_for(checkpoint: Checkpoint, device: str | None, precision: str) -> Runner:
+def runner_for(model: Model, device: str | None, precision: str) -> Runner:
     with _LOADING:
-        return _cached(checkpoint, device, precision)
+        return _cached(model, device, precision)
 
 
 def threads_per_task(tasks: int) -> int:

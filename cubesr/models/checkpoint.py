@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import hashlib
 import json
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from safetensors import SafetensorError, safe_open
 
+from cubesr.cube.sensor import BANDS
 from cubesr.errors import ModelError, OutputExistsError
+from cubesr.models.architectures import assemble, family_of
 
 if TYPE_CHECKING:
-    from cubesr.nn.sen4x import Sen4x
+    from cubesr.nn.network import Network
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 SHIPPED = Path(__file__).parent / "weights"
 _HEADER_KEY = "cubesr"
 
@@ -38,87 +41,105 @@ class ModelSpec:
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """A small reference to weights. Dask graphs carry this, and each worker loads the file once."""
+    """Trained weights. Every worker has the shipped ones; any others are held here, and travel with the graph."""
 
-    location: str  # a shipped model's name, or an absolute path
+    name: str
     sha256: str
     spec: ModelSpec = field(compare=False)
+    content: bytes | None = field(default=None, compare=False, repr=False)
 
-    @property
-    def name(self) -> str:
-        return Path(self.location).name
-
-
-def _path_of(location: str) -> Path:
-    return Path(location) if Path(location).is_absolute() else SHIPPED / f"{location}.safetensors"
+    def __dask_tokenize__(self) -> object:
+        return self.sha256
 
 
-def describe(location: str) -> Checkpoint:
+def describe(path: Path) -> Checkpoint:
     """Read a checkpoint's spec and checksum, without importing torch."""
-    path = _path_of(location)
     try:
         with safe_open(path, "numpy") as file:
             header = json.loads((file.metadata() or {})[_HEADER_KEY])
-    except (SafetensorError, KeyError) as error:
-        raise ModelError(f"{path} is not a cubesr checkpoint. Write one with cubesr.models.save.") from error
-    if header["format_version"] > FORMAT_VERSION:
+        if (version := header["format_version"]) <= FORMAT_VERSION:
+            spec = ModelSpec(**header)
+    except (SafetensorError, KeyError, TypeError, ValueError) as error:
         raise ModelError(
-            f"{path} has checkpoint format {header['format_version']}, and this cubesr reads up to "
-            f"{FORMAT_VERSION}. Upgrade cubesr."
+            f"{path} is not a cubesr checkpoint, or is cut short. Write one with cubesr.models.save. For other "
+            "weights, load them into their own torch module and pass that, with scale=."
+        ) from error
+    if version > FORMAT_VERSION:
+        raise ModelError(
+            f"{path} has checkpoint format {version}, and this cubesr reads up to {FORMAT_VERSION}. Upgrade cubesr."
         )
-    return Checkpoint(location, hashlib.sha256(path.read_bytes()).hexdigest(), ModelSpec(**header))
+    content, shipped = path.read_bytes(), path.parent == SHIPPED
+    return Checkpoint(
+        path.stem if shipped else path.name, hashlib.sha256(content).hexdigest(), spec, None if shipped else content
+    )
 
 
-def load(checkpoint: Checkpoint) -> Sen4x:
+def load(checkpoint: Checkpoint) -> Network:
     """The trained network, in evaluation mode, on the CPU, in float32."""
     from safetensors.torch import load as load_tensors
 
-    from cubesr.nn.sen4x import Sen4x, Sen4xConfig
-
-    content = _path_of(checkpoint.location).read_bytes()
+    content = checkpoint.content or (SHIPPED / f"{checkpoint.name}.safetensors").read_bytes()
     if hashlib.sha256(content).hexdigest() != checkpoint.sha256:
         raise ModelError(
-            f"The weights of {checkpoint.location!r} differ from those that upscale was called with. Call it "
-            "again, and on a cluster give every worker the same cubesr version and checkpoint."
+            f"The weights of {checkpoint.name!r} differ from those that upscale was called with. "
+            "Give every worker the same cubesr version."
         )
-    network = Sen4x(Sen4xConfig(**checkpoint.spec.config))
+    network = assemble(checkpoint.spec.architecture, checkpoint.spec.config)
     network.load_state_dict(load_tensors(content))
     return network.eval()
 
 
-def save(
-    network: Sen4x,
-    path: str | Path,
+def snapshot(
+    network: Network,
     *,
-    bands: tuple[str, ...] = ("red", "green", "blue", "nir"),
+    bands: Sequence[str] = BANDS,
     reflectance_scale: float = 1.0,
-    revisits: int = 8,
-    halo: int = 16,
+    revisits: int | None = None,
+    halo: int | None = None,
     license: str = "unspecified",
-    overwrite: bool = False,
-) -> Path:
-    """Write ``network`` as a checkpoint that ``upscale(model=path)`` takes. The options fill its spec."""
-    from safetensors.torch import save_file
+) -> Checkpoint:
+    """The network's present weights, as a checkpoint in memory."""
+    from safetensors.torch import save as save_tensors
 
-    path, config = Path(path), network.config
-    if path.exists() and not overwrite:
-        raise OutputExistsError(f"{path} exists. Choose another path, or pass overwrite=True.")
+    if (family := family_of(network)) is None:
+        raise ModelError(
+            f"A {type(network).__name__} is not a network of cubesr.models.build, so it has no checkpoint."
+        )
+    config, multiple = network.config, network.size_multiple
     if len(bands) != config.bands:
-        raise ModelError(f"The network has {config.bands} bands, and bands={bands} names {len(bands)}.")
-    if halo % config.window:
-        raise ModelError(f"halo={halo} must be a multiple of the attention window, {config.window}.")
+        raise ModelError(
+            f"The network has {config.bands} bands, and bands={tuple(bands)} names {len(bands)}. "
+            "Name them in cubesr.models.save(network, path, bands=...)."
+        )
+    halo = network.halo + -network.halo % multiple if halo is None else halo
+    if halo % multiple:
+        raise ModelError(f"halo={halo} must be a multiple of the attention window, {multiple}.")
     spec = ModelSpec(
         format_version=FORMAT_VERSION,
-        architecture="sen4x",
+        architecture=family,
         config=asdict(config),
         bands=list(bands),
         reflectance_scale=reflectance_scale,
         scale=config.scale,
-        revisits=revisits,
+        revisits=revisits or network.revisits,
         halo=halo,
-        size_multiple=config.window,
+        size_multiple=multiple,
         license=license,
     )
-    tensors = {name: value.detach().float().contiguous() for name, value in network.state_dict().items()}
-    save_file(tensors, path, {_HEADER_KEY: json.dumps(asdict(spec))})
-    return path
+    tensors = {name: value.detach().cpu().float().contiguous() for name, value in network.state_dict().items()}
+    content = save_tensors(tensors, {_HEADER_KEY: json.dumps(asdict(spec))})
+    return Checkpoint(type(network).__name__, hashlib.sha256(content).hexdigest(), spec, content)
+
+
+def save(network: Network, path: str | Path, *, overwrite: bool = False, **spec: Any) -> Path:
+    """Write ``network`` as a checkpoint that ``upscale(model=path)`` takes.
+
+    ``spec`` may give ``bands`` (red, green, blue and nir by default), ``reflectance_scale`` (1), ``revisits``
+    and ``halo`` (the architecture's own), and ``license``.
+    """
+    path = Path(path)
+    if path.exists() and not overwrite:
+        raise OutputExistsError(f"{path} exists. Choose another path, or pass overwrite=True.")
+    partial = path.with_name(f"{path.name}.partial")
+    partial.write_bytes(snapshot(network, **spec).content or b"")
+    return partial.replace(path)

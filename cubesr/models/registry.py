@@ -1,65 +1,64 @@
-"""Look up networks and weights by name."""
+"""From whatever a user gives as ``model`` to weights that can be run."""
 
 from __future__ import annotations
 
 import os
-from pathlib import Path
+import sys
 from typing import TYPE_CHECKING, Any
 
 from cubesr.errors import ModelError
-from cubesr.models.checkpoint import SHIPPED, Checkpoint, describe
+from cubesr.models import hub
+from cubesr.models.architectures import ARCHITECTURES, family_of
+from cubesr.models.checkpoint import SHIPPED, Checkpoint, describe, snapshot
+from cubesr.models.foreign import Wrapped, wrap
 
 if TYPE_CHECKING:
-    from cubesr.nn.sen4x import Sen4x
+    from torch import nn
 
-# Departures from the paper's configuration; docs/model.md gives the reasons.
-_SIZES: dict[str, dict[str, Any]] = {
-    "paper": {},
-    "compact": {
-        "view_width": 8,
-        "width": 64,
-        "blocks": 2,
-        "depth": 1,
-        "heads": 1,
-        "window": 4,
-        "bias_width": 32,
-        "block_convs": 4,
-        "head_width": 0,
-        "normalise_contrast": True,
-    },
-}
+    ModelLike = str | os.PathLike[str] | nn.Module | Checkpoint | Wrapped
+
+Model = Checkpoint | Wrapped
 
 
-def build(name: str = "sen4x", *, size: str = "compact", **changes: Any) -> Sen4x:
-    """An untrained torch module.
-
-    Parameters
-    ----------
-    name
-        The architecture: ``"sen4x"``.
-    size
-        ``"paper"`` (30.5 million parameters) or ``"compact"``, the shape of the shipped weights.
-    **changes
-        Any field of :class:`cubesr.nn.sen4x.Sen4xConfig`, such as ``width=96``.
-    """
-    from cubesr.nn.sen4x import Sen4x, Sen4xConfig
-
-    if name != "sen4x":
-        raise ModelError(f"Unknown architecture {name!r}. Use 'sen4x'.")
-    if size not in _SIZES:
-        raise ModelError(f"Unknown size {size!r}. Use one of {list(_SIZES)}.")
-    return Sen4x(Sen4xConfig(**_SIZES[size] | changes))
+def shipped() -> list[str]:
+    """The names that come with weights."""
+    return sorted(path.stem for path in SHIPPED.glob("*.safetensors"))
 
 
 def find(model: str | os.PathLike[str]) -> Checkpoint:
-    """The trained weights with this name, or at this path."""
-    shipped = sorted(path.stem for path in SHIPPED.glob("*.safetensors"))
-    remedy = f"Use one of {shipped}, or the path of a checkpoint written by cubesr.models.save."
+    """The trained weights with this name, at this path, or in this Hugging Face repository."""
+    remedy = (
+        f"Use one of {shipped()}, a checkpoint written by cubesr.train or cubesr.models.save, "
+        "a Hugging Face repository as 'hf://owner/name', or a torch module."
+    )
     if not isinstance(model, str | os.PathLike):
-        raise ModelError(f"The model is a {type(model).__name__}, not a name or a path. {remedy}")
-    if model in shipped:
-        return describe(str(model))
-    path = Path(model).expanduser()
-    if not path.is_file():
-        raise ModelError(f"Unknown model {os.fspath(model)!r}: no shipped model or file has this name. {remedy}")
-    return describe(str(path.resolve()))
+        raise ModelError(f"The model is a {type(model).__name__}. {remedy}")
+    if model in shipped():
+        return describe(SHIPPED / f"{model}.safetensors")
+    if (path := hub.locate(os.fspath(model))) is not None:
+        return describe(path)
+    if model in ARCHITECTURES:
+        raise ModelError(
+            f"{model!r} ships without weights. Train it with `weights = cubesr.train(cube, archive, model={model!r}, "
+            f"out='runs/{model}')` or `cubesr train`, then pass model=weights. {shipped()} are ready to use."
+        )
+    raise ModelError(f"Unknown model {os.fspath(model)!r}: no shipped model or file has this name. {remedy}")
+
+
+def resolve(model: ModelLike, scale: int | None = None, revisits: int | None = None) -> Model:
+    """``scale`` and ``revisits`` describe a module that cannot describe itself."""
+    given: Any = model
+    if "torch" in sys.modules and isinstance(given, sys.modules["torch"].nn.Module):
+        if family_of(given):
+            given = snapshot(given)
+        elif (scale := scale or getattr(given, "scale", None)) is None:
+            raise ModelError(
+                f"How much does this {type(given).__name__} enlarge? Pass scale=4, for example. If it does not take "
+                "red, green, blue and nir reflectance, describe it with cubesr.models.wrap."
+            )
+        else:
+            given = wrap(given, scale=scale, revisits=revisits or 1)
+    found = given if isinstance(given, Model) else find(given)
+    if scale not in (None, found.spec.scale):
+        raise ModelError(f"scale={scale} was asked for, and {found.name} enlarges {found.spec.scale} times.")
+    return found

@@ -24,7 +24,8 @@ CONTEXT_FEATURES_PER_BAND = 4
 
 
 class Normalised(NamedTuple):
-    views: Tensor  # (revisit, batch, y, x, feature)
+    views: tuple[Tensor, ...]  # parts of (revisit, batch, y, x, feature)
+    agreeing: Tensor  # (batch, y, x, band): how many revisits show what the target does, itself included
     context: Tensor  # (batch, y, x, feature)
     gain: Tensor  # (batch, band, y, x): the target image's contrast, in reflectance, with a ceiling
 
@@ -56,13 +57,10 @@ def normalise(frames: Tensor, dtype: torch.dtype) -> Normalised:
 
     target, lent, agreement = map(by_revisit, (target, lent, agreement))
     absolute = torch.cat([(variance + _NOISE_FLOOR**2).log() / 4 + 2.2, torch.asinh(10 * level) - 1], 1)
-    context = [
-        target[0],
-        reduce(torch.add, lent) / reduce(torch.add, agreement),
-        absolute.permute(0, 2, 3, 1).to(dtype),
-    ]
+    agreeing = reduce(torch.add, agreement)
+    context = [target[0], reduce(torch.add, lent) / agreeing, absolute.permute(0, 2, 3, 1).to(dtype)]
     gain = (variance / (1 + variance / _MAX_GAIN**2)).sqrt()
-    return Normalised(torch.cat([target, lent, agreement], -1), torch.cat(context, -1), gain)
+    return Normalised((target, lent, agreement), agreeing, torch.cat(context, -1), gain)
 
 
 def _normalised_detail(stacked: Tensor, bands: int, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:

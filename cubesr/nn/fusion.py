@@ -3,7 +3,12 @@
 import torch
 from torch import Tensor, nn
 
-from cubesr.nn.swin import conv3
+from cubesr.nn.network import conv3
+
+
+def two_convolutions(width: int) -> nn.Sequential:
+    """The branch of HighRes-net's residual block."""
+    return nn.Sequential(conv3(width, width), nn.PReLU(), conv3(width, width), nn.PReLU())
 
 
 class RecursiveFusion(nn.Module):
@@ -15,11 +20,12 @@ class RecursiveFusion(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
         pair = 2 * width
-        self.update = nn.Sequential(conv3(pair, pair), nn.PReLU(), conv3(pair, pair), nn.PReLU())
+        self.update = two_convolutions(pair)
         self.merge = nn.Sequential(conv3(pair, width), nn.PReLU())
 
-    def forward(self, views: Tensor) -> Tensor:
-        """Map (view, batch, y, x, channel), best view first, to (batch, y, x, channel)."""
+    def forward(self, features: Tensor, count: int) -> Tensor:
+        """Map (``count`` views x batch, channel, y, x), best view first, to (batch, channel, y, x)."""
+        views = features.permute(0, 2, 3, 1).unflatten(0, (count, -1))
         while len(views) > 1:
             half = len(views) // 2
             better, middle, worse = views[:half], views[half:-half], views[-half:]
@@ -28,4 +34,4 @@ class RecursiveFusion(nn.Module):
             views = better + merged.unflatten(0, (half, -1))
             if len(middle):
                 views = torch.cat([views, middle])
-        return views[0]
+        return views[0].permute(0, 3, 1, 2)

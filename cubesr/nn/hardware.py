@@ -2,11 +2,23 @@
 
 import torch
 
+from cubesr.errors import InputError
+
 
 def best_device() -> torch.device:
     if torch.cuda.is_available():
         return torch.device("cuda")
     return torch.device("mps" if torch.backends.mps.is_available() else "cpu")
+
+
+def device_named(name: str | None) -> torch.device:
+    """The best device if there is no name."""
+    try:
+        device = torch.device(name) if name else best_device()
+        torch.empty(0, device=device)
+    except (RuntimeError, AssertionError) as error:
+        raise InputError(f"device={name!r} cannot be used here ({error}). Leave it out to choose by itself.") from None
+    return device
 
 
 def fast_dtype(device: torch.device) -> torch.dtype:

@@ -1,23 +1,26 @@
-"""Sen4x (Retnanto et al. 2025): multi-image fusion, then a single-image Swin V2 prior."""
+"""Sen4x (Retnanto et al. 2025): multi-image fusion and a single-image Swin V2 prior, in either order.
+
+Without the fusion it is Swin2SR (Conde et al. 2022).
+"""
 
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from cubesr.nn import contrast
 from cubesr.nn.fusion import RecursiveFusion
-from cubesr.nn.swin import ResidualSwinBlock, conv3
-from cubesr.nn.upsample import shuffle, subpixels
+from cubesr.nn.network import Config, Network, Prediction, conv3
+from cubesr.nn.swin import ResidualSwinBlock
+from cubesr.nn.upsample import doublings
 
 
-@dataclass(frozen=True)
-class Sen4xConfig:
+@dataclass(frozen=True, kw_only=True)
+class Sen4xConfig(Config):
     """The shape of a Sen4x network. The defaults are the paper's."""
 
-    bands: int = 4
-    scale: int = 4
+    fusion: Literal["early", "late", "none"] = "early"  # before the Swin blocks, after them, or the first image alone
     view_width: int = 258  # channels of each revisit until fusion
     width: int = 258  # channels after it
     blocks: int = 6
@@ -36,27 +39,23 @@ def _head(config: Sen4xConfig) -> nn.Sequential:
     width = config.head_width
     if not width:
         return nn.Sequential(conv3(config.width, config.bands * config.scale**2))
-    if config.scale.bit_count() != 1:
-        raise ValueError(f"The stepwise head doubles the size, so it cannot reach scale={config.scale}.")
     layers: list[nn.Module] = [conv3(config.width, width), nn.LeakyReLU()]
-    for _ in range(config.scale.bit_length() - 1):
+    for _ in range(doublings(config.scale)):
         layers += [conv3(width, 4 * width), nn.PixelShuffle(2)]
     return nn.Sequential(*layers, conv3(width, config.bands), nn.PixelUnshuffle(config.scale))
 
 
-class Sen4x(nn.Module):
-    """Map registered revisits (batch, revisit, band, y, x) to the first one's ground (batch, band, Y, X).
-
-    Any number of revisits works. Height and width must be multiples of ``config.window``. The layers
-    run in the precision of their weights, or of autocast; the bicubic base and the sum stay in float32.
-    """
+class Sen4x(Network):
+    """Any number of revisits works."""
 
     def __init__(self, config: Sen4xConfig) -> None:
-        super().__init__()
-        self.config = config
+        super().__init__(config, config.width)
+        self.size_multiple, self.normalise_contrast = config.window, config.normalise_contrast
+        self.revisits, self.late = 1 if config.fusion == "none" else 8, config.fusion == "late"
         view_features = contrast.VIEW_FEATURES_PER_BAND if config.normalise_contrast else 1
         self.shallow = conv3(view_features * config.bands, config.view_width)
-        self.fusion = RecursiveFusion(config.view_width)
+        fused = config.width if self.late else config.view_width
+        self.fusion = None if config.fusion == "none" else RecursiveFusion(fused)
         context = contrast.CONTEXT_FEATURES_PER_BAND * config.bands if config.normalise_contrast else 0
         widens = config.view_width + context != config.width
         self.widen = conv3(config.view_width + context, config.width) if widens else nn.Identity()
@@ -80,39 +79,32 @@ class Sen4x(nn.Module):
         self.after_blocks = conv3(config.width, config.width)
         self.head = _head(config)
 
-    def forward(self, frames: Tensor) -> Tensor:
-        scale = self.config.scale
-        features, gain = self._fuse(frames)
-        deep = self.blocks(_norm_channels(self.embed_norm, self.embed(features)))
-        residual = self.head(self.after_blocks(_norm_channels(self.blocks_norm, deep)).add_(features))
-        del features, deep
-        with torch.autocast(frames.device.type, enabled=False):
-            if gain is not None:
-                residual = subpixels(gain, scale, "bilinear").mul_(residual)
-            output = subpixels(frames[:, 0], scale, "bicubic").add_(residual)
-            if gain is not None and not self.training:
-                output.unflatten(1, (self.config.bands, -1)).clamp_(min=_floor(frames[:, 0])[:, :, None])
-            return shuffle(output, scale)
-
-    def _fuse(self, frames: Tensor) -> tuple[Tensor, Tensor | None]:
-        """The features of all revisits together, and the contrast that the residual is in units of."""
-        dtype = self.shallow.weight.dtype
-        if self.config.normalise_contrast:
+    def predict(self, frames: Tensor) -> Prediction:
+        frames = frames[:, :1] if self.fusion is None else frames
+        revisits, dtype = frames.shape[1], self.shallow.weight.dtype
+        if self.normalise_contrast:
             with torch.autocast(frames.device.type, enabled=False):
-                views, context, gain = contrast.normalise(frames, dtype)
+                parts, _, context, gain = contrast.normalise(frames, dtype)
+            views = torch.cat(parts, -1)
         else:
             views, context, gain = frames.to(dtype).permute(1, 0, 3, 4, 2), None, None
-        views = self.shallow(views.flatten(0, 1).permute(0, 3, 1, 2))
-        fused = self.fusion(views.permute(0, 2, 3, 1).unflatten(0, (frames.shape[1], -1)))
+        features = self.shallow(views.flatten(0, 1).permute(0, 3, 1, 2))
+        del views
+        if self.fusion is not None and not self.late:
+            features = self.fusion(features, revisits)
         if context is not None:
-            fused = torch.cat([fused, context.to(fused.dtype)], -1)
-        return self.widen(fused.permute(0, 3, 1, 2)), gain
+            context = context.to(features.dtype).repeat(len(features) // len(context), 1, 1, 1)
+            features = torch.cat([features.permute(0, 2, 3, 1), context], -1).permute(0, 3, 1, 2)
+        features = self.backbone(self.widen(features))
+        if self.fusion is not None and self.late:
+            features = self.fusion(features, revisits)
+        return Prediction(features, self.head(features), gain)
 
-
-def _floor(image: Tensor) -> Tensor:
-    """Sharpening must not ring down to zero, except around pixels that were measured near or below it."""
-    darkest = -F.max_pool2d(-image.contiguous(memory_format=torch.channels_last), 3, 1, 1)
-    return torch.minimum(darkest / 5, 2 * darkest - 0.01)
+    def backbone(self, features: Tensor) -> Tensor:
+        """Swin2SR's deep feature extractor, with its skip connection."""
+        deep = self.blocks(_norm_channels(self.embed_norm, self.embed(features)))
+        refined: Tensor = self.after_blocks(_norm_channels(self.blocks_norm, deep))
+        return refined.add_(features)
 
 
 def _norm_channels(norm: nn.LayerNorm, features: Tensor) -> Tensor:

@@ -6,14 +6,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from cubesr.nn.network import conv3
+
 _MAX_LOGIT_SCALE = math.log(100)
 _MASKED = -1000.0
 _CACHED_VALUES = 2**18
-
-
-def conv3(inputs: int, outputs: int) -> nn.Conv2d:
-    """A 3 x 3 convolution that keeps the image's size."""
-    return nn.Conv2d(inputs, outputs, 3, padding=1)
 
 
 def _window_order(height: int, width: int, window: int, shift: int, device: torch.device) -> tuple[Tensor, Tensor]:

@@ -1,4 +1,4 @@
-"""Fixed interpolation as a convolution, which on a CPU is ten times as fast as ``F.interpolate``."""
+"""Fixed resampling as convolutions, which on a CPU are ten times as fast as ``F.interpolate``."""
 
 from functools import cache
 
@@ -25,6 +25,31 @@ def subpixels(image: Tensor, scale: int, mode: str) -> Tensor:
     kernels = image.new_tensor(_kernels(scale, mode)).repeat(bands, 1, 1)[:, None]
     padded = F.pad(image, (_REACH,) * 4, mode="replicate").contiguous(memory_format=torch.channels_last)
     return F.conv2d(padded, kernels, groups=bands)
+
+
+@cache
+def _sensor_kernels(scale: int, psf_sigma: tuple[float, ...]) -> list[list[list[float]]]:
+    """One 5 x 5 kernel for each sub-pixel of each band. Those of a band together are its point spread."""
+    offsets = torch.arange(-_REACH, _REACH + 1) + (torch.arange(scale)[:, None] + 0.5) / scale - 0.5
+    taps = (-0.5 * (offsets / torch.tensor(psf_sigma)[:, None, None]) ** 2).exp()
+    taps /= taps.sum((1, 2), keepdim=True)
+    return torch.einsum("biy,bjx->bijyx", taps, taps).flatten(0, 2).tolist()
+
+
+def as_sensed(fine: Tensor, scale: int, psf_sigma: tuple[float, ...]) -> Tensor:
+    """What a sensor with a Gaussian point spread records of an image in the layout of ``subpixels``."""
+    kernels = fine.new_tensor(_sensor_kernels(scale, psf_sigma))[:, None]
+    spread = F.conv2d(fine, kernels, padding=_REACH, groups=len(kernels))
+    # Near the edge, part of the point spread falls outside the image.
+    inside = F.conv2d(torch.ones_like(fine[:1, :1]), kernels.unflatten(0, (len(psf_sigma), -1)).sum(1), padding=_REACH)
+    return spread.permute(0, 2, 3, 1).unflatten(-1, (len(psf_sigma), -1)).sum(-1).permute(0, 3, 1, 2) / inside
+
+
+def doublings(scale: int) -> int:
+    """How many steps of 2 make ``scale``."""
+    if scale.bit_count() != 1:
+        raise ValueError(f"This network doubles the size step by step, so it cannot reach scale={scale}.")
+    return scale.bit_length() - 1
 
 
 def shuffle(image: Tensor, scale: int) -> Tensor:

@@ -43,6 +43,9 @@ class Plan:
             for (row, column), window in blocks(self.grid.shape, chunk_px)
         }
 
+    def compute_stacks(self) -> tuple[Stack, ...]:
+        return self.graph.compute(list(self.stacks.values()))
+
     def chunks(self, chunk_px: int, scale: int) -> list[list[int]]:
         """The (time, y, x) chunks of a result."""
         sides = ([scale * (s.stop - s.start) for s in spans(size, chunk_px)] for size in self.grid.shape)

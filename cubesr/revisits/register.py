@@ -49,12 +49,12 @@ def _low_pass(height: int, width: int) -> NDArray[np.float32]:
     return np.exp(-0.5 * squared / _LOW_PASS**2).astype(np.float32)
 
 
-def find_shift(reference: Detail | None, moving: Detail | None) -> tuple[float, float]:
-    """The (y, x) pixels by which ``moving`` shows the ground further on; (0, 0) without a sure match."""
+def find_shift(reference: Detail | None, moving: Detail | None) -> tuple[float, float] | None:
+    """The (y, x) pixels by which ``moving`` shows the ground further on; None without a sure match."""
     if reference is None or moving is None:
-        return 0.0, 0.0
+        return None
     if (shared := np.count_nonzero(reference.usable & moving.usable)) < _MIN_PIXELS:
-        return 0.0, 0.0
+        return None
     cross = (moving.spectrum * reference.spectrum.conj()).sum(0)
     correlation = fft.irfft2(cross, reference.shape, norm="forward")[np.ix_(_LAGS, _LAGS)]
 
@@ -67,5 +67,5 @@ def find_shift(reference: Detail | None, moving: Detail | None) -> tuple[float, 
     # Unrelated images correlate by about 1 / sqrt(pixels).
     needed = max(_MIN_CORRELATION, 6 / np.sqrt(shared))
     if height <= needed * shared * np.sqrt(reference.power * moving.power) or np.abs(shift).max() > MAX_SHIFT_PX + 0.5:
-        return 0.0, 0.0
+        return None
     return round(float(shift[0]), 2), round(float(shift[1]), 2)

@@ -51,7 +51,7 @@ class _Composite:
         """A date's image and clear mask, registered to the composite."""
         if step not in self._aligned:
             image, clear = self.frames.observation(step, self.window)
-            shift = self.shifts[step] = find_shift(self._detail, detail_of(image, clear))
+            shift = self.shifts[step] = find_shift(self._detail, detail_of(image, clear)) or (0.0, 0.0)
             if any(shift):
                 image = translate(inpaint(image, clear), shift)
                 clear = clear if clear.all() else ndimage.shift(clear, np.round(shift) * -1, order=0, mode="nearest")

@@ -1,8 +1,11 @@
-"""Reading one file of one scene onto a grid."""
+"""Reading raster files, wherever they are: signing, retries, and errors that hold no secret."""
 
 import os
-from collections.abc import Mapping
-from typing import Any
+import re
+import time
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 import numpy as np
@@ -10,57 +13,98 @@ from numpy.typing import NDArray
 from odc.geo.geobox import GeoBox
 from odc.loader import RioDriver
 from odc.stac import RasterLoadParams, RasterSource
+from rasterio.errors import NotGeoreferencedWarning
 
 from cubesr.cube.conventions import SCL
-from cubesr.errors import ReadError
+from cubesr.cube.secrets import redact, redact_logs
+from cubesr.errors import CubesrError, ReadError
 from cubesr.stac.scene import Scene
-from cubesr.stac.secrets import redact, redact_logs
 
+Result = TypeVar("Result")
+# Seconds before each further attempt at a remote file. Within one attempt GDAL retries a request twice.
+RETRY_DELAYS = (0.2, 0.5, 1, 2, 5, 10, 30)
 _CLOUD_DEFAULTS = {
     "GDAL_DISABLE_READDIR_ON_OPEN": "EMPTY_DIR",
-    "GDAL_HTTP_MAX_RETRY": "5",
-    "GDAL_HTTP_RETRY_DELAY": "0.5",
+    "GDAL_HTTP_MAX_RETRY": "2",
+    "GDAL_HTTP_RETRY_DELAY": "0.2",
+    "GDAL_HTTP_CONNECTTIMEOUT": "30",
+    "GDAL_HTTP_LOW_SPEED_LIMIT": "1",
+    "GDAL_HTTP_LOW_SPEED_TIME": "120",
 }
+# GDAL remembers a failure as it does a success.
+_FORGET = {"CPL_VSIL_CURL_NON_CACHED": "/vsi"}
+_FOR_GOOD = re.compile(r"HTTP response code: 40[0134]|AWS_SECRET_ACCESS_KEY|Access Denied|key does not exist")
 _COPERNICUS_S3 = {"AWS_S3_ENDPOINT": "eodata.dataspace.copernicus.eu", "AWS_VIRTUAL_HOSTING": "FALSE"}
+_PLANETARY_COMPUTER = re.compile(r"(sentinel2l2a\w*|naipeuwest)\.blob\.core\.windows\.net")
+_ANY_GRID = GeoBox.from_bbox((0, 0, 1, 1), resolution=1)  # odc asks for one, and does not use it
 
 redact_logs()
+# rasterio silences this warning about its own scratch arrays, in a way that fails among threads.
+warnings.filterwarnings("ignore", category=NotGeoreferencedWarning, module="rasterio.warp")
 
 
 def signed(href: str) -> str:
     """Planetary Computer's tokens last 45 minutes, so its files are signed anew for each read."""
-    host = urlsplit(href).hostname or ""
-    if not (host.startswith("sentinel2l2a") and host.endswith(".blob.core.windows.net")):
+    if not _PLANETARY_COMPUTER.fullmatch(urlsplit(href).hostname or ""):
         return href
     import planetary_computer
 
     return str(planetary_computer.sign_url(href.partition("?")[0]))
 
 
+def is_remote(href: str) -> bool:
+    return "://" in href or href.startswith("/vsi")
+
+
+def fingerprint(href: str) -> object:
+    """What tells this file from another, and from an earlier state of itself, but not from a new signature."""
+    if is_remote(href) or not os.path.isfile(href):  # noqa: PTH113
+        return redact(href)
+    status = os.stat(href)  # noqa: PTH116
+    return href, status.st_size, status.st_mtime_ns
+
+
 def gdal_settings(href: str, configured: Mapping[str, Any]) -> dict[str, Any]:
     """Our defaults for a file, under whatever the user set in the environment or with ``configure_rio``."""
+    if not is_remote(href):  # a local file may keep its grid or its mask in files beside it
+        return dict(configured) | {"GDAL_DISABLE_READDIR_ON_OPEN": "TRUE"}
     defaults = _CLOUD_DEFAULTS | (_COPERNICUS_S3 if href.startswith("s3://eodata/") else {})
     return {key: value for key, value in defaults.items() if key not in os.environ} | dict(configured)
+
+
+def attempt(read: Callable[[str, Any], Result], href: str, configured: Mapping[str, Any], what: str) -> Result:
+    """Call ``read`` with the signed address and odc's context, until it works or cannot."""
+    driver, settings = RioDriver(), gdal_settings(href, configured)
+    for delay in (*RETRY_DELAYS * is_remote(href), None):
+        try:
+            with driver.restore_env(settings, driver.new_load(_ANY_GRID)) as context:
+                return read(signed(href), context)
+        except CubesrError:
+            raise
+        except Exception as error:  # GDAL, HTTP and token errors share no base class
+            problem = redact(str(error.__cause__ or error))
+        if delay is None or _FOR_GOOD.search(problem):
+            break
+        time.sleep(delay)
+        settings |= _FORGET
+    # Raised out here so that the first error, whose text may hold a token, is not attached.
+    keys = " Copernicus needs S3 keys in AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY." * href.startswith("s3://eodata/")
+    raise ReadError(
+        f"Could not read {what} from {redact(href)} ({problem}). "
+        f"Check access to it and try again, or leave it out.{keys}"
+    )
 
 
 def read_file(
     scene: Scene, name: str, grid: GeoBox, configured: Mapping[str, Any], *, resampling: str = "cubic"
 ) -> NDArray[Any]:
     """The stored values of an asset, with 0 for no data. On its own grid they are not resampled."""
-    href, driver = scene.assets[name].href, RioDriver()
-    values = np.zeros(grid.shape.yx, np.uint8 if name == SCL else np.float32)
-    how = RasterLoadParams(
-        values.dtype.name, 0, src_nodata_fallback=0, resampling="nearest" if name == SCL else resampling
-    )
-    try:
-        with driver.restore_env(gdal_settings(href, configured), driver.new_load(grid)) as context:
-            driver.open(RasterSource(signed(href)), context).read(how, grid, dst=values)
-    except Exception as error:  # GDAL, HTTP and token errors share no base class
-        problem = redact(str(error.__cause__ or error))
-    else:
+    dtype = "uint8" if name == SCL else "float32"
+    how = RasterLoadParams(dtype, 0, src_nodata_fallback=0, resampling="nearest" if name == SCL else resampling)
+
+    def read(address: str, context: Any) -> NDArray[Any]:
+        values = np.zeros(grid.shape.yx, dtype)
+        RioDriver().open(RasterSource(address), context).read(how, grid, dst=values)
         return values
-    # Raised out here so that the first error, whose text may hold a token, is not attached.
-    keys = " Copernicus needs S3 keys in AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY." * href.startswith("s3://eodata/")
-    raise ReadError(
-        f"Could not read {name} of item {scene.id} from {redact(href)} ({problem}). "
-        f"Check access to it and try again, or leave the item out.{keys}"
-    )
+
+    return attempt(read, scene.assets[name].href, configured, f"{name} of item {scene.id}")

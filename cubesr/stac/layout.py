@@ -10,11 +10,12 @@ from affine import Affine
 from odc.geo import CRS, BoundingBox, CRSError, Geometry
 from odc.geo.geobox import GeoBox
 
+from cubesr.cube.grid import Window, shape_of
+from cubesr.cube.sensor import PIXEL_M
 from cubesr.errors import InputError, SourceError
 from cubesr.stac.scene import Scene
 from cubesr.stac.search import Bbox
 
-PIXEL_M = 10
 MAX_SIDE_KM = 600
 _KM_PER_DEGREE = 111.2
 
@@ -29,11 +30,11 @@ def check_bbox(bbox: Sequence[float]) -> Bbox:
             f"bbox={tuple(bbox)} is not (west, south, east, north) in degrees, with west < east and south < north. "
             "Longitude comes first. Split an area that crosses the antimeridian."
         )
-    _check_side(_KM_PER_DEGREE * max(north - south, (east - west) * math.cos(math.radians((north + south) / 2))))
+    check_side(_KM_PER_DEGREE * max(north - south, (east - west) * math.cos(math.radians((north + south) / 2))))
     return west, south, east, north
 
 
-def _check_side(km: float) -> None:
+def check_side(km: float) -> None:
     if km > MAX_SIDE_KM:
         raise InputError(f"The area is {km:,.0f} km across, and the limit is {MAX_SIDE_KM} km. Pass a smaller bbox.")
 
@@ -73,15 +74,30 @@ def native_grid(scenes: Sequence[Scene], bbox: Bbox | None, crs: str | int | Non
     else:
         boxes = [bounds(Geometry(area, "EPSG:4326"))]
     x0, y0 = next(((s.geobox.transform.c, s.geobox.transform.f) for s in by_crs[chosen] if s.geobox), (0, 0))
-    slack = 1e-4  # of a pixel, for rounding
-    left = math.floor((min(box.left for box in boxes) - x0) / PIXEL_M + slack)
-    right = math.ceil((max(box.right for box in boxes) - x0) / PIXEL_M - slack)
-    bottom = math.floor((min(box.bottom for box in boxes) - y0) / PIXEL_M + slack)
-    top = math.ceil((max(box.top for box in boxes) - y0) / PIXEL_M - slack)
-    shape = max(top - bottom, 1), max(right - left, 1)
+    grid = covering(boxes, Affine(PIXEL_M, 0, x0, 0, -PIXEL_M, y0), chosen)
     if bbox is None:
-        _check_side(max(shape) * PIXEL_M / 1000)
-    return GeoBox(shape, Affine(PIXEL_M, 0, x0 + left * PIXEL_M, 0, -PIXEL_M, y0 + top * PIXEL_M), chosen)
+        check_side(max(grid.shape) * PIXEL_M / 1000)
+    return grid
+
+
+def covering(boxes: Sequence[BoundingBox], lattice: Affine, crs: CRS) -> GeoBox:
+    """The fewest pixels of a north-up ``lattice`` that hold all the boxes."""
+    left, top = ~lattice * (min(box.left for box in boxes), max(box.top for box in boxes))
+    right, bottom = ~lattice * (max(box.right for box in boxes), min(box.bottom for box in boxes))
+    rows, columns = _whole_pixels(top, bottom, 0), _whole_pixels(left, right, 0)
+    height, width = shape_of((rows, columns))
+    return GeoBox((max(height, 1), max(width, 1)), lattice * Affine.translation(columns.start, rows.start), crs)
+
+
+def window_of(tile: GeoBox, grid: GeoBox, margin: int = 2) -> Window:
+    """The pixels of ``grid`` around the ground of ``tile``. They may lie beyond the grid's edge."""
+    left, top, right, bottom = grid.project(tile.extent.segmented(tile.extent.boundary.length / 64)).boundingbox
+    return _whole_pixels(top, bottom, margin), _whole_pixels(left, right, margin)
+
+
+def _whole_pixels(start: float, stop: float, margin: int) -> slice:
+    slack = 1e-4  # of a pixel, for rounding
+    return slice(math.floor(start + slack) - margin, math.ceil(stop - slack) + margin)
 
 
 def by_solar_day(scenes: Sequence[Scene], grid: GeoBox) -> list[list[Scene]]:

@@ -15,6 +15,7 @@ from cubesr.cube.conventions import SCL, UNCLASSIFIED
 from cubesr.cube.grid import Window, blocks, moved, overlap, shape_of, within
 from cubesr.stac.evidence import offset_from_pixels
 from cubesr.stac.files import read_file
+from cubesr.stac.layout import window_of
 from cubesr.stac.scene import Scene
 
 # GDAL approximates a warp anew for each window, so scenes of another zone are warped in fixed cells.
@@ -76,11 +77,8 @@ class SceneReader:
     @cached_property
     def _extents(self) -> dict[GeoBox, Window]:
         """Where each tile lies on the grid."""
-        extents = {}
-        for tile in {scene.geobox for day in self.days for scene in day if scene.geobox}:
-            left, top, right, bottom = self.grid.project(tile.extent.segmented(5000)).boundingbox
-            extents[tile] = slice(int(top) - 2, int(bottom) + 3), slice(int(left) - 2, int(right) + 3)
-        return extents
+        tiles = {scene.geobox for day in self.days for scene in day if scene.geobox}
+        return {tile: window_of(tile, self.grid) for tile in tiles}
 
     def _touches(self, scene: Scene, window: Window) -> bool:
         return scene.geobox is None or all(shape_of(overlap(self._extents[scene.geobox], window)))

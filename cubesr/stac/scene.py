@@ -74,7 +74,7 @@ def parse_scene(item: pystac.Item, has_offset: bool | None = None) -> Scene:
         declared = _declared(asset)
         scale = declared.get("scale", 1.0 if "float" in declared.get("data_type", "") else 1e-4)
         offset = _offset(item, baseline, declared) if has_offset is None else BOA_OFFSET * has_offset
-        assets[name] = Asset(_address(asset), scale, offset, _geobox(properties | asset.extra_fields))
+        assets[name] = Asset(address_of(asset), scale, offset, declared_geobox(properties | asset.extra_fields))
 
     tile = properties.get("grid:code") or properties.get("s2:mgrs_tile")
     return Scene(
@@ -94,12 +94,12 @@ def _crs(fields: dict[str, Any]) -> str | None:
     return fields.get("proj:code") or (f"EPSG:{epsg}" if epsg else fields.get("proj:wkt2"))
 
 
-def _geobox(fields: dict[str, Any]) -> GeoBox | None:
+def declared_geobox(fields: dict[str, Any]) -> GeoBox | None:
     crs, shape, transform = _crs(fields), fields.get("proj:shape"), fields.get("proj:transform")
     return GeoBox(tuple(shape), Affine(*transform[:6]), crs) if crs and shape and transform else None
 
 
-def _address(asset: pystac.Asset) -> str:
+def address_of(asset: pystac.Asset) -> str:
     """An absolute path is a local copy. pystac would look for it on the server that the item came from."""
     return (
         asset.href if Path(asset.href).is_absolute() else asset.get_absolute_href() or str(Path(asset.href).resolve())

@@ -13,8 +13,9 @@ from pystac_client import Client, ConformanceClasses
 from pystac_client.stac_api_io import StacApiIO
 from urllib3 import Retry
 
+from cubesr.cube.dates import Period, parse_period
+from cubesr.cube.secrets import redact
 from cubesr.errors import SourceError
-from cubesr.stac.secrets import redact
 
 Source = str | os.PathLike[str] | pystac.Catalog | pystac.Item | dict[str, Any] | Iterable[pystac.Item | dict[str, Any]]
 Bbox = tuple[float, float, float, float]
@@ -35,15 +36,22 @@ class Query:
     start: datetime | None
     end: datetime | None
     collection: str | None
-    max_cloud_cover: float | None
+    max_cloud_cover: float | None = None
+    usual: tuple[str, ...] = _LEVEL_2A  # collections to search at an API when none is named
+
+    @classmethod
+    def of(cls, bbox: Bbox | None, period: Period | None, collection: str | None, **rest: Any) -> "Query":
+        start, end = (None, None) if period is None else (t and t.tz_localize("UTC") for t in parse_period(period))
+        return cls(bbox, start, end, collection, **rest)
+
+    def covers(self, time: datetime) -> bool:
+        return (self.start is None or time >= self.start) and (self.end is None or time <= self.end)
 
     def admits(self, item: pystac.Item) -> bool:
         """Checked here for every source, since servers differ in which filters they apply."""
-        time = time_of(item)
         return (
             (self.collection is None or item.collection_id == self.collection)
-            and (self.start is None or time >= self.start)
-            and (self.end is None or time <= self.end)
+            and self.covers(time_of(item))
             and (self.max_cloud_cover is None or (item.properties.get("eo:cloud_cover") or 0) <= self.max_cloud_cover)
             and (self.bbox is None or footprint_of(item).intersects(shapely.box(*self.bbox)))
         )
@@ -140,7 +148,7 @@ def _search(client: Client, query: Query) -> Iterable[pystac.Item]:
     if query.bbox is None:
         raise SourceError("Searching a STAC API needs an area. Pass bbox=(west, south, east, north), in degrees.")
     search = client.search(
-        collections=[query.collection] if query.collection else _level_2a_collections(client),
+        collections=[query.collection] if query.collection else _usual_collections(client, query.usual),
         bbox=query.bbox,
         datetime=(query.start, query.end) if query.start or query.end else None,
         limit=_PAGE,
@@ -148,11 +156,12 @@ def _search(client: Client, query: Query) -> Iterable[pystac.Item]:
     return map(_as_item, search.items_as_dicts())
 
 
-def _level_2a_collections(client: Client) -> list[str]:
+def _usual_collections(client: Client, usual: tuple[str, ...]) -> list[str]:
     provider = {url: name for name, url in PROVIDERS.items()}.get(client.self_href.rstrip("/"))
-    if provider is not None:  # Earth Search's Collection 1 has gaps, which its older collection fills
+    if provider is not None and usual:  # Earth Search's Collection 1 has gaps, which its older collection fills
         return list(_LEVEL_2A[:2]) if provider == "earth-search" else ["sentinel-2-l2a"]
     offered = [collection.id for collection in client.get_collections()]
-    if known := [name for name in offered if name in _LEVEL_2A or len(offered) == 1]:
+    if known := [name for name in offered if name in usual or len(offered) == 1]:
         return known
-    raise SourceError(f"Which collection holds Sentinel-2 Level-2A? Pass collection= one of {offered[:30]}.")
+    wanted = "Sentinel-2 Level-2A" if usual else "the images"
+    raise SourceError(f"Which collection holds {wanted}? Pass collection= one of {offered[:30]}.")

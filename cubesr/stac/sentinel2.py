@@ -8,14 +8,14 @@ import pandas as pd
 import xarray as xr
 from dask.base import tokenize
 from odc.loader import RioDriver
-from rasterio.crs import CRS
 
 from cubesr.cube.conventions import BANDS, SCL
-from cubesr.cube.dates import Period, parse_period
+from cubesr.cube.dates import Period
 from cubesr.cube.grid import Grid
 from cubesr.cube.pixels import READER_KEY
 from cubesr.cube.provenance import ITEMS
 from cubesr.errors import InputError, SourceError
+from cubesr.stac.files import fingerprint
 from cubesr.stac.layout import by_solar_day, check_bbox, native_grid
 from cubesr.stac.reader import SceneReader
 from cubesr.stac.scene import is_level_2a, parse_scene
@@ -63,8 +63,7 @@ def open_sentinel2(
     if not isinstance(chunks, int) or chunks < 1:
         raise InputError(f"chunks={chunks!r} must be the side of a chunk in pixels, such as 2048.")
     area = None if bbox is None else check_bbox(bbox)
-    start, end = (None, None) if datetime is None else (t and t.tz_localize("UTC") for t in parse_period(datetime))
-    items = find_items(source, Query(area, start, end, collection, max_cloud_cover))
+    items = find_items(source, Query.of(area, datetime, collection, max_cloud_cover=max_cloud_cover))
     if not items:
         asked = {"bbox": area, "datetime": datetime, "collection": collection, "max_cloud_cover": max_cloud_cover}
         filters = ", ".join(f"{key}={value!r}" for key, value in asked.items() if value is not None)
@@ -88,7 +87,9 @@ def open_sentinel2(
     times = (
         pd.to_datetime([min(s.time for s in day) for day in days], utc=True).tz_localize(None).values.astype("M8[ns]")
     )
-    identity = [[(s.id, [(a.href, a.scale, a.offset) for a in s.assets.values()]) for s in day] for day in days]
+    identity = [
+        [(s.id, [(fingerprint(a.href), a.scale, a.offset) for a in s.assets.values()]) for s in day] for day in days
+    ]
     token = tokenize(json.dumps(identity), geobox, chunks)
     reader = SceneReader(days, times, geobox, chunks, token, RioDriver().capture_env())
     names = [*BANDS, SCL] if any(SCL in scene.assets for scene in scenes) else BANDS
@@ -97,6 +98,6 @@ def open_sentinel2(
         {"time": times, ITEMS: ("time", np.array([json.dumps([s.id for s in day]) for day in days]))},
         {"source": describe(source)},
     )
-    cube = Grid(geobox.shape.yx, geobox.transform, CRS.from_user_input(str(geobox.crs))).label(cube)
+    cube = Grid.from_geobox(geobox).label(cube)
     cube.encoding[READER_KEY] = reader
     return cube

@@ -9,7 +9,7 @@ import rasterio.shutil
 import xarray as xr
 from rasterio.windows import Window
 
-from cubesr.cube.conventions import QUALITY, as_dataset
+from cubesr.cube.conventions import LAYERS, as_dataset
 from cubesr.cube.grid import Grid, blocks
 from cubesr.errors import InputError
 from cubesr.store.staging import staged
@@ -27,7 +27,7 @@ def to_cog(
     if "://" in os.fspath(path):
         raise InputError("to_cog writes local files. Give a path and upload the file, or use to_zarr for a URL.")
     dataset = as_dataset(image)
-    names = [name for name in dataset.data_vars if name not in QUALITY] or list(dataset.data_vars)
+    names = [name for name in dataset.data_vars if name not in LAYERS] or list(dataset.data_vars)
     dataset = dataset[names]
     extra = {dim: size for dim, size in dataset.sizes.items() if dim not in ("y", "x")}
     if any(size != 1 for size in extra.values()):

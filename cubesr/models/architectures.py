@@ -1,0 +1,97 @@
+"""Untrained networks by name."""
+
+from __future__ import annotations
+
+from dataclasses import fields
+from importlib import import_module
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from cubesr.cube.sensor import PSF_SIGMA_PX
+from cubesr.errors import ModelError
+
+if TYPE_CHECKING:
+    from cubesr.nn.network import Network
+
+
+class Family(NamedTuple):
+    """Where a network's code is, so that torch is imported only to build one."""
+
+    module: str
+    network: str
+    config: str
+
+
+# The keys are the `architecture` of a checkpoint.
+FAMILIES = {
+    "sen4x": Family("sen4x", "Sen4x", "Sen4xConfig"),
+    "lite": Family("lite", "Lite", "LiteConfig"),
+    "highresnet": Family("highresnet", "HighResNet", "HighResNetConfig"),
+    "esrgan": Family("esrgan", "Esrgan", "EsrganConfig"),
+    "bicubic": Family("bicubic", "Bicubic", "Config"),
+}
+_SHIPPED_EXTRAS = {"psf_sigma": PSF_SIGMA_PX, "error_width": 16}
+# docs/model.md gives the reasons for these departures from the paper.
+_COMPACT_SEN4X = _SHIPPED_EXTRAS | {
+    "view_width": 8,
+    "width": 64,
+    "blocks": 2,
+    "depth": 1,
+    "heads": 1,
+    "window": 4,
+    "bias_width": 32,
+    "block_convs": 4,
+    "head_width": 0,
+    "normalise_contrast": True,
+}
+# Each name's family, and for each size what differs from the family's defaults.
+ARCHITECTURES: dict[str, tuple[str, dict[str, dict[str, Any]]]] = {
+    "sen4x": ("sen4x", {"paper": {}, "compact": _COMPACT_SEN4X}),
+    "sen4x-lite": ("lite", {"compact": _SHIPPED_EXTRAS}),
+    "sen4x-late": ("sen4x", {"paper": {"fusion": "late"}, "compact": _COMPACT_SEN4X | {"fusion": "late"}}),
+    "swin2sr": ("sen4x", {"paper": {"fusion": "none"}, "compact": _COMPACT_SEN4X | {"fusion": "none"}}),
+    "highresnet": ("highresnet", {"paper": {}, "compact": {"width": 24}}),
+    "esrgan": ("esrgan", {"paper": {}, "compact": {"width": 32, "growth": 16, "blocks": 2}}),
+    "bicubic": ("bicubic", {"paper": {}, "compact": {}}),
+}
+
+
+def build(name: str = "sen4x", *, size: str = "compact", **changes: Any) -> Network:
+    """An untrained torch module that maps (batch, revisit, band, y, x) to (batch, band, Y, X).
+
+    Parameters
+    ----------
+    name
+        ``"sen4x"``, ``"sen4x-lite"``, ``"sen4x-late"``, ``"swin2sr"``, ``"highresnet"``, ``"esrgan"`` or
+        ``"bicubic"``.
+    size
+        ``"paper"``, as in Table 4 of the Sen4X paper, or ``"compact"``, which a CPU can train.
+    **changes
+        Any field of the network's ``config``, such as ``width=96`` or ``scale=2``.
+    """
+    if name not in ARCHITECTURES:
+        raise ModelError(f"Unknown architecture {name!r}. Use one of {list(ARCHITECTURES)}.")
+    family, sizes = ARCHITECTURES[name]
+    if size not in sizes:
+        raise ModelError(f"Unknown size {size!r} of {name!r}. Use one of {list(sizes)}.")
+    other_bands = {"psf_sigma": ()} if changes.get("bands", len(PSF_SIGMA_PX)) != len(PSF_SIGMA_PX) else {}
+    return assemble(family, sizes[size] | other_bands | changes)
+
+
+def assemble(family: str, config: dict[str, Any]) -> Network:
+    if family not in FAMILIES:
+        raise ModelError(f"This cubesr has no architecture {family!r}. Upgrade cubesr.")
+    module = import_module(f"cubesr.nn.{FAMILIES[family].module}")
+    network_class, config_class = (getattr(module, name) for name in FAMILIES[family][1:])
+    known = [field.name for field in fields(config_class)]
+    if unknown := [key for key in config if key not in known]:
+        raise ModelError(f"A {family} network has no setting {unknown}. Use some of {known}.")
+    try:
+        return network_class(config_class(**config | {"psf_sigma": tuple(config.get("psf_sigma", ()))}))
+    except ValueError as error:
+        raise ModelError(str(error)) from None
+
+
+def family_of(network: object) -> str | None:
+    """None for a module that is not exactly one of ours."""
+    place = type(network).__module__, type(network).__name__
+    return next((name for name, f in FAMILIES.items() if place == (f"cubesr.nn.{f.module}", f.network)), None)

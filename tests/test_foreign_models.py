@@ -1,0 +1,96 @@
+"""Models that are neither shipped nor local checkpoints: torch modules and Hugging Face repositories."""
+
+import hashlib
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from helpers import TARGET, as_cube, pixels, revisits
+
+from cubesr import models
+from cubesr.errors import ModelError
+from cubesr.models import hub
+
+
+class Nearest(torch.nn.Module):
+    def __init__(self, gain=1.0):
+        super().__init__()
+        self.gain, self.drop = gain, torch.nn.Dropout()
+
+    def forward(self, image):
+        return self.gain * self.drop(image).repeat_interleave(3, -1).repeat_interleave(3, -2)
+
+
+def test_any_module_with_a_scale():
+    frames, module = revisits(2, 100, 530), Nearest()
+    frames[:, :, 4, 7] = np.nan
+    fine = as_cube(frames).sr.upscale(module, scale=3, target=TARGET)
+    assert np.allclose(pixels(fine), frames[0].repeat(3, 1).repeat(3, 2), atol=1e-6, equal_nan=True)
+    assert fine.rio.resolution() == pytest.approx((10 / 3, -10 / 3))
+    assert module.training
+
+
+def test_modules_that_differ_only_in_a_setting_are_told_apart():
+    cube = as_cube(revisits(1, 4, 4))
+    one, two = (cube.sr.upscale(Nearest(gain), scale=3).red for gain in (1.0, 2.0))
+    assert np.allclose(two / one, 2)
+
+
+def test_wrap_says_how_a_module_is_fed():
+    class Last(Nearest):
+        def forward(self, frames):
+            assert frames.shape[1:] == (2, 2, 40, 40)
+            return super().forward(frames[:, 1]) + 100
+
+    frames = revisits(1, 9, 9) + np.reshape([0, 0.1], (2, 1, 1, 1)).astype("float32")
+    model = models.wrap(Last(), scale=3, bands=["nir", "red"], revisits=2, reflectance_scale=1e4, patch_px=40, halo=4)
+    fine = as_cube(frames).sr.upscale(model, target=TARGET)
+    assert np.allclose([fine.nir[::3, ::3], fine.red[::3, ::3]], frames[1, [3, 0]] + 0.01, atol=1e-6)
+
+
+def test_a_wrong_scale_is_an_error():
+    with pytest.raises(ModelError, match=r"\(1, 4, 384, 384\).*Check scale="):
+        as_cube(revisits(1, 4, 4)).sr.upscale(Nearest(), scale=4).compute()
+
+
+def test_sen2srlite_gives_what_its_own_tiler_gives(real_data):
+    pytest.importorskip("sen2sr", reason="pip install --no-deps sen2sr einops")
+    from contenders import sen2srlite, sen2srlite_module
+
+    folder, frames = real_data / "peer-sen2srlite", revisits(1, 224, 224)
+    # Its own tiles start 16 px further in, so a cube that does too is cut in the same places.
+    cube = as_cube(frames[..., 16:, 16:])
+    fine = pixels(cube.sr.upscale(sen2srlite_module(folder), scale=4))
+    difference = np.abs(fine - sen2srlite(folder)(frames)[:, 64:, 64:])
+    assert difference[:, 384:768, 384:768].max() < 1e-5
+    assert difference.mean() < 5e-4
+
+
+def test_a_hugging_face_repository(http_server, tmp_path):
+    content = models.save(models.build("sen4x-lite", width=8), tmp_path / "mine.safetensors").read_bytes()
+    digest = hashlib.sha256(content).hexdigest()
+
+    def respond(method, path, body):
+        if path in ("/lab/town/resolve/main/model.safetensors", "/lab/town/resolve/v2/other.safetensors"):
+            return 200, content, {"X-Repo-Commit": "0" * 40, "ETag": digest}
+        return 404, {}, {"X-Error-Code": "RepoNotFound"}
+
+    settings = {"HF_ENDPOINT": http_server(respond), "HF_HOME": tmp_path, "HF_TOKEN": "hf_secret", "NO_PROXY": "*"}
+    code = (
+        "from cubesr.models import find\n"
+        "print(find('lab/town').sha256, find('hf://lab/town@v2/other.safetensors').sha256); find('lab/none')"
+    )
+    others = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
+    run = subprocess.run([sys.executable, "-c", code], env=others | settings, capture_output=True, text=True)
+    assert run.stdout.split() == [digest] * 2
+    assert "ModelError: 'lab/none' is no local file" in run.stderr
+    assert "hf_secret" not in run.stderr
+
+
+def test_a_mistyped_path_is_not_sent_to_the_hub(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "runs").mkdir()
+    assert not any(map(hub.is_address, ["runs/hanoi", "old/mine.safetensors", "a/b/c", "./a", "/a/b"]))

@@ -1,0 +1,205 @@
+"""``open_archive``: a lazy time series of high-resolution images."""
+
+import glob
+import json
+import os
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import dask.array as da
+import numpy as np
+import pandas as pd
+import xarray as xr
+from affine import Affine
+from dask.base import tokenize
+from odc.geo import CRS
+from odc.geo.geobox import GeoBox
+from odc.loader import RioDriver
+
+from cubesr.archive.image import BandOrder, Image, inspect_file, mid_year
+from cubesr.archive.items import parse_item
+from cubesr.archive.mosaic import CELL_PX, Mosaics
+from cubesr.cube.conventions import as_dataset
+from cubesr.cube.dates import Date, Period, parse_date
+from cubesr.cube.grid import Grid, overlap, shape_of
+from cubesr.cube.secrets import redact
+from cubesr.cube.sensor import BANDS
+from cubesr.errors import InputError, SourceError
+from cubesr.stac.files import fingerprint, is_remote
+from cubesr.stac.layout import check_bbox, check_side, covering, window_of
+from cubesr.stac.search import PROVIDERS, Query, Source, find_items
+
+MAX_FILES = 20_000
+_RASTERS = (".tif", ".tiff", ".jp2", ".vrt", ".img", ".jpg", ".jpeg", ".png")
+Dates = Date | int | Mapping[str, Date | int]
+
+
+def open_archive(
+    source: Source | Sequence[str | os.PathLike[str]],
+    *,
+    like: xr.Dataset | xr.DataArray | None = None,
+    resolution: float | None = None,
+    bbox: Sequence[float] | None = None,
+    datetime: Period | None = None,
+    collection: str | None = None,
+    asset: str | None = None,
+    bands: BandOrder | None = None,
+    dates: Dates | None = None,
+    nodata: float | None = None,
+) -> xr.Dataset:
+    """Open high-resolution imagery as a lazy cube.
+
+    Parameters
+    ----------
+    source
+        Raster files, as a path, a pattern, a folder or a list; or any STAC source that ``open_sentinel2`` takes.
+    like
+        A cube. The archive covers the same ground, on a grid nested in its grid.
+    resolution
+        In metres. By default a quarter of the pixel of ``like``, or without it that of the finest image.
+    bbox
+        Without ``like``: (west, south, east, north) in degrees. By default, all that the images cover.
+    datetime
+        Keep the images of this period, such as ``"2016/2020"``.
+    collection, asset
+        Of a STAC source. By default ``"naip"`` at a provider, and the asset with the most of our bands.
+    bands
+        The bands of the files in their order, where they do not say: ``["blue", "green", "red", "nir"]``.
+    dates
+        When the files were taken, where their metadata and names do not say: a day or a year, or a dict
+        of them by file name.
+    nodata
+        The value of empty pixels, where the files do not say, such as 255 for a white border.
+
+    Returns
+    -------
+    Those of ``red``, ``green``, ``blue`` and ``nir`` that every image has, as float32 (time, y, x) with NaN
+    for no data and one step a day. Values are the files' own, after any scale and offset that they declare.
+    """
+    if bands is not None and not (set(bands) - {None} and set(bands) <= {*BANDS, None}):
+        raise InputError(f"bands={bands!r} must list the files' bands in order, each one of {[*BANDS, None]}.")
+    if like is not None and bbox is not None:
+        raise InputError("Give like= or bbox=, not both. For a part of the cube, slice it first.")
+    if resolution is not None and not resolution > 0:
+        raise InputError(f"resolution={resolution!r} must be the size of a pixel in metres, such as 2.5.")
+    grid = None if like is None else _nested(Grid.of(as_dataset(like)), resolution)
+    area = tuple(grid.footprint("EPSG:4326").boundingbox) if grid else bbox and check_bbox(bbox)
+    if collection is None and isinstance(source, str) and source in PROVIDERS:
+        collection = "naip"
+    query, configured = Query.of(area, datetime, collection, usual=()), RioDriver().capture_env()  # type: ignore[arg-type]
+    if (files := _files(source)) is None:
+        images = [parse_item(item, asset, bands, configured) for item in find_items(source, query)]  # type: ignore[arg-type]
+    else:
+        with ThreadPoolExecutor(8) as pool:
+            images = [_dated(image, dates) for image in pool.map(lambda f: inspect_file(f, bands, configured), files)]
+        images = [image for image in images if query.covers(pd.Timestamp(image.time, tz="UTC"))]  # type: ignore[arg-type]
+    if not images:
+        raise SourceError(f"No image was found for bbox={area} and datetime={datetime!r}. Widen the search.")
+    grid = grid or _own_grid(images, query.bbox, resolution)
+
+    days: dict[Any, list[Image]] = defaultdict(list)
+    for image in images:
+        if all(shape_of(overlap(window_of(image.grid, grid, margin=0), np.s_[0 : grid.height, 0 : grid.width]))):
+            days[np.datetime64(image.time, "D")].append(image)  # type: ignore[call-overload]
+    if not days:
+        raise SourceError(f"None of the {len(images)} images, such as {images[0].id}, lies in the area {area}.")
+    names = [band for band in BANDS if all(band in image.layers for day in days.values() for image in day)]
+    if not names:
+        raise SourceError("The images have no band in common. Open each kind by itself, or pass bands=.")
+    return _lazy(Mosaics([days[day] for day in sorted(days)], names, grid, nodata, configured), sorted(days))
+
+
+def _files(source: Any) -> list[str] | None:
+    """None for a STAC source."""
+    places = source if isinstance(source, list | tuple) else [source]
+    if not places or not all(isinstance(place, str | os.PathLike) for place in places):
+        return None
+    files = []
+    for place in map(os.fspath, places):
+        path = Path(place).expanduser()
+        if is_remote(place):
+            if not redact(place).lower().endswith(_RASTERS):
+                return None
+            files.append(place)
+        elif place in PROVIDERS or path.suffix.lower() in (".json", ".geojson") or (path / "catalog.json").is_file():
+            return None
+        elif path.is_file():
+            files.append(str(path.resolve()))
+        else:
+            # In a folder, JPEG and PNG files are previews.
+            kinds = _RASTERS[:3] if path.is_dir() else _RASTERS
+            found = path.rglob("*") if path.is_dir() else map(Path, glob.iglob(str(path), recursive=True))  # noqa: PTH207
+            if not (rasters := sorted(f for f in found if f.suffix.lower() in kinds and not f.name.startswith("."))):
+                raise SourceError(
+                    f"{place!r} is no provider, STAC file or raster, and holds or matches no {kinds} file."
+                )
+            files += [str(file.resolve()) for file in rasters]
+    if len(files) > MAX_FILES:
+        raise SourceError(f"{len(files)} files match, and the limit is {MAX_FILES}. Join each date's in a VRT.")
+    return list(dict.fromkeys(files))
+
+
+def _dated(image: Image, dates: Dates | None) -> Image:
+    given = (
+        {Path(name).name: date for name, date in dates.items()}.get(image.id) if isinstance(dates, Mapping) else dates
+    )
+    if given is not None:
+        year = str(given).strip().isdigit() and len(str(given).strip()) == 4
+        return replace(image, time=mid_year(int(str(given))) if year else pd.Timestamp(parse_date(given)))
+    if image.time is None:
+        raise SourceError(
+            f"When was {image.id} taken? Its metadata, its name and its folder's name give no single date or year. "
+            f"Pass dates='2021-06-15' for all files, or dates={{{image.id!r}: '2021-06-15', ...}}."
+        )
+    return image
+
+
+def _nested(coarse: Grid, resolution: float | None) -> GeoBox:
+    if not coarse.crs.is_projected:
+        raise InputError(f"like= is in {coarse.crs}, whose pixels have no size in metres. Give a cube in a UTM zone.")
+    pixel = abs(coarse.transform.a)
+    scale = 4 if resolution is None else pixel / resolution
+    if abs(scale - round(scale)) > 1e-3 * scale:
+        raise InputError(
+            f"Pixels of {resolution} m do not nest in the cube's of {pixel:g} m. Use {pixel / max(round(scale), 1):g}."
+        )
+    fine = coarse.finer(round(scale))
+    return GeoBox(fine.shape, fine.transform, fine.crs.to_wkt())
+
+
+def _own_grid(images: Sequence[Image], bbox: Sequence[float] | None, resolution: float | None) -> GeoBox:
+    """On the finest image's pixels, or in its UTM zone if they are not upright squares in metres."""
+
+    def metric(grid: GeoBox) -> GeoBox:
+        upright = grid.axis_aligned and grid.crs.units[0] == "metre" and grid.crs.epsg != 3857  # type: ignore[union-attr]
+        return grid if upright else grid.to_crs(CRS.utm(grid.footprint("EPSG:4326")))
+
+    finest = min((metric(grid) for grid in {image.grid: None for image in images}), key=lambda g: abs(g.transform.a))
+    pixel = resolution or round(abs(finest.transform.a), 9)
+    areas = [GeoBox.from_bbox(tuple(bbox), "EPSG:4326", shape=(1, 1), tight=True)] if bbox else [i.grid for i in images]  # type: ignore[arg-type]
+    boxes = [area.footprint(str(finest.crs)).boundingbox for area in areas]
+    grid = covering(boxes, Affine(pixel, 0, finest.transform.c, 0, -pixel, finest.transform.f), finest.crs)  # type: ignore[arg-type]
+    check_side(max(grid.shape) * pixel / 1000)
+    return grid
+
+
+def _lazy(mosaics: Mosaics, days: Sequence[np.datetime64]) -> xr.Dataset:
+    layers = [[image.layers[band] for image in day for band in mosaics.bands] for day in mosaics.days]
+    identity = json.dumps([[(fingerprint(layer.href), *layer[1:]) for layer in day] for day in layers])
+    height, width = mosaics.grid.shape.yx
+    data = da.blockwise(
+        mosaics.read,
+        "tbyx",
+        *(da.arange(len(days), chunks=1), "t"),
+        *(da.arange(height, chunks=CELL_PX), "y"),
+        *(da.arange(width, chunks=CELL_PX), "x"),
+        new_axes={"b": len(mosaics.bands)},
+        name=f"archive-{tokenize(identity, mosaics.grid, mosaics.nodata)}",
+        meta=np.empty((0, 0, 0, 0), np.float32),
+    )
+    variables = {band: (("time", "y", "x"), data[:, index]) for index, band in enumerate(mosaics.bands)}
+    return Grid.from_geobox(mosaics.grid).label(xr.Dataset(variables, {"time": np.array(days, "M8[ns]")}))

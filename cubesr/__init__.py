@@ -7,20 +7,35 @@ from cubesr import accessor, errors
 
 if TYPE_CHECKING:
     from cubesr import models
+    from cubesr.archive.open import open_archive
     from cubesr.inference.upscale import upscale
     from cubesr.revisits.select import select_revisits
     from cubesr.stac.sentinel2 import open_sentinel2
     from cubesr.store.cog import to_cog
     from cubesr.store.zarr import to_zarr
+    from cubesr.training.train import train
 
-__all__ = ["accessor", "errors", "models", "open_sentinel2", "select_revisits", "to_cog", "to_zarr", "upscale"]
+__all__ = [
+    "accessor",
+    "errors",
+    "models",
+    "open_archive",
+    "open_sentinel2",
+    "select_revisits",
+    "to_cog",
+    "to_zarr",
+    "train",
+    "upscale",
+]
 
 # Loaded on first use, so that importing is quick and training needs no geospatial library.
 _HOMES = {
+    "open_archive": "archive.open",
     "open_sentinel2": "stac.sentinel2",
     "select_revisits": "revisits.select",
     "to_cog": "store.cog",
     "to_zarr": "store.zarr",
+    "train": "training.train",
     "upscale": "inference.upscale",
 }
 

@@ -7,6 +7,10 @@ from collections.abc import Sequence
 import cubesr
 from cubesr.errors import CubesrError
 
+_ARCHIVE = ("resolution", "datetime", "collection", "asset", "dates", "nodata")
+_TRAINING = ("model", "size", "pretrained", "recipe", "device", "steps", "batch", "seed", "learning_rate", "loss")
+_TRAINING += ("perceptual", "max_days", "align", "tile_px")  # type: ignore[assignment]
+
 
 def _upscale(args: argparse.Namespace) -> None:
     cube = cubesr.open_sentinel2(
@@ -20,12 +24,37 @@ def _upscale(args: argparse.Namespace) -> None:
     )
     target = args.target[0] if args.target and len(args.target) == 1 else args.target
     fine = cubesr.upscale(
-        cube, args.model, target=target, revisits=args.revisits, device=args.device, precision=args.precision
+        cube,
+        args.model,
+        target=target,
+        revisits=args.revisits,
+        uncertainty=args.uncertainty,
+        device=args.device,
+        precision=args.precision,
     )
     write = cubesr.to_cog if args.output.lower().endswith((".tif", ".tiff")) else cubesr.to_zarr
     write(fine, args.output, overwrite=args.overwrite, progress=not args.quiet)
     if not args.quiet:
         print(f"Wrote {fine.sizes['x']} x {fine.sizes['y']} pixels in {fine.rio.crs}, from {cube.sizes['time']} dates.")
+
+
+def _train(args: argparse.Namespace) -> None:
+    import pandas as pd
+
+    given = {name: value for name in _TRAINING if (value := getattr(args, name)) is not None}
+    options = {name: getattr(args, name) for name in _ARCHIVE}
+    options["bands"] = args.bands and [None if band == "-" else band for band in args.bands]
+    source = args.archive[0] if len(args.archive) == 1 else args.archive
+    cube, archive = None, cubesr.open_archive(source, bbox=args.bbox, **options)
+    if args.sentinel2:
+        reach, taken = pd.Timedelta(days=given.get("max_days", 730)), archive.indexes["time"]
+        period = (taken.min() - reach).date(), (taken.max() + reach).date()
+        area = args.bbox or archive.rio.transform_bounds("EPSG:4326")
+        cube = cubesr.open_sentinel2(args.sentinel2, bbox=area, datetime=period)
+        archive = cubesr.open_archive(source, like=cube, **options)
+    weights = cubesr.train(cube, archive, out=args.out, progress=not args.quiet, **given)
+    if not args.quiet:
+        print(f"Weights: {weights}")
 
 
 def _demo(args: argparse.Namespace) -> None:
@@ -48,8 +77,9 @@ def _parser() -> argparse.ArgumentParser:
     add("--bbox", nargs=4, type=float, metavar=("WEST", "SOUTH", "EAST", "NORTH"), help="in degrees")
     add("--datetime", help="the period to load, such as 2023 or 2023-04-01/2023-08-31")
     add("--target", action="append", help="the day to show; repeat for several (default: a clear day near the middle)")
-    add("--model", default="sen4x", help="a shipped model or a checkpoint's path (default: sen4x)")
+    add("--model", default="sen4x", help="sen4x, sen4x-lite, a checkpoint's path or hf://owner/name (default: sen4x)")
     add("--revisits", type=int, help="how many dates to fuse (default: the model's own)")
+    add("--uncertainty", action="store_true", help="add a layer of the expected error")
     add("--collection", help="the STAC collection (default: the source's Level-2A)")
     add("--max-cloud-cover", type=float, metavar="PERCENT", help="leave out cloudier items")
     add("--crs", help="the output CRS (default: the items' UTM zone)")
@@ -57,6 +87,33 @@ def _parser() -> argparse.ArgumentParser:
     add("--device", help="a torch device (default: cuda, else mps, else cpu)")
     add("--precision", choices=["auto", "float32"], default="auto")
     add("--overwrite", action="store_true", help="replace the output if it exists")
+    add("--quiet", action="store_true", help="print nothing but errors")
+
+    train = commands.add_parser("train", help="train a network on high-resolution imagery; run it again to resume")
+    train.set_defaults(run=_train)
+    add = train.add_argument
+    add("archive", nargs="+", help="raster files, a folder, a pattern or a STAC source")
+    add("--out", required=True, help="a folder for the run")
+    add("--sentinel2", metavar="SOURCE", help="where to find real revisits, as for upscale (default: simulate them)")
+    add("--bbox", nargs=4, type=float, metavar=("WEST", "SOUTH", "EAST", "NORTH"), help="in degrees")
+    add("--resolution", type=float, default=2.5, metavar="METRES", help="of the output (default: 2.5)")
+    add("--datetime", help="use only the archive's images of this period")
+    add("--collection", help="the archive's STAC collection")
+    add("--asset", help="the archive's STAC asset")
+    add("--bands", nargs="+", help="the files' bands in order, such as blue green red nir; - skips one")
+    add("--dates", metavar="DAY", help="when the files were taken, if they do not say")
+    add("--nodata", type=float, help="the value of empty pixels, if the files do not say")
+    add("--model", help="an architecture, or a checkpoint to go on from (default: sen4x)")
+    add("--size", choices=["compact", "paper"])
+    add("--pretrained", action=argparse.BooleanOptionalAction, help="start from shipped weights (default: if they fit)")
+    add("--recipe", choices=["cubesr", "paper"])
+    for name in ("steps", "batch", "seed", "max-days", "tile-px"):
+        add(f"--{name}", type=int)
+    add("--learning-rate", type=float)
+    add("--loss", choices=["relative", "l1", "adversarial"])
+    add("--perceptual", metavar="WEIGHTS", help="VGG-16 for the adversarial loss: a file or hf://owner/name")
+    add("--align", action=argparse.BooleanOptionalAction, help="register each pair (default: yes)")
+    add("--device", help="a torch device (default: cuda, else mps, else cpu)")
     add("--quiet", action="store_true", help="print nothing but errors")
 
     demo = commands.add_parser("demo", help="run the whole job on a synthetic town, offline")

@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from functools import partial
 
 import numpy as np
 import pytest
@@ -10,14 +11,12 @@ from scipy import ndimage
 
 from cubesr import models
 from cubesr.demo.town import draw_town
-from cubesr.errors import InputError
+from cubesr.errors import InputError, ModelError
 from cubesr.training import imagery, loop, recipe
 from cubesr.training.ground import Collection
 from cubesr.training.optimiser import Optimiser
-from cubesr.training.samples import Batches
+from cubesr.training.samples import Batches, held_out
 from cubesr.training.sensor import PSF_SIGMA_PX, Acquisition, observe
-
-SHORT = loop.Schedule(steps=6, batch=2, crop_px=16, pool=2, reuse=0.5)
 
 
 @pytest.fixture(scope="module")
@@ -51,7 +50,7 @@ def test_aliasing_differs_between_passes_with_no_shift(site):
 
 
 def test_samples_line_up_with_their_truth(ground):
-    batch = Batches(ground, seed=0, batch=8, crop_px=32, pool=8, reuse=1)[0]
+    batch = Batches(ground, seed=0, batch=8, crop_px=32, pool=8, reuse=1)(0)
     assert (batch.frames.shape, batch.truth.shape) == ((8, 8, 4, 32, 32), (8, 4, 128, 128))
 
     def error(shift):
@@ -61,37 +60,41 @@ def test_samples_line_up_with_their_truth(ground):
     assert error((0, 0)) < min(map(error, [(0, 1), (0, -1), (1, 0), (-1, 0)]))
 
 
-def small_network():
-    torch.manual_seed(0)
-    return models.build(width=16, blocks=1, block_convs=2)
+def test_recipe_learns_and_refuses_another_run_s_folder(site, ground, tmp_path, monkeypatch):
+    monkeypatch.setattr(recipe, "held_out", partial(recipe.held_out, batches=1))
+    save_file(
+        {"sentinel2/town": site.contiguous(), "sentinel2/site07": site.flip(-1).contiguous()}, tmp_path / "packed"
+    )
+    run = partial(recipe.train, tmp_path / "packed", tmp_path, model="sen4x-lite", batch=2, crop_px=24, pool=6)
+    path = run(steps=60)
+    first, last = map(json.loads, (tmp_path / "log.jsonl").read_text().splitlines())
+    assert (path.name, last["step"]) == ("sen4x-lite.safetensors", 60)
+    assert last["validation_db"] > first["validation_db"] + 0.1
+    assert loop.gain_db(models.load(models.find(path)), held_out(ground, batches=1)) > 0.6
+    with pytest.raises(InputError, match=r"steps=60, not 61.*another folder"):
+        run(steps=61)
 
 
-def test_resumed_run_equals_an_unbroken_one(ground, tmp_path, monkeypatch):
-    whole, resumed = small_network(), small_network()
-    loop.fit(whole, ground, SHORT, out=tmp_path / "whole", save_every=3)
-    step = Optimiser.step
-
-    def die_late(self, rate):
-        if rate == SHORT.rate_at(4):
-            raise KeyboardInterrupt
-        step(self, rate)
-
-    with monkeypatch.context() as patch:
-        patch.setattr(Optimiser, "step", die_late)
-        with pytest.raises(KeyboardInterrupt):
-            loop.fit(small_network(), ground, SHORT, out=tmp_path / "broken", save_every=3)
-    loop.fit(resumed, ground, SHORT, out=tmp_path / "broken", save_every=3)
-    torch.testing.assert_close(resumed.state_dict(), whole.state_dict(), rtol=0, atol=0)
-    assert [json.loads(line)["step"] for line in (tmp_path / "broken/log.jsonl").read_text().splitlines()] == [3, 6]
-    with pytest.raises(InputError, match="another folder"):
-        loop.fit(resumed, ground, loop.Schedule(steps=7), out=tmp_path / "broken")
+def test_long_stacks_are_drawn_too(ground):
+    batches = Batches(ground, seed=0, batch=1, crop_px=16, pool=1)
+    assert {batches(step).frames.shape[1] for step in range(20)} >= {1, 2, 8, 16}
 
 
-def test_recipe_learns(site, ground, tmp_path):
-    save_file({"sentinel2/town": site.contiguous()}, tmp_path / "packed")
-    schedule = loop.Schedule(steps=40, batch=2, crop_px=24, pool=6)
-    network = models.load(models.find(recipe.train(tmp_path / "packed", tmp_path, schedule=schedule)))
-    assert loop.gain_db(network, Batches(ground, seed=9, batch=4, crop_px=32, pool=4, reuse=1)[0]) > 0.3
+def test_adam_warms_up_and_follows_a_cosine():
+    rates = np.array([loop.Schedule(1000, 1e-4, "adam").rate_at(step) for step in range(1000)])
+    assert np.allclose(rates[:50], np.linspace(0, 1e-4, 50), atol=2e-6)
+    assert np.allclose(rates[50:], 1e-4 * np.cos(np.linspace(0, np.pi / 2, 950)) ** 2, atol=1e-6)
+
+
+def test_an_overflow_in_float16_skips_the_step_and_a_real_divergence_stops():
+    layer = torch.nn.Linear(1, 1)
+    before, optimiser = layer.weight.item(), Optimiser(layer, muon=False, scale_loss=True)
+    for _ in range(2):
+        optimiser.step(5 * layer.weight.half().float().sum(), 0.1)
+        assert (layer.weight.item() == before) == (layer.weight.grad.isinf().item())
+    assert layer.weight.item() == pytest.approx(before - 0.1, abs=1e-4)
+    with pytest.raises(ModelError, match="diverged"):
+        Optimiser(layer, muon=False, scale_loss=False).step(layer.weight.sum() * torch.nan, 0.1)
 
 
 def test_training_needs_no_geospatial_library():

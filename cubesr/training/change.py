@@ -40,10 +40,10 @@ def add_objects(ground: Tensor, count: int, rng: np.random.Generator) -> None:
 
 
 def add_glints(ground: Tensor, count: int, rng: np.random.Generator) -> None:
-    """Add small mirrors, far brighter than 1, in place."""
+    """Add small mirrors, far brighter than 1, in place. Bands look from different angles, so some catch more."""
     for _ in range(count):
         view, cover = _rectangle(ground, rng.uniform(1, 6), rng.uniform(1, 5), rng)
-        view += cover * np.exp(rng.uniform(-0.7, 2.3)) * normal(rng, 0.25, 4, 1, 1).exp()
+        view += cover * np.exp(rng.uniform(-0.7, 2.3)) * normal(rng, rng.uniform(0.1, 0.7), 4, 1, 1).exp()
 
 
 def another_day(ground: Tensor, strength: float, rng: np.random.Generator) -> Tensor:
@@ -73,10 +73,10 @@ def another_sky(image: Tensor, strength: float, rng: np.random.Generator) -> Ten
     return image * (strength * gain).exp() + strength * normal(rng, 0.007, 4, 1, 1)
 
 
-def missed_cloud(image: Tensor, rng: np.random.Generator) -> Tensor:
-    """A coarse image under a cloud and its shadow."""
+def missed_cloud(image: Tensor, rng: np.random.Generator, *, scale: int = 1) -> Tensor:
+    """An image, ``scale`` times finer than the sensor, under a cloud and its shadow."""
     side = image.shape[-1]
-    density = smooth_field(side, int(rng.integers(3, 9)), rng) + 0.25 * smooth_field(side, side // 4, rng)
+    density = smooth_field(side, int(rng.integers(3, 9)), rng) + 0.25 * smooth_field(side, side // (4 * scale), rng)
     opacity = ((density - rng.uniform(-0.5, 1)) * rng.uniform(0.2, 1.5)).clamp(0, rng.uniform(0.2, 1))
-    shadow = opacity.roll(tuple(rng.integers(-20, 21, 2).tolist()), (1, 2))
+    shadow = opacity.roll(tuple(rng.integers(-20 * scale, 20 * scale + 1, 2).tolist()), (1, 2))
     return (image * (1 - 0.8 * shadow)).lerp(uniform(rng, 0.3, 0.9, 1, 1, 1), opacity)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -25,6 +26,10 @@ class Collection:
     weight: float  # how often it is drawn
     real_change: float = 0.0  # share of scenes whose revisits show the sites' other dates
 
+    @cached_property
+    def smallest_px(self) -> int:
+        return min(min(site.shape[-2:]) for site in self.sites)
+
 
 def uniform(rng: np.random.Generator, low: float, high: float, *shape: int) -> Tensor:
     return torch.tensor(rng.uniform(low, high, shape), dtype=torch.float32)
@@ -39,11 +44,11 @@ def draw_ground(collection: Collection, side: int, dates: int, rng: np.random.Ge
     dates = min(dates, max(map(len, collection.sites))) if rng.random() < collection.real_change else 1
     factor = collection.pixels_per_output
     if rng.random() < 0.35:
-        ground = _as_reflectance(_mosaic(collection.sites, side * factor, dates, rng), rng)
+        ground = _as_reflectance(_mosaic(collection, side * factor, dates, rng), rng)
     else:
         zoom, turn = math.exp(rng.uniform(-0.4 if factor > 1 else 0, 0.45)), rotation(rng.uniform(0, 90))
         extent = math.ceil(side * factor * zoom * float(turn[0].abs().sum())) + 4
-        mosaic = _mosaic(collection.sites, extent, dates, rng)
+        mosaic = _mosaic(collection, extent, dates, rng)
         positions = centred_grid(side * factor, side * factor) @ turn * (2 * zoom / extent)
         turned = F.grid_sample(mosaic.float().flatten(0, 1)[None], positions[None], "bicubic", align_corners=False)
         turned = turned[0].unflatten(0, (dates, -1))
@@ -51,9 +56,9 @@ def draw_ground(collection: Collection, side: int, dates: int, rng: np.random.Ge
     return _recolour(F.avg_pool2d(ground, factor), rng)
 
 
-def _mosaic(sites: Sequence[Tensor], side: int, dates: int, rng: np.random.Generator) -> Tensor:
+def _mosaic(collection: Collection, side: int, dates: int, rng: np.random.Generator) -> Tensor:
     """Random sites side by side, cut to (date, band, side, side) at a random place."""
-    cell = min(side, *(min(site.shape[-2:]) for site in sites))
+    sites, cell = collection.sites, min(side, collection.smallest_px)
     start = rng.integers(cell, size=2) if cell < side else np.zeros(2, int)
     rows, columns = -(-(side + start) // cell)
     canvas = sites[0].new_empty(dates, sites[0].shape[1], rows * cell, columns * cell)
@@ -89,6 +94,6 @@ def _recolour(ground: Tensor, rng: np.random.Generator) -> Tensor:
     kind = rng.random()
     if kind < 0.05:  # as bright as snow or sand
         return ground * rng.uniform(1, 2) + rng.uniform(0.1, 0.6)
-    if kind < 0.15:  # as faint as water or forest
-        return ground * rng.uniform(0.1, 0.5)
+    if kind < 0.15:  # as faint as water or forest, where atmospheric correction can overshoot below zero
+        return ground * rng.uniform(0.02, 0.5) - uniform(rng, 0, 0.02, 4, 1, 1) * (rng.random() < 0.4)
     return ground

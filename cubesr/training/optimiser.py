@@ -1,7 +1,11 @@
-"""Muon for the weight matrices and AdamW for the rest."""
+"""Adam, or Muon for the weight matrices and Adam for the rest."""
 
 import torch
 from torch import Tensor, nn
+
+from cubesr.errors import ModelError
+
+_MUON_WEIGHT_DECAY = 0.05
 
 
 def _as_matrix(tensor: Tensor) -> Tensor:
@@ -10,39 +14,55 @@ def _as_matrix(tensor: Tensor) -> Tensor:
 
 
 class Optimiser:
-    """Steps a channels-last network. Muon takes matrices only, so it is given views of the kernels."""
+    """Steps a channels-last network. Muon takes matrices only, so it is given views of the kernels.
 
-    def __init__(self, network: nn.Module, *, weight_decay: float) -> None:
+    With ``scale_loss``, the loss is magnified so that float16 gradients do not vanish. A step that
+    overflows is skipped, and halves the magnification.
+    """
+
+    def __init__(self, network: nn.Module, *, muon: bool, scale_loss: bool) -> None:
         self.network = network
-        named = dict(network.named_parameters())
-        self.weights = {name: p for name, p in named.items() if p.ndim in (2, 4) and min(p.shape[:2]) >= 8}
+        named = {name: p for name, p in network.named_parameters() if p.requires_grad}
+        self.weights = {name: p for name, p in named.items() if muon and p.ndim in (2, 4) and min(p.shape[:2]) >= 8}
         self.matrices = {name: _as_matrix(weight.detach()) for name, weight in self.weights.items()}
         others = [p for name, p in named.items() if name not in self.weights]
         self.parts: dict[str, torch.optim.Optimizer] = {
-            "muon": torch.optim.Muon(
-                list(self.matrices.values()), weight_decay=weight_decay, adjust_lr_fn="match_rms_adamw"
-            ),
-            "adam": torch.optim.AdamW(others, betas=(0.9, 0.99), weight_decay=0),
+            "adam": torch.optim.Adam(others, betas=(0.9, 0.99 if muon else 0.999))
         }
+        if self.matrices:
+            self.parts["muon"] = torch.optim.Muon(
+                list(self.matrices.values()), weight_decay=_MUON_WEIGHT_DECAY, adjust_lr_fn="match_rms_adamw"
+            )
+        self.magnify = 2.0**14 if scale_loss else 1.0
 
-    def step(self, learning_rate: float) -> None:
-        nn.utils.clip_grad_norm_(self.network.parameters(), 1.0, error_if_nonfinite=True)
+    def step(self, loss: Tensor, learning_rate: float) -> None:
+        self.network.zero_grad()
+        (loss * self.magnify).backward()  # type: ignore[no-untyped-call]
+        gradients = [p.grad for p in self.network.parameters() if p.grad is not None]
+        norm = float(nn.utils.get_total_norm(gradients)) / self.magnify
+        if not norm < torch.inf:
+            if self.magnify == 1:
+                raise ModelError("Training diverged: the gradients are not finite. Start afresh with a lower rate.")
+            self.magnify /= 2
+            return
+        for gradient in gradients:
+            gradient /= self.magnify * max(norm, 1)
         for name, weight in self.weights.items():
             self.matrices[name].grad = None if weight.grad is None else _as_matrix(weight.grad)
         for part in self.parts.values():
             part.param_groups[0]["lr"] = learning_rate
             part.step()
-        self.network.zero_grad()
 
     def state(self) -> dict[str, Tensor]:
-        return {
-            f"{name}.{index}.{key}": value.contiguous()
+        return {"magnify": torch.tensor(self.magnify)} | {
+            f"{name}.{index}.{key}": value
             for name, part in self.parts.items()
             for index, entries in part.state_dict()["state"].items()
             for key, value in entries.items()
         }
 
     def restore(self, state: dict[str, Tensor]) -> None:
+        self.magnify = float(state.pop("magnify"))
         saved = {name: part.state_dict() for name, part in self.parts.items()}
         for label, value in state.items():
             name, index, key = label.split(".")

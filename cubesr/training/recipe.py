@@ -1,53 +1,82 @@
-"""Train Sen4x as the shipped weights were: python -m cubesr.training.recipe IMAGERY OUT
+"""Rebuild shipped weights: python -m cubesr.training.recipe IMAGERY OUT [--model sen4x-lite]
 
 Run it again with the same arguments to go on after an interruption.
 """
 
 import argparse
-import logging
+import json
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
-from torch import nn
 
 from cubesr import models
 from cubesr.training import imagery
-from cubesr.training.loop import Schedule, fit
+from cubesr.training.loop import Record, Schedule, fit
+from cubesr.training.losses import RelativeLoss
+from cubesr.training.samples import Batches, held_out
 
-SHIPPED_SCHEDULE = Schedule(steps=45_000)
+
+class Round(NamedTuple):
+    """One rise and fall of the learning rate, with a fresh optimiser and fresh scenes."""
+
+    steps: int
+    learning_rate: float
+    reuse: float
 
 
-def train(source: Path, out: Path, *, size: str = "compact", schedule: Schedule = SHIPPED_SCHEDULE) -> Path:
-    """Train on a folder of imagery, or on a file packed from one, and return the checkpoint's path."""
+ROUNDS = {
+    "sen4x": [Round(45_000, 1.5e-3, 10), Round(18_000, 8e-4, 10)],
+    "sen4x-lite": [Round(30_000, 2e-3, 16)],
+}
+
+
+def train(
+    source: Path, out: Path, *, model: str = "sen4x", size: str = "compact", steps: int | None = None, **batches: Any
+) -> Path:
+    """Train on a folder of imagery, or on a file packed from one, and return the checkpoint's path.
+
+    With ``steps`` there is one round of that length. ``batches`` are options of ``Batches``.
+    """
     out.mkdir(parents=True, exist_ok=True)
     packed = source
     if source.is_dir():
         packed = out / "imagery.safetensors"
         imagery.pack(source, packed)
-    torch.manual_seed(schedule.seed)
-    network = models.build("sen4x", size=size)
-    for parameter in [layer for layer in network.head if isinstance(layer, nn.Conv2d)][-1].parameters():
-        nn.init.zeros_(parameter)  # start as bicubic
-    fit(
-        network,
-        imagery.load(packed, validation=False),
-        schedule,
-        out=out,
-        validation=imagery.load(packed, validation=True),
-    )
-    return models.save(network, out / "sen4x.safetensors", license="Apache-2.0", overwrite=True)
+    torch.manual_seed(0)
+    network = models.build(model, size=size)
+    network.start_as_bicubic()
+    collections, scenes = imagery.load(packed, validation=False), held_out(imagery.load(packed, validation=True))
+    rounds = ROUNDS[model] if steps is None else [ROUNDS[model][0]._replace(steps=steps)]
+    for number, (length, learning_rate, reuse) in enumerate(rounds):
+        fit(
+            network,
+            Batches(collections, seed=number, reuse=reuse, **batches),
+            RelativeLoss(),
+            Schedule(length, learning_rate),
+            out=out / f"round-{number + 1}" if number else out,
+            identity=batches,
+            validation=lambda: scenes,
+            on_step=_print_new_line,
+        )
+    return models.save(network, out / f"{model}.safetensors", license="Apache-2.0", overwrite=True)
+
+
+def _print_new_line(step: int, line: Record) -> None:
+    if step == line["step"]:
+        print(json.dumps(line), flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("imagery", type=Path, help="a folder of imagery, or the imagery.safetensors of another run")
     parser.add_argument("out", type=Path, help="folder for the state, the log and the checkpoint")
+    parser.add_argument("--model", choices=list(ROUNDS), default="sen4x")
     parser.add_argument("--size", choices=["compact", "paper"], default="compact")
-    parser.add_argument("--steps", type=int, default=SHIPPED_SCHEDULE.steps)
-    parser.add_argument("--batch", type=int, default=SHIPPED_SCHEDULE.batch)
+    parser.add_argument("--steps", type=int, help="train for one round of this length")
+    parser.add_argument("--batch", type=int, default=8)
     args = parser.parse_args()
-    logging.basicConfig(level=logging.INFO, format="%(message)s")
-    print(train(args.imagery, args.out, size=args.size, schedule=Schedule(steps=args.steps, batch=args.batch)))
+    print(train(args.imagery, args.out, model=args.model, size=args.size, steps=args.steps, batch=args.batch))
 
 
 if __name__ == "__main__":

@@ -1,7 +1,6 @@
 """Simulated scenes, and the batches cut from them. Both are pure functions of a seed and an index."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -9,25 +8,23 @@ from torch import Tensor
 
 from cubesr.revisits.resample import translate
 from cubesr.training import change
-from cubesr.training.ground import Collection, draw_ground, normal
+from cubesr.training.augment import revisits_at, vary
+from cubesr.training.ground import Collection, draw_ground
+from cubesr.training.losses import Sample
 from cubesr.training.sensor import Acquisition, observe
 
 SCALE = 4
 REVISITS = 8
+LONG_REVISITS = 16
 SCENE_PX = 64
 # Registration mirrors the edge of a simulated image, so this much is cut away.
 _RIM_PX = 3
-# How many revisits the batches of one cycle have.
-_REVISIT_CYCLE = (8, 8, 1, 8, 8, 4, 8, 8, 2, 8, 6, 8, 1, 8, 3, 8, 8, 5, 8, 7)
+# Scenes with more dates cost more to simulate, so their pool is this many times smaller and slower.
+_LONG_RARITY = 10
 
 
-class Sample(NamedTuple):
-    frames: Tensor  # (..., revisit, band, y, x), registered, the target date first
-    truth: Tensor  # (..., band, 4y, 4x)
-
-
-def simulate_scene(collections: Sequence[Collection], rng: np.random.Generator) -> Sample:
-    """Draw ground, a sensor and eight dates, and give what the network would get after selection."""
+def simulate_scene(collections: Sequence[Collection], rng: np.random.Generator, dates: int = REVISITS) -> Sample:
+    """Draw ground, a sensor and its dates, and give what the network would get after selection."""
     weights = np.array([collection.weight for collection in collections])
     collection = collections[rng.choice(len(collections), p=weights / weights.sum())]
     grounds = draw_ground(collection, SCALE * (SCENE_PX + 2 * _RIM_PX), REVISITS, rng)
@@ -39,6 +36,8 @@ def simulate_scene(collections: Sequence[Collection], rng: np.random.Generator) 
     glinting = rng.random() < 0.15
     if glinting:
         change.add_glints(truth, int(rng.integers(2, 12)), rng)
+    if rng.random() < 0.05:  # the target date is shown as it was, thin cloud and all
+        truth = change.missed_cloud(truth, rng, scale=SCALE)
 
     blur = rng.normal(1, 0.05) if rng.random() < 0.55 else rng.uniform(0.85, 1.45)
     heading = rng.uniform(7, 16) if rng.random() < 0.7 else rng.uniform(0, 35)
@@ -48,8 +47,10 @@ def simulate_scene(collections: Sequence[Collection], rng: np.random.Generator) 
     geolocation, misregistration = rng.uniform(0.1, 0.5), np.exp(rng.uniform(np.log(0.015), np.log(0.12)))
 
     frames = [observe(truth, Acquisition(blur, heading, noise), rng)]
-    for _ in range(REVISITS - 1):
-        date = len(frames) if len(grounds) == REVISITS and rng.random() < 0.9 else rng.integers(len(grounds))
+    for _ in range(dates - 1):
+        date = (
+            len(frames) if len(frames) < len(grounds) == REVISITS and rng.random() < 0.9 else rng.integers(len(grounds))
+        )
         ground = change.another_day(grounds[date], seasons * rng.random(), rng)
         if glinting and rng.random() < 0.3:
             ground = ground.clone()
@@ -81,35 +82,41 @@ class Batches:
     """Batches cut from a sliding pool of scenes, since a scene costs more to simulate than to learn from."""
 
     def __init__(
-        self, collections: Sequence[Collection], *, seed: int, batch: int, crop_px: int, pool: int, reuse: float
+        self,
+        collections: Sequence[Collection],
+        *,
+        seed: int,
+        batch: int = 8,
+        crop_px: int = 32,
+        pool: int = 600,  # scenes in memory
+        reuse: float = 10.0,  # times that each simulated pixel is learnt from
     ) -> None:
         self.collections, self.seed, self.batch, self.crop_px, self.pool = collections, seed, batch, crop_px, pool
         self.scenes_per_step = batch * (crop_px / SCENE_PX) ** 2 / reuse
-        self._scenes: dict[int, Sample] = {}
+        self._scenes: dict[int, dict[int, Sample]] = {REVISITS: {}, LONG_REVISITS: {}}
 
-    def __getitem__(self, step: int) -> Sample:
+    def __call__(self, step: int) -> Sample:
         rng = np.random.default_rng([self.seed, 0, step])
-        first = int(step * self.scenes_per_step)
-        self._scenes = {index: scene for index, scene in self._scenes.items() if index >= first}
-        revisits = _REVISIT_CYCLE[step % len(_REVISIT_CYCLE)]
-        crops = [
-            self._crop(self._scene(first + int(i)), revisits, rng) for i in rng.integers(self.pool, size=self.batch)
-        ]
-        return Sample(*(torch.stack(part) for part in zip(*crops, strict=True)))
+        revisits = revisits_at(step)
+        dates, rarity = (REVISITS, 1) if revisits <= REVISITS else (LONG_REVISITS, _LONG_RARITY)
+        first = int(step * self.scenes_per_step / rarity)
+        self._scenes[dates] = {index: scene for index, scene in self._scenes[dates].items() if index >= first}
+        drawn = first + rng.integers(-(-self.pool // rarity), size=self.batch)
+        crops = [self._crop(self._scene(int(index), dates), revisits, rng) for index in drawn]
+        return Sample.stack(crops)
 
-    def _scene(self, index: int) -> Sample:
-        if index not in self._scenes:
-            self._scenes[index] = simulate_scene(self.collections, np.random.default_rng([self.seed, 1, index]))
-        return self._scenes[index]
+    def _scene(self, index: int, dates: int) -> Sample:
+        scenes = self._scenes[dates]
+        if index not in scenes:
+            scenes[index] = simulate_scene(self.collections, np.random.default_rng([self.seed, dates, index]), dates)
+        return scenes[index]
 
     def _crop(self, scene: Sample, revisits: int, rng: np.random.Generator) -> Sample:
         y, x = rng.integers(SCENE_PX - self.crop_px + 1, size=2)
-        order = [0, *(1 + rng.permutation(REVISITS - 1)[: revisits - 1])]
-        flips, transposed = [axis for axis in (-2, -1) if rng.random() < 0.5], rng.random() < 0.5
-        gain = normal(rng, 0.1, 4, 1, 1).exp()
+        return vary(scene.cut(y, x, self.crop_px), revisits, rng)
 
-        def cut(image: Tensor, scale: int) -> Tensor:
-            image = image[..., scale * y : scale * (y + self.crop_px), scale * x : scale * (x + self.crop_px)]
-            return gain * (image.mT if transposed else image).flip(flips)
 
-        return Sample(cut(scene.frames, 1)[order], cut(scene.truth, SCALE))
+def held_out(collections: Sequence[Collection], batches: int = 3) -> list[Sample]:
+    """Fixed batches of whole scenes from each collection."""
+    rng = np.random.default_rng(0)
+    return [Sample.stack([simulate_scene([c], rng) for _ in range(8)]) for c in collections for _ in range(batches)]

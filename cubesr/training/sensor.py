@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-# Gaussian point spread of red, green, blue and nir in 10 m pixels, from the MTF at Nyquist in CNES's sensorsio.
-PSF_SIGMA_PX = (0.543, 0.511, 0.491, 0.552)
+from cubesr.cube.sensor import PSF_SIGMA_PX
+
 _OVERSAMPLE = 3
 _BILINEAR_VARIANCE = 1 / 6
 _PIXEL_VARIANCE = 1 / 12

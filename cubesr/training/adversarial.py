@@ -1,0 +1,82 @@
+"""ESRGAN's training (Wang et al. 2018): a pixel loss first, then perceptual and relativistic adversarial ones."""
+
+from itertools import pairwise
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from cubesr.errors import ModelError
+from cubesr.nn.network import conv3
+from cubesr.training.losses import Comparison, Loss
+
+# The share of the run with the pixel loss alone, and then the weights of the three losses.
+_PIXELS_FIRST = 0.5
+_PIXEL, _PERCEPTUAL, _ADVERSARIAL = 1.0, 1.0, 0.1
+# The convolutions of VGG-16 as torchvision and timm number them. A gap of 3 holds a pooling.
+_VGG16 = (0, 2, 5, 7, 10, 12, 14, 17, 19, 21, 24, 26, 28)
+_IMAGENET_MEAN, _IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+
+
+def vgg_features(path: Path) -> nn.Sequential:
+    """VGG-16 up to its last convolution, before the activation, from a safetensors file."""
+    layers = nn.Sequential()
+    try:
+        with safe_open(path, "pt") as file:
+            for before, number in pairwise((0, *_VGG16)):
+                weights = {name: file.get_tensor(f"features.{number}.{name}") for name in ("weight", "bias")}
+                conv = conv3(weights["weight"].shape[1], len(weights["weight"]))
+                conv.load_state_dict(weights)
+                layers.extend([*[nn.ReLU(), nn.MaxPool2d(2)][: max(number - before - 1, 0)], conv])
+    except SafetensorError as error:
+        raise ModelError(f"{path} does not hold VGG-16's weights as safetensors ({error}).") from None
+    return layers.requires_grad_(False)
+
+
+def _critic(bands: int, width: int = 32) -> nn.Sequential:
+    """One verdict for each patch of about 60 px."""
+    layers = nn.Sequential(conv3(bands, width), nn.LeakyReLU(0.2))
+    for inputs, outputs in pairwise(width * times for times in (1, 2, 4, 4)):
+        layers.extend([nn.Conv2d(inputs, outputs, 4, 2, 1), nn.GroupNorm(8, outputs), nn.LeakyReLU(0.2)])
+    return layers.append(conv3(4 * width, 1))
+
+
+def _relativistic(high: Tensor, low: Tensor) -> Tensor:
+    """Least when each verdict of ``high`` is above the mean of ``low``, and the other way round."""
+    return (F.softplus(low.mean() - high).mean() + F.softplus(low - high.mean()).mean()) / 2
+
+
+class AdversarialLoss(Loss):
+    """Holds the critic, whose own loss is added, so that one backward pass trains both sides."""
+
+    def __init__(self, bands: int, vgg: Path) -> None:
+        super().__init__()
+        self.critic = _critic(bands)
+        self._vgg = [vgg_features(vgg)]  # in a list, so that it stays out of the saved state
+        self._triples = [[(first + offset) % bands for offset in range(3)] for first in range(0, bands, 3)]
+
+    def forward(self, seen: Comparison, done: float) -> Tensor:
+        if done < _PIXELS_FIRST:
+            return super().forward(seen, done)
+        # Each band at a brightness that suits VGG. Where there is no truth, the two images are equal.
+        white = (
+            3 * seen.truth.abs().sum((2, 3), keepdim=True) / seen.known.sum((2, 3), keepdim=True).clamp(min=1) + 0.02
+        )
+        real, fake = seen.truth / white, (seen.truth + seen.error) / white
+        frozen = {name: parameter.detach() for name, parameter in self.critic.named_parameters()}
+        of_real, of_fake = self.critic(real), torch.func.functional_call(self.critic, frozen, fake)
+        critic = _relativistic(of_real, self.critic(fake.detach()))
+        return (
+            _PIXEL * F.l1_loss(fake, real)
+            + _PERCEPTUAL * self._perceptual(fake, real)
+            + _ADVERSARIAL * (_relativistic(of_fake, of_real.detach()) + critic)
+        )
+
+    def _perceptual(self, fake: Tensor, real: Tensor) -> Tensor:
+        """The distance of VGG features, as a share of their size. Bands go in three at a time."""
+        vgg = self._vgg[0].to(fake.device)
+        mean, std = (fake.new_tensor(values)[:, None, None] for values in (_IMAGENET_MEAN, _IMAGENET_STD))
+        ours, wanted = (vgg((image[:, self._triples].flatten(0, 1) - mean) / std) for image in (fake, real))
+        return F.l1_loss(ours, wanted) / (wanted.abs().mean() + 1e-6)

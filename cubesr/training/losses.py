@@ -1,0 +1,98 @@
+"""What training minimises. Truth that is NaN is not scored."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from cubesr.nn.upsample import shuffle, subpixels
+
+# Input pixels at the edge of a crop, which lack context and are not scored.
+_BORDER_PX = 2
+
+
+class Sample(NamedTuple):
+    frames: Tensor  # (..., revisit, band, y, x), registered, the target date first
+    truth: Tensor  # (..., band, Y, X)
+
+    @staticmethod
+    def stack(samples: Sequence["Sample"]) -> "Sample":
+        return Sample(*(torch.stack(part) for part in zip(*samples, strict=True)))
+
+    @property
+    def scale(self) -> int:
+        return self.truth.shape[-1] // self.frames.shape[-1]
+
+    def to(self, device: torch.device) -> "Sample":
+        return Sample(self.frames.to(device), self.truth.to(device))
+
+    def cut(self, y: int, x: int, side: int) -> "Sample":
+        """A square, given in input pixels."""
+        frames, truth = (
+            image[..., k * y : k * (y + side), k * x : k * (x + side)]
+            for image, k in [(self.frames, 1), (self.truth, self.scale)]
+        )
+        return Sample(frames, truth)
+
+    def inner(self, image: Tensor) -> Tensor:
+        """The part of a fine image that is scored."""
+        border = _BORDER_PX * self.scale
+        return image[..., border:-border, border:-border]
+
+
+class Comparison:
+    """An output beside the truth. Its errors are zero wherever there is no truth."""
+
+    def __init__(self, output: Tensor, sample: Sample) -> None:
+        self.sample, truth = sample, sample.inner(sample.truth)
+        self.known = truth.isfinite()
+        self.output, self.truth = _tamed(sample.inner(output)), _tamed(truth.nan_to_num())
+        self.error = self._error_of(self.output)
+
+    def _error_of(self, image: Tensor) -> Tensor:
+        return image - self.truth if self.known.all() else (image - self.truth) * self.known
+
+    def bicubic_error(self) -> Tensor:
+        frames, scale = self.sample.frames, self.sample.scale
+        return self._error_of(_tamed(self.sample.inner(shuffle(subpixels(frames[:, 0], scale, "bicubic"), scale))))
+
+    def gain_db(self) -> Tensor:
+        """PSNR over bicubic, for each crop."""
+        return 20 * (_rms(self.bicubic_error()) / _rms(self.error)).log10()
+
+    def miscalibration(self, expected: Tensor) -> Tensor:
+        """The gamma deviance, which is least where ``expected`` is the mean absolute error."""
+        ratio = (self.error.detach().abs().mean(1) + 1e-5) / self.sample.inner(expected)
+        return ((ratio - ratio.log() - 1) * self.known.all(1)).mean()
+
+
+def _tamed(image: Tensor) -> Tensor:
+    """Reflectance up to 1, and far less beyond, or the peak of a glint would outweigh all around it."""
+    return image if image.detach().amax() <= 1 else image.clamp(max=1) + 0.2 * image.clamp(min=1).log()
+
+
+def _rms(error: Tensor) -> Tensor:
+    return (error.square().mean((1, 2, 3)) + 1e-10).sqrt()
+
+
+class Loss(nn.Module):
+    """The mean absolute error. A loss with parameters of its own is trained along with the network."""
+
+    def forward(self, seen: Comparison, done: float) -> Tensor:
+        """``done`` is the share of the run that lies behind."""
+        return seen.error.abs().sum() / seen.known.sum().clamp(min=1)
+
+
+class RelativeLoss(Loss):
+    """Errors as shares of bicubic's, so that a forest counts as much as a town.
+
+    One term is the error of means over 4 input pixels, which is what users measure.
+    """
+
+    def forward(self, seen: Comparison, done: float) -> Tensor:
+        error, baseline = seen.error, seen.bicubic_error()
+        absolute = error.abs().mean((1, 2, 3)) / (baseline.abs().mean((1, 2, 3)) + 1e-3)
+        squared = 0.7 * _rms(error) + 0.2 * _rms(F.avg_pool2d(error, 4 * seen.sample.scale))
+        return (0.3 * absolute + squared / (_rms(baseline) + 1e-3)).mean()

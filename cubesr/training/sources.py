@@ -1,0 +1,192 @@
+"""The two things that a user can train on, each read a window at a time: real pairs, or an archive alone."""
+
+from collections.abc import Callable, Sequence
+from functools import cache, cached_property
+from typing import Any, NamedTuple
+
+import dask
+import dask.array as da
+import numpy as np
+import xarray as xr
+from numpy.typing import NDArray
+
+from cubesr.cube.conventions import as_cube, as_dataset
+from cubesr.cube.grid import Grid, Window, moved, overlap, scaled, shape_of
+from cubesr.cube.sensor import BANDS, PIXEL_M
+from cubesr.errors import InputError
+from cubesr.revisits.impute import inpaint
+from cubesr.revisits.plan import plan_selection
+from cubesr.training import harmonise
+from cubesr.training.harmonise import Image, wholly_known
+from cubesr.training.samples import SCALE
+from cubesr.training.settings import Settings
+
+_CLIP_SHARES = (0.02, 0.98)
+_HISTOGRAM = np.linspace(-1, 7, 80_001) - 0.5e-4  # one bin for each stored value
+_MATCHERS = {"sensor": harmonise.match_sensor, "histogram": harmonise.match_histogram, "none": lambda sharp, _: sharp}
+
+
+class Tile(NamedTuple):
+    known: NDArray[np.bool_]  # coarse pixels with truth
+    arrays: dict[str, NDArray[Any]]
+    shift_px: tuple[float, float] | None = None
+
+
+# Gives the tile in a part of the window that was read, or why there is none.
+Cutter = Callable[[Window], Tile | str]
+
+
+class Archive:
+    """Sharp images, to be seen through the simulator. Windows are in coarse pixels."""
+
+    def __init__(self, archive: xr.Dataset | xr.DataArray) -> None:
+        self.archive = as_dataset(archive)
+        if "time" not in self.archive.dims:
+            self.archive = self.archive.expand_dims("time")
+        self.grid, self.dates = Grid.of(self.archive), self.archive.sizes["time"]
+        self.bands: Sequence[str] = [band for band in BANDS if band in self.archive]
+        self.scale = SCALE
+        self.shape = self.grid.shape[0] // SCALE, self.grid.shape[1] // SCALE
+
+    def check(self) -> None:
+        if list(self.bands[:3]) != list(BANDS[:3]):
+            raise InputError(f"The archive has the bands {list(self.archive)}, and red, green and blue are needed.")
+        if not self.grid.crs.is_projected or abs(abs(self.grid.transform.a) * SCALE / PIXEL_M - 1) > 0.2:
+            raise InputError(
+                f"The archive's pixels are {abs(self.grid.transform.a):g} wide in {self.grid.crs}, and the simulator "
+                f"needs {PIXEL_M / SCALE} m. Open it with cubesr.open_archive(..., resolution={PIXEL_M / SCALE})."
+            )
+
+    def inputs(self) -> list[xr.Dataset]:
+        return [self.archive]
+
+    def sharp(self, step: int, window: Window) -> Image:
+        ys, xs = scaled(window, self.scale)
+        part = self.archive[list(self.bands)].isel(time=step, y=ys, x=xs)
+        return part.to_dataarray().transpose(..., "y", "x").values.astype(np.float32)
+
+    def read(self, step: int, window: Window) -> Cutter:
+        sharp = self.sharp(step, window)
+
+        def cut(part: Window) -> Tile | str:
+            image = sharp[:, *scaled(part, self.scale)]
+            if not (known := wholly_known(image, self.scale)).any():
+                return "no data"
+            return Tile(known, {"truth": _for_simulator(np.nan_to_num(image))})
+
+        return cut
+
+
+def _for_simulator(image: Image) -> NDArray[Any]:
+    """Reflectance as it is. Anything else as display values, to which the simulator gives plausible reflectance."""
+    peak = np.percentile(image[image > 0], 99.9) if image.any() else 0
+    if peak <= 2 and len(image) == len(BANDS):
+        return image
+    display = image if 2 < peak <= 255 else 255 * np.sqrt(image.clip(0) / max(peak, 1e-9))
+    return display.clip(0, 255).round().astype(np.uint8)
+
+
+class Pairs(Archive):
+    """Sharp images beside the real revisits of their day."""
+
+    def __init__(self, cube: xr.Dataset | xr.DataArray, archive: xr.Dataset | xr.DataArray, settings: Settings) -> None:
+        super().__init__(archive)
+        self.settings, self.revisits = settings, 8
+        self.bands = [band for band in self.bands if band in as_dataset(cube)]
+        if not self.bands:
+            raise InputError(f"The cube and the archive share none of the bands {list(BANDS)}. Rename them.")
+        cube = as_cube(cube, self.bands)
+        self.scale, inside, corner = _nesting(Grid.of(cube), self.grid)
+        ys, xs = moved(scaled(inside, self.scale), *corner)
+        self.archive = self.archive.isel(y=ys, x=xs)
+        self.cube, self.shape = cube.isel(y=inside[0], x=inside[1]), shape_of(inside)
+        self._limits = cache(self._scene_limits)
+
+    @cached_property
+    def _near(self) -> list[NDArray[np.int_]]:
+        """For each sharp image, the cube's steps within reach."""
+        days = np.abs(self.cube["time"].values - self.archive["time"].values[:, None]) / np.timedelta64(1, "D")
+        return [np.flatnonzero(row < self.settings.max_days + 1) for row in days]
+
+    def check(self) -> None:
+        if self.archive["time"].dtype.kind != "M":
+            raise InputError("The archive has no dates. Set them: `archive.expand_dims(time=[numpy.datetime64(day)])`.")
+        if not any(map(len, self._near)):
+            first, last = np.datetime_as_string(np.sort(self.cube["time"].values)[[0, -1]], "D")
+            taken = np.datetime_as_string(self.archive["time"].values, "D").tolist()
+            raise InputError(
+                f"The archive is of {taken[:8]}, and the cube, {first} to {last}, has no date within "
+                f"{self.settings.max_days} days of it. Load other dates, or pass cube=None to simulate the revisits."
+            )
+
+    def inputs(self) -> list[xr.Dataset]:
+        return [self.cube, self.archive]
+
+    def read(self, step: int, window: Window) -> Cutter:
+        if not len(near := self._near[step]):
+            return lambda _: "no revisit near its date"
+        sharp = self.sharp(step, window)
+        if np.isnan(sharp).all():
+            return lambda _: "no data"
+        frames = self._frames(near, window, self.archive["time"].values[step])
+        return lambda part: self._pair(frames[..., *part], sharp[:, *scaled(part, self.scale)])
+
+    def _frames(self, near: NDArray[np.int_], window: Window, day: np.datetime64) -> Image:
+        """The best revisits. A plain slice of a STAC cube reads only the dates that it chooses."""
+        steps = slice(near[0], near[-1] + 1) if near[-1] - near[0] < len(near) else near
+        cube = self.cube.isel(time=steps, y=window[0], x=window[1])
+        frames, chosen = self._select(cube, day)
+        if self.settings.clip and chosen:
+            limits = np.array([self._limits(int(near[step])) for step in chosen], np.float32)
+            cube = cube.isel(time=chosen).compute()
+            for band, (low, high) in zip(self.bands, limits.transpose(1, 2, 0), strict=True):
+                values = cube[band].where(cube[band] != 0)
+                cube[band] = values.clip(xr.DataArray(low, dims="time"), xr.DataArray(high, dims="time"))
+            frames, _ = self._select(cube, day)
+        return frames[[slot if slot < len(frames) else 0 for slot in range(self.revisits)]]
+
+    def _select(self, cube: xr.Dataset, day: np.datetime64) -> tuple[Image, list[int]]:
+        times = cube["time"].values
+        plan = plan_selection(cube, self.bands, n=self.revisits, targets=[np.clip(day, times.min(), times.max())])
+        (stack,) = plan.compute_stacks()
+        return stack.images, sorted({choice.step for choices in stack.choices.values() for choice in choices})
+
+    def _scene_limits(self, step: int) -> list[NDArray[np.float64]]:
+        """The 2nd and 98th percentile of each band of one date, over the whole area."""
+        bands = (da.asarray(self.cube[band].isel(time=step).data) for band in self.bands)
+        histograms = dask.compute(*(da.histogram(da.where(b == 0, np.nan, b), _HISTOGRAM)[0] for b in bands))
+        return [
+            _HISTOGRAM[np.searchsorted(h.cumsum(), np.multiply(_CLIP_SHARES, h.sum()))] + 0.5e-4 for h in histograms
+        ]
+
+    def _pair(self, frames: Image, sharp: Image) -> Tile | str:
+        seen, shift = np.isfinite(frames[0]).all(0), None
+        if not (wholly_known(sharp, self.scale) & seen).any():
+            return "no clear revisit" if np.isfinite(sharp).any() else "no data"
+        if self.settings.align:
+            if (aligned := harmonise.align(sharp, frames[0])) is None:
+                return "no match between the images"
+            sharp, shift = aligned
+        sharp = np.where(seen.repeat(self.scale, 0).repeat(self.scale, 1), sharp, np.nan)
+        if (known := wholly_known(sharp, self.scale)).sum() < self.settings.patch_px**2 / 2:
+            return "no data"
+        truth = _MATCHERS[self.settings.matching](sharp, frames[0])
+        if self.settings.matching == "none" and np.nanmedian(truth) > 2:
+            raise InputError("The archive is not in reflectance, so it cannot be used with matching='none'.")
+        return Tile(known, {"frames": np.stack([inpaint(frame, seen) for frame in frames]), "truth": truth}, shift)
+
+
+def _nesting(coarse: Grid, fine: Grid) -> tuple[int, Window, tuple[int, int]]:
+    """The scale, the coarse pixels that the fine grid covers, and the fine pixel at the coarse grid's corner."""
+    to_fine = np.array((~fine.transform * coarse.transform)[:6])
+    scale, _, column, _, scale_y, row = to_fine.round().astype(int).tolist()
+    off = np.abs(to_fine - to_fine.round()) * [coarse.shape[1], 1, 1, 1, coarse.shape[0], 1]
+    if coarse.crs != fine.crs or off.max() > 0.02 or scale != scale_y or scale < 2:
+        raise InputError(
+            "The archive's grid is not nested in the cube's. Open it with cubesr.open_archive(..., like=cube)."
+        )
+    ys, xs = (slice(-(at // scale), (size - at) // scale) for at, size in zip((row, column), fine.shape, strict=True))
+    inside = overlap((ys, xs), np.s_[0 : coarse.shape[0], 0 : coarse.shape[1]])
+    if not all(shape_of(inside)):
+        raise InputError("The archive and the cube show different ground. Open it with like=cube.")
+    return scale, inside, (row, column)

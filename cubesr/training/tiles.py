@@ -1,0 +1,111 @@
+"""Training tiles on disk. They are prepared a few at a time and read a patch at a time, so memory stays flat."""
+
+import json
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from itertools import product
+from pathlib import Path
+from typing import Any, overload
+
+import numpy as np
+import torch
+from safetensors import safe_open
+from safetensors.numpy import save_file
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from cubesr.cube.grid import blocks, shape_of
+from cubesr.errors import InputError
+from cubesr.training.augment import revisits_at, vary
+from cubesr.training.losses import Sample
+from cubesr.training.settings import Settings
+from cubesr.training.sources import Archive, Pairs
+from cubesr.training.split import patch_starts, split, tile_side
+
+Entry = dict[str, Any]
+# A group of tiles fits in one block of revisit selection.
+_GROUP_PX = 512
+_MOST_SCORED = 96
+
+
+def prepare(source: Archive, settings: Settings, folder: Path, progress: bool) -> tuple[list[Entry], dict[str, int]]:
+    """Write the tiles that are not there yet. Give their index, and how many were left out for each reason."""
+    side = settings.tile_px or tile_side(source.shape, settings.patch_px)
+    if side > _GROUP_PX:
+        raise InputError(f"Tiles of {side} px are too large. Keep tile_px and patch_px within {_GROUP_PX}.")
+    # The simulator cannot leave out pixels, as the loss does for real pairs.
+    needed = 0.5 if isinstance(source, Pairs) else 1.0
+    across, patch = _GROUP_PX // side, settings.patch_px
+    groups = list(product(range(source.dates), blocks(source.shape, across * side)))
+    folder.mkdir(parents=True, exist_ok=True)
+    entries: list[Entry] = []
+    for step, ((top, left), window) in tqdm(groups, "preparing", disable=not progress, unit="block"):
+        index = folder / f"{step}-{top}-{left}.json"
+        if not index.exists():
+            cut = source.read(step, window)
+            found: list[Entry] = []
+            for (row, column), part in blocks(shape_of(window), side):
+                if not (starts := list(product(*(patch_starts(n, patch, settings.stride_px) for n in shape_of(part))))):
+                    continue
+                if isinstance(tile := cut(part), str):
+                    found.append({"left_out": tile})
+                elif patches := [
+                    (y, x) for y, x in starts if tile.known[y : y + patch, x : x + patch].mean() >= needed
+                ]:
+                    place = top * across + row, left * across + column
+                    name = "tile-{}-{}-{}.safetensors".format(step, *place)
+                    save_file({key: np.ascontiguousarray(a) for key, a in tile.arrays.items()}, folder / name)
+                    texture = float(np.nanmean(np.abs(np.diff(tile.arrays["truth"].astype(np.float32)))))
+                    found.append({"file": name, "place": place, "side": side, "texture": texture, "patches": patches})
+                    found[-1]["shift_px"] = tile.shift_px
+            index.with_suffix(".partial").write_text(json.dumps(found))
+            index.with_suffix(".partial").replace(index)
+        entries += json.loads(index.read_text())
+
+    left_out = Counter(entry["left_out"] for entry in entries if "left_out" in entry)
+    entries = [entry for entry in entries if "file" in entry]
+    if len(entries) < 3 and set(left_out) - {"no data"}:
+        raise InputError(
+            f"Too few tiles can be trained on; left out: {dict(left_out)}. Check that the archive and the cube show "
+            "the same ground, within 3 of the cube's pixels, and that the cube has clear dates."
+        )
+    parts = split({tuple(entry["place"]): entry["texture"] for entry in entries})
+    return [entry | {"split": parts[tuple(entry["place"])]} for entry in entries], dict(left_out)
+
+
+class Patches(Sequence[Tensor]):
+    """The patches of some tiles. As a sequence, they are sites for the simulator."""
+
+    def __init__(self, folder: Path, entries: Sequence[Entry], settings: Settings, scale: int) -> None:
+        self.patches = [(folder / entry["file"], y, x) for entry in entries for y, x in entry["patches"]]
+        self.settings, self.scale = settings, scale
+
+    def __len__(self) -> int:
+        return len(self.patches)
+
+    @overload
+    def __getitem__(self, index: int) -> Tensor: ...
+    @overload
+    def __getitem__(self, index: slice) -> Sequence[Tensor]: ...
+    def __getitem__(self, index: Any) -> Any:
+        return self._read(index, "truth", self.scale)[None]
+
+    def _read(self, index: int, name: str, scale: int) -> Tensor:
+        (path, y, x), side = self.patches[index], self.settings.patch_px
+        with safe_open(path, "pt") as file:
+            whole: Tensor = file.get_tensor(name)  # mapped, not read
+            return whole[..., scale * y : scale * (y + side), scale * x : scale * (x + side)].clone()
+
+    def pair(self, index: int) -> Sample:
+        return Sample(self._read(index, "frames", 1), self._read(index, "truth", self.scale))
+
+    def batch(self, step: int) -> Sample:
+        rng = np.random.default_rng([self.settings.seed, step])
+        drawn = rng.integers(len(self), size=self.settings.batch)
+        return Sample.stack([vary(self.pair(int(index)), revisits_at(step), rng) for index in drawn])
+
+    def scored(self) -> Iterator[Sample]:
+        """Batches of an even spread of the patches, as they are."""
+        spread = torch.linspace(0, len(self) - 1, min(len(self), _MOST_SCORED)).round().long()
+        for indices in spread.split(self.settings.batch):
+            yield Sample.stack([self.pair(index) for index in indices.tolist()])

@@ -1,0 +1,200 @@
+"""``train``: a network for the user's own place and sensor."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+import xarray as xr
+from dask.base import tokenize
+from tqdm.auto import tqdm
+
+from cubesr import models
+from cubesr.cube.sensor import BANDS, PSF_SIGMA_PX
+from cubesr.errors import InputError, ModelError, OutputExistsError
+from cubesr.models import hub
+from cubesr.models.architectures import ARCHITECTURES, family_of
+from cubesr.models.checkpoint import snapshot
+from cubesr.models.registry import shipped
+from cubesr.nn.hardware import device_named
+from cubesr.nn.network import Network
+from cubesr.training import state
+from cubesr.training.adversarial import AdversarialLoss
+from cubesr.training.ground import Collection
+from cubesr.training.loop import Schedule, fit, gain_db
+from cubesr.training.losses import Loss, RelativeLoss, Sample
+from cubesr.training.samples import SCENE_PX, Batches, held_out
+from cubesr.training.settings import Settings, settings_of
+from cubesr.training.sources import Archive, Pairs
+from cubesr.training.tiles import Patches, prepare
+
+_RATES = {"muon": 1.5e-3, "adam": 1e-4}
+_FINE_TUNING_SLOWDOWN = 5
+
+
+def train(
+    cube: xr.Dataset | xr.DataArray | None = None,
+    archive: xr.Dataset | xr.DataArray | None = None,
+    *,
+    out: str | os.PathLike[str],
+    model: str | os.PathLike[str] | Network = "sen4x",
+    size: str = "compact",
+    pretrained: bool | None = None,
+    recipe: str = "cubesr",
+    device: str | None = None,
+    progress: bool = True,
+    **settings: Any,
+) -> Path:
+    """Train a network, and give the path of its checkpoint. Called again, it goes on where it was stopped.
+
+    Parameters
+    ----------
+    cube
+        Sentinel-2 reflectance over the archive's ground. With None, revisits are simulated from the archive.
+    archive
+        High-resolution images from ``open_archive``: with ``like=cube``, or alone at ``resolution=2.5``.
+    out
+        A folder for the prepared tiles, ``log.jsonl``, ``report.json`` and ``model.safetensors``.
+    model, size
+        As for ``cubesr.models.build``. Or weights to go on from: a checkpoint, or a network, which is not altered.
+    pretrained
+        Whether a name starts from its shipped weights. By default it does, if they fit the bands and the scale.
+    recipe
+        ``"cubesr"``, or ``"paper"`` for the preparation and the optimiser of the Sen4X paper.
+    device
+        A torch device. By default CUDA, else MPS, else the CPU.
+    **settings
+        Changes to the recipe, such as ``steps=10_000``, ``batch=16`` or ``seed=1``. docs/training.md lists them.
+    """
+    if archive is None:
+        raise InputError("Training needs high-resolution imagery. Pass archive=; the cube may be None.")
+    chosen = settings_of(recipe, ({"loss": "adversarial"} if model == "esrgan" else {}) | settings)
+    folder, hardware = Path(out).expanduser().resolve(), device_named(device)
+    source = Archive(archive) if cube is None else Pairs(cube, archive, chosen)
+    source.check()
+    bands = source.bands if isinstance(source, Pairs) else BANDS
+    with torch.random.fork_rng([]):
+        torch.manual_seed(chosen.seed)
+        network, start = _starting_point(model, size, pretrained, bands, source.scale)
+        loss = _loss(chosen, len(bands))
+    if chosen.patch_px % network.size_multiple or (cube is None and chosen.patch_px > SCENE_PX):
+        raise InputError(
+            f"patch_px={chosen.patch_px} must be a multiple of {network.size_multiple}, "
+            f"and at most {SCENE_PX} for simulated revisits."
+        )
+    if isinstance(source, Pairs):
+        source.revisits = network.revisits
+    weights = snapshot(network, bands=bands).sha256
+    _claim(folder, asdict(chosen) | {"starting weights": weights, "data": tokenize(source.inputs())})
+
+    entries, left_out = prepare(source, chosen, folder / "tiles", progress)
+    training, validation, test = (
+        Patches(folder / "tiles", [entry for entry in entries if entry["split"] == part], chosen, source.scale)
+        for part in ("train", "validation", "test")
+    )
+    real = isinstance(source, Pairs)
+    rate = chosen.learning_rate or _RATES[chosen.optimiser] / (1 if start == "scratch" else _FINE_TUNING_SLOWDOWN)
+    every = min(max(chosen.steps // 10, 1), 200)
+    with tqdm(desc="training", total=chosen.steps, unit="step", disable=not progress) as bar:
+
+        def show(step: int, line: dict[str, Any]) -> None:
+            bar.set_postfix_str(f"validation {line['validation_db']:+.2f} dB over bicubic", refresh=False)
+            bar.update(step - bar.n)
+
+        fit(
+            network,
+            training.batch if real else _simulated(training, chosen),
+            loss,
+            # The adversarial loss does not aim at PSNR, so PSNR cannot choose its checkpoint.
+            Schedule(chosen.steps, rate, chosen.optimiser, keep_best=chosen.loss != "adversarial", save_every=every),
+            out=folder,
+            identity={},
+            validation=_scored(validation, real),
+            on_step=show,
+            device=hardware,
+        )
+    report = {
+        "started_from": start,
+        "revisits": "real" if real else "simulated",
+        "validation_db": round(gain_db(network, _scored(validation, real)()), 3),
+        "test_db": round(gain_db(network, _scored(test, real)()), 3),
+        "tiles": Counter(entry["split"] for entry in entries),
+        "left_out": left_out,
+    }
+    (folder / "report.json").write_text(json.dumps(report, indent=2))
+    (folder / "tiles.json").write_text(json.dumps(entries))
+    if progress:
+        tqdm.write(
+            f"From {start}: {report['test_db']:+.2f} dB over bicubic on the test tiles. See {folder}/report.json."
+        )
+    return models.save(network, folder / hub.MODEL_FILE, bands=bands, overwrite=True)
+
+
+def _starting_point(
+    model: str | os.PathLike[str] | Network, size: str, pretrained: bool | None, bands: Sequence[str], scale: int
+) -> tuple[Network, str]:
+    """The network to train, and in words what it starts from."""
+    if model == "bicubic":
+        raise ModelError("'bicubic' has nothing to learn. Pass it to upscale as it is.")
+    if isinstance(model, str) and model in ARCHITECTURES:
+        fits = model in shipped() and (size, tuple(bands), scale) == ("compact", BANDS, 4)
+        if not pretrained and not (fits and pretrained is None):
+            optics = tuple(PSF_SIGMA_PX[BANDS.index(band)] for band in bands)
+            extras: dict[str, Any] = {"psf_sigma": optics} if size == "compact" else {}
+            network = models.build(model, size=size, bands=len(bands), scale=scale, **extras, error_width=16)
+            network.start_as_bicubic()
+            return network, "scratch"
+        if not fits:
+            raise ModelError(
+                f"No {size} {model!r} is shipped for the bands {list(bands)} at {scale}x. Pass pretrained=False."
+            )
+    if isinstance(model, torch.nn.Module) and not family_of(model):
+        raise ModelError(f"A {type(model).__name__} cannot be trained here. Use a network of cubesr.models.build.")
+    checkpoint = snapshot(model, bands=bands) if isinstance(model, Network) else models.find(model)
+    spec = checkpoint.spec
+    if (spec.bands, spec.scale, spec.reflectance_scale) != (list(bands), scale, 1):
+        raise ModelError(
+            f"{checkpoint.name} enlarges {spec.bands} times {spec.reflectance_scale:g} by {spec.scale}, and the data "
+            f"has plain {list(bands)} at {scale}x. Pass an architecture's name as the model."
+        )
+    return models.load(checkpoint), checkpoint.name
+
+
+def _loss(settings: Settings, bands: int) -> Loss:
+    if settings.loss != "adversarial":
+        return RelativeLoss() if settings.loss == "relative" else Loss()
+    if (vgg := hub.locate(settings.perceptual)) is None:
+        raise ModelError(f"perceptual={settings.perceptual!r} is no file or Hugging Face repository of VGG-16.")
+    return AdversarialLoss(bands, vgg)
+
+
+def _claim(folder: Path, identity: dict[str, Any]) -> None:
+    """Take an empty folder, or one that holds this same run."""
+    path = folder / "run.json"
+    if path.exists():
+        state.check_same_run(folder, json.loads(path.read_text()), identity)
+    elif folder.exists() and (folder.is_file() or {p.name for p in folder.iterdir()} - {"run.partial"}):
+        raise OutputExistsError(f"{folder} holds something else than a training run. Choose another folder.")
+    else:
+        folder.mkdir(parents=True, exist_ok=True)
+        path.with_suffix(".partial").write_text(json.dumps(identity, indent=2))
+        path.with_suffix(".partial").replace(path)
+
+
+def _simulated(patches: Patches, settings: Settings) -> Batches:
+    pool = min(max(settings.steps // 4, settings.batch), 400)
+    ground = [Collection(patches, pixels_per_output=1, weight=1)]
+    return Batches(ground, seed=settings.seed, batch=settings.batch, crop_px=settings.patch_px, pool=pool)
+
+
+def _scored(patches: Patches, real: bool) -> Callable[[], Iterable[Sample]]:
+    if real:
+        return patches.scored
+    scenes = held_out([Collection(patches, pixels_per_output=1, weight=1)], batches=2)
+    return lambda: scenes

@@ -1,6 +1,8 @@
 """The methods under comparison. Each maps (revisit, band, y, x) to the first revisit's ground at 4x."""
 
+import copy
 from collections.abc import Callable
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +13,7 @@ from safetensors.torch import load_file
 
 import cubesr
 from cubesr.cube.conventions import BANDS
+from cubesr.training.split import patch_starts
 
 Method = Callable[[np.ndarray], np.ndarray]
 TARGET = "2023-06-15"
@@ -20,7 +23,7 @@ def bicubic(frames: np.ndarray) -> np.ndarray:
     return torch.nn.functional.interpolate(torch.from_numpy(frames[:1]), scale_factor=4, mode="bicubic")[0].numpy()
 
 
-def ours(model: str, **options: object) -> Method:
+def ours(model: object, **options: object) -> Method:
     """All that the accessor does: selection, registration and the network."""
 
     def run(frames: np.ndarray) -> np.ndarray:
@@ -60,3 +63,50 @@ def sen2srlite(folder: Path) -> Method:
         return predict_large(X=torch.from_numpy(image), model=model, overlap=32).numpy()[:, : 4 * side, : 4 * side]
 
     return run
+
+
+def paper_s_way(network: torch.nn.Module, device: torch.device) -> Method:
+    """Eager float32, on 64 px patches at a stride of 48, with the overlaps averaged."""
+    network = copy.deepcopy(network).to(device)
+
+    @torch.no_grad()
+    def run(frames: np.ndarray) -> np.ndarray:
+        total, count = torch.zeros(2, 4, 4 * frames.shape[-2], 4 * frames.shape[-1])
+        for y, x in product(*(patch_starts(side, 64, 48) for side in frames.shape[-2:])):
+            fine = np.s_[:, 4 * y : 4 * y + 256, 4 * x : 4 * x + 256]
+            total[fine] += network(torch.from_numpy(frames[None, ..., y : y + 64, x : x + 64]).to(device))[0].cpu()
+            count[fine] += 1
+        return (total / count).numpy()
+
+    return run
+
+
+def by_hand(catalog: str, peer: Path, store: str) -> None:
+    """What a user would write: the target date alone, clouds and all, with stackstac and ``map_overlap``.
+
+    It reads whole COG blocks, and gives SEN2SRLite the 128 px that it needs, with no waste at sides of 96 n.
+    """
+    import dask.array as da
+    import pystac
+    import stackstac
+
+    items = [item for item in pystac.read_file(catalog).get_items(recursive=True) if str(item.datetime)[:10] == TARGET]
+    items[0].make_asset_hrefs_absolute()
+    document = items[0].to_dict(transform_hrefs=False)
+    document["properties"]["proj:epsg"] = 32631
+    options = {"rescale": False, "dtype": "uint16", "fill_value": np.uint16(0), "snap_bounds": False}
+    stack = stackstac.stack([document], ["B04", "B03", "B02", "B08"], chunksize=1024, xy_coords="center", **options)
+    image = ((stack[0].astype("float32") - 1000) / 10_000).data.rechunk((4, 672, 672))
+    model = sen2srlite_module(peer)
+
+    @torch.no_grad()
+    def upscale(block: np.ndarray) -> np.ndarray:
+        tiles = torch.from_numpy(block).unfold(1, 128, 96).unfold(2, 128, 96).permute(1, 2, 0, 3, 4)
+        rows = [torch.cat([model(tile[None])[0, :, 64:-64, 64:-64] for tile in row], 2) for row in tiles]
+        return torch.cat(rows, 1).numpy()
+
+    chunks = (4,), *(tuple(4 * size for size in axis) for axis in image.chunks[1:])
+    fine = da.map_overlap(
+        upscale, image, depth=(0, 16, 16), boundary="reflect", trim=False, chunks=chunks, meta=image._meta
+    )
+    xr.DataArray(fine, dims=("band", "y", "x")).to_dataset(name="fine").to_zarr(store, zarr_format=2)

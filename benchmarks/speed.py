@@ -1,72 +1,97 @@
-"""Throughput on synthetic ground: python benchmarks/speed.py {memory,job,graph} [--peer FOLDER] [--side PX ...]
+"""Speed in memory: python benchmarks/speed.py {models,paper,patch,graph,start} [--peer FOLDER] [--side PX ...]
 
-memory: arrays in memory, beside SEN2SRLite if given. job: the cubesr command from COGs to Zarr and to a
-COG, start-up included. graph: the cost of planning a whole Sentinel-2 tile.
+models: the shipped models through the accessor, beside SEN2SRLite if given. paper: the paper-size network
+beside the paper's way of running it. patch: its time for one 64 px patch, as in the paper's Table 4.
+graph: the cost of planning a whole Sentinel-2 tile. start: the cost of importing.
 """
 
 import argparse
-import os
 import pickle
+import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import numpy as np
-import pandas as pd
-from contenders import TARGET, ours, sen2srlite
+import torch
+from contenders import TARGET, ours, paper_s_way, sen2srlite
+from scenes import clear_frames, passes
+from torch.utils.flop_counter import FlopCounterMode
 
 import cubesr
-from cubesr.demo.catalog import Pass, write_catalog, write_item
-from cubesr.demo.town import observe_town
-from cubesr.nn.hardware import best_device
+from cubesr.demo.catalog import write_item
+from cubesr.nn.hardware import best_device, fast_dtype
+
+DEVICE = best_device()
 
 
-def passes(side: int, dates: int) -> Iterator[Pass]:
-    """The demo's town and clouds, repeated in space and time, five days apart around the target."""
-    town = list(observe_town())
-    for number, step in enumerate(range(-(dates // 2), dates - dates // 2)):
-        scene = town[(step + 5) % len(town)]
-        assert scene.scl is not None
-        image = np.tile(scene.reflectance, (1, side // 128 + 1, side // 128 + 1))[:, :side, :side]
-        image = image + np.random.default_rng(number).normal(0, 0.001, image.shape).astype(np.float32)
-        scl = np.tile(scene.scl, (side // 128 + 1,) * 2)[: side // 2, : side // 2]
-        when = pd.Timestamp(TARGET, tz="UTC") + pd.Timedelta(days=5 * step, hours=10)
-        yield replace(scene, id=f"pass-{number}", time=when, reflectance=image, scl=scl)
-
-
-def memory(side: int, peer: Path | None, rounds: int = 3) -> None:
-    clear = [scene.reflectance for scene in passes(side, 20) if np.isin(scene.scl, (4, 5, 6)).all()]
-    frames = np.stack(clear[:8])
-    methods = {f"sen4x on {best_device()}": ours("sen4x"), "sen4x in float32": ours("sen4x", precision="float32")}
-    if peer:
-        methods["SEN2SRLite"] = sen2srlite(peer)
-    seconds: dict[str, list[float]] = {name: [] for name in methods}
-    for _ in range(1 + rounds):  # in turns, the first as a warm-up
-        for name, method in methods.items():
+def in_turns(calls: dict[str, Callable[[], object]], rounds: int = 3, warm: bool = True) -> dict[str, float]:
+    """The median seconds of each call."""
+    seconds: dict[str, list[float]] = {name: [] for name in calls}
+    for _ in range(warm + rounds):
+        for name, call in calls.items():
             start = time.perf_counter()
-            method(frames)
+            call()
             seconds[name].append(time.perf_counter() - start)
-    rates = (f"{name} {side**2 / 1e4 / np.median(times[1:]):.1f}" for name, times in seconds.items())
-    print(f"{side} px, km2/s: {', '.join(rates)}")
+    return {name: float(np.median(times[warm:])) for name, times in seconds.items()}
 
 
-def job(side: int, dates: int) -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        catalog = write_catalog(Path(folder), passes(side, dates), description="synthetic")
-        for output in ("out.zarr", "out.tif"):
-            command = [sys.executable, "-m", "cubesr", "upscale", str(catalog), f"{folder}/{output}"]
-            start = time.perf_counter()
-            process = os.posix_spawn(sys.executable, [*command, "--target", TARGET, "--quiet"], os.environ)
-            _, status, usage = os.wait4(process, 0)
-            assert status == 0
-            seconds, peak = time.perf_counter() - start, usage.ru_maxrss / 2**20
-            print(f"{side**2 / 1e4:.0f} km2, {dates} dates, {output}: {seconds:.1f} s, peak {peak:.1f} GiB")
+def ceiling() -> float:
+    """The operations a second of a large matrix product, in the precision that the networks run in."""
+    matrix = torch.rand(2048, 2048, device=DEVICE).to(fast_dtype(DEVICE))
+    seconds = min(in_turns({"": lambda: float((matrix @ matrix)[0, 0])})[""] for _ in range(5))
+    print(f"ceiling on {DEVICE} in {matrix.dtype}: {2 * 2048**3 / seconds / 1e9:.0f} GFLOP/s")
+    return 2 * 2048**3 / seconds
 
 
-def graph(side: int, dates: int) -> None:
+def operations(network: torch.nn.Module) -> float:
+    """For each input pixel, without any halo."""
+    with FlopCounterMode(display=False) as counter, torch.no_grad():
+        network(torch.rand(1, 8, 4, 16, 16))
+    return counter.get_total_flops() / 16**2
+
+
+def report(side: int, seconds: dict[str, float], work: dict[str, float], baseline: str) -> None:
+    best = ceiling()
+    for name, taken in seconds.items():
+        ratio = f", {seconds[baseline] / taken:.2f}x {baseline}" if baseline in seconds else ""
+        share = f", {work[name] * side**2 / taken / best:.0%} of the ceiling" if name in work else ""
+        print(f"{side} px, {name}: {side**2 / 1e4 / taken:.3g} km2/s{ratio}{share}")
+
+
+def models(side: int, peer: Path | None) -> None:
+    frames, names = clear_frames(side), ("sen4x", "sen4x-lite")
+    methods = {name: ours(name) for name in names}
+    methods |= {f"{name} in float32": ours(name, precision="float32") for name in names}
+    methods |= {"SEN2SRLite": sen2srlite(peer)} if peer else {}
+    seconds = in_turns({name: partial(method, frames) for name, method in methods.items()})
+    report(side, seconds, {name: operations(cubesr.models.build(name)) for name in names}, "SEN2SRLite")
+
+
+def paper(side: int, _: object) -> None:
+    """Untrained weights, which take as long as trained ones. A side of 16 + 48 n wastes nothing of the paper's way."""
+    torch.manual_seed(0)
+    network, frames = cubesr.models.build("sen4x", size="paper").eval(), clear_frames(side)
+    methods = {"cubesr": ours(network), "the paper's way": paper_s_way(network, DEVICE)}
+    for method in methods.values():
+        method(frames[..., :64, :64])
+    seconds = in_turns({name: partial(method, frames) for name, method in methods.items()}, rounds=1, warm=False)
+    report(side, seconds, dict.fromkeys(methods, operations(network)), "the paper's way")
+
+
+def patch(side: int, _: object) -> None:
+    network, frames = cubesr.models.build("sen4x", size="paper").eval(), torch.rand(1, 8, 4, side, side, device=DEVICE)
+    for dtype in (torch.float32, fast_dtype(DEVICE)):
+        network.to(DEVICE, dtype, memory_format=torch.channels_last)
+        with torch.inference_mode():
+            seconds = in_turns({"": lambda: network(frames).cpu()})[""]
+        print(f"one {side} px patch on {DEVICE} in {dtype}: {1000 * seconds:.1f} ms (the paper: 189.6 ms on a T4)")
+
+
+def graph(side: int, _: object, dates: int = 73) -> None:
     with tempfile.TemporaryDirectory() as folder:
         items = [write_item(Path(folder), scene) for scene in passes(2, dates)]
     for item in items:
@@ -79,18 +104,22 @@ def graph(side: int, dates: int) -> None:
     print(f"{side} px, {dates} dates: {seconds:.2f} s, {len(tasks)} tasks, {len(pickle.dumps(tasks)) / 1e6:.1f} MB")
 
 
+def start(*_: object) -> None:
+    code = "import time, xarray, rioxarray; t = time.perf_counter(); import cubesr; print(time.perf_counter() - t)"
+    seconds = [float(subprocess.check_output([sys.executable, "-c", code])) for _ in range(3)]
+    print(f"import cubesr, after xarray and rioxarray: {np.median(seconds):.3f} s")
+
+
 def main(argv: list[str] | None = None) -> None:
+    sides = {models: [224, 992, 1760], paper: [256], patch: [64], graph: [10_980], start: [0]}
+    runs = {run.__name__: run for run in sides}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=["memory", "job", "graph"])
+    parser.add_argument("what", choices=runs)
     parser.add_argument("--peer", type=Path, help="the folder of SEN2SRLite's weights")
     parser.add_argument("--side", type=int, nargs="+", help="in 10 m pixels")
-    parser.add_argument("--dates", type=int, default=73)
     args = parser.parse_args(argv)
-    for side in args.side or {"memory": [224, 992, 1760], "job": [1000], "graph": [10_980]}[args.what]:
-        if args.what == "memory":
-            memory(side, args.peer)
-        else:
-            {"job": job, "graph": graph}[args.what](side, args.dates)
+    for side in args.side or sides[runs[args.what]]:
+        runs[args.what](side, args.peer)
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ from cubesr import accessor, errors
 if TYPE_CHECKING:
     from cubesr import models
     from cubesr.archive.open import open_archive
+    from cubesr.inference.dry_run import dry_run
     from cubesr.inference.upscale import upscale
     from cubesr.revisits.select import select_revisits
     from cubesr.stac.sentinel2 import open_sentinel2
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "accessor",
+    "dry_run",
     "errors",
     "models",
     "open_archive",
@@ -30,6 +32,7 @@ __all__ = [
 
 # Loaded on first use, so that importing is quick and training needs no geospatial library.
 _HOMES = {
+    "dry_run": "inference.dry_run",
     "open_archive": "archive.open",
     "open_sentinel2": "stac.sentinel2",
     "select_revisits": "revisits.select",

@@ -8,11 +8,13 @@ import xarray as xr
 
 if TYPE_CHECKING:
     import os
-    from collections.abc import Sequence
+    from collections.abc import Mapping, Sequence
 
     from zarr.abc.store import Store
 
+    from cubesr.cube.area import Area
     from cubesr.cube.dates import Date
+    from cubesr.inference.dry_run import Estimate
     from cubesr.models.registry import ModelLike
 
 Cube = TypeVar("Cube", xr.Dataset, xr.DataArray)
@@ -38,10 +40,13 @@ class SuperResolution(Generic[Cube]):
         *,
         target: Date | Sequence[Date] | None = None,
         revisits: int | None = None,
+        area: Area = None,
+        geometry: Date | Literal["auto", "own"] = "auto",
         uncertainty: bool = False,
         scale: int | None = None,
         device: str | None = None,
         precision: Literal["auto", "float32"] = "auto",
+        resources: Mapping[str, float] | None = None,
     ) -> Cube:
         """The target date on a finer grid, lazily. See :func:`cubesr.upscale`."""
         from cubesr.inference.upscale import upscale
@@ -51,28 +56,43 @@ class SuperResolution(Generic[Cube]):
             model,
             target=target,
             revisits=revisits,
+            area=area,
+            geometry=geometry,
             uncertainty=uncertainty,
             scale=scale,
             device=device,
             precision=precision,
+            resources=resources,
         )
+
+    def dry_run(self, model: ModelLike = "sen4x", **options: Any) -> Estimate:
+        """What ``upscale`` with these options would read, write and take. See :func:`cubesr.dry_run`."""
+        from cubesr.inference.dry_run import dry_run
+
+        return dry_run(self._cube, model, **options)
 
     def to_zarr(
         self,
         store: str | os.PathLike[str] | Store,
         *,
         overwrite: bool = False,
+        append: bool = False,
+        pack: bool = False,
+        overviews: bool = False,
         progress: bool = True,
         zarr_format: Literal[2, 3] = 2,
         storage_options: dict[str, Any] | None = None,
     ) -> None:
-        """Compute into a Zarr store that keeps its CRS. See :func:`cubesr.to_zarr`."""
+        """Compute into a Zarr store that keeps its CRS, or go on doing so. See :func:`cubesr.to_zarr`."""
         from cubesr.store.zarr import to_zarr
 
         to_zarr(
             self._cube,
             store,
             overwrite=overwrite,
+            append=append,
+            pack=pack,
+            overviews=overviews,
             progress=progress,
             zarr_format=zarr_format,
             storage_options=storage_options,

@@ -3,19 +3,27 @@
 import argparse
 import sys
 from collections.abc import Sequence
+from typing import Any
 
 import cubesr
-from cubesr.errors import CubesrError
+from cubesr.errors import CubesrError, InputError
 
+_UPSCALING = ("model", "revisits", "area", "geometry", "uncertainty", "device", "precision")
 _ARCHIVE = ("resolution", "datetime", "collection", "asset", "dates", "nodata")
 _TRAINING = ("model", "size", "pretrained", "recipe", "device", "steps", "batch", "seed", "learning_rate", "loss")
 _TRAINING += ("perceptual", "max_days", "align", "tile_px")  # type: ignore[assignment]
 
 
 def _upscale(args: argparse.Namespace) -> None:
+    from cubesr.cube.area import polygon_of
+
+    as_cog = args.output.lower().endswith((".tif", ".tiff"))
+    storing = {name: True for name in ("append", "pack", "overviews") if getattr(args, name)}
+    if as_cog and storing:
+        raise InputError(f"--{next(iter(storing))} is for a Zarr store, and {args.output} would be a COG.")
     cube = cubesr.open_sentinel2(
         args.source,
-        bbox=args.bbox,
+        bbox=args.bbox or (args.area and polygon_of(args.area).to_crs("EPSG:4326").boundingbox),
         datetime=args.datetime,
         collection=args.collection,
         max_cloud_cover=args.max_cloud_cover,
@@ -23,17 +31,13 @@ def _upscale(args: argparse.Namespace) -> None:
         has_offset=args.has_offset,
     )
     target = args.target[0] if args.target and len(args.target) == 1 else args.target
-    fine = cubesr.upscale(
-        cube,
-        args.model,
-        target=target,
-        revisits=args.revisits,
-        uncertainty=args.uncertainty,
-        device=args.device,
-        precision=args.precision,
-    )
-    write = cubesr.to_cog if args.output.lower().endswith((".tif", ".tiff")) else cubesr.to_zarr
-    write(fine, args.output, overwrite=args.overwrite, progress=not args.quiet)
+    options = {name: getattr(args, name) for name in _UPSCALING} | {"target": target}
+    if args.dry_run:
+        print(cubesr.dry_run(cube, **options))
+        return
+    fine = cubesr.upscale(cube, **options)
+    write: Any = cubesr.to_cog if as_cog else cubesr.to_zarr
+    write(fine, args.output, overwrite=args.overwrite, progress=not args.quiet, **storing)
     if not args.quiet:
         print(f"Wrote {fine.sizes['x']} x {fine.sizes['y']} pixels in {fine.rio.crs}, from {cube.sizes['time']} dates.")
 
@@ -69,16 +73,18 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=cubesr.__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    upscale = commands.add_parser("upscale", help="upscale an area from STAC to Zarr or a COG")
+    upscale = commands.add_parser("upscale", help="upscale an area from STAC to Zarr or a COG; run it again to resume")
     upscale.set_defaults(run=_upscale)
     add = upscale.add_argument
     add("source", help="earth-search, planetary-computer, copernicus, a STAC API's URL, a catalog or an item file")
     add("output", help="a Zarr store's path or URL, or a .tif path for a COG")
     add("--bbox", nargs=4, type=float, metavar=("WEST", "SOUTH", "EAST", "NORTH"), help="in degrees")
+    add("--area", metavar="GEOJSON", help="a polygon; nothing outside it is computed")
     add("--datetime", help="the period to load, such as 2023 or 2023-04-01/2023-08-31")
     add("--target", action="append", help="the day to show; repeat for several (default: a clear day near the middle)")
     add("--model", default="sen4x", help="sen4x, sen4x-lite, a checkpoint's path or hf://owner/name (default: sen4x)")
     add("--revisits", type=int, help="how many dates to fuse (default: the model's own)")
+    add("--geometry", default="auto", metavar="DAY", help="the day that a series is registered to, or own")
     add("--uncertainty", action="store_true", help="add a layer of the expected error")
     add("--collection", help="the STAC collection (default: the source's Level-2A)")
     add("--max-cloud-cover", type=float, metavar="PERCENT", help="leave out cloudier items")
@@ -86,7 +92,11 @@ def _parser() -> argparse.ArgumentParser:
     add("--has-offset", action=argparse.BooleanOptionalAction, help="whether all items carry +1000 (default: by item)")
     add("--device", help="a torch device (default: cuda, else mps, else cpu)")
     add("--precision", choices=["auto", "float32"], default="auto")
-    add("--overwrite", action="store_true", help="replace the output if it exists")
+    add("--overwrite", action="store_true", help="replace the output if it holds something else")
+    add("--append", action="store_true", help="add the targets to a series")
+    add("--pack", action="store_true", help="store the bands in 16 bits")
+    add("--overviews", action="store_true", help="add coarser levels to the store")
+    add("--dry-run", action="store_true", help="tell the area, reads, size and time, and stop")
     add("--quiet", action="store_true", help="print nothing but errors")
 
     train = commands.add_parser("train", help="train a network on high-resolution imagery; run it again to resume")
@@ -130,4 +140,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (CubesrError, OSError) as error:
         print(f"cubesr: {error}", file=sys.stderr)
         return 1
+    except KeyboardInterrupt:
+        print("cubesr: stopped. Run the same command to go on.", file=sys.stderr)
+        return 130
     return 0

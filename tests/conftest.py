@@ -9,12 +9,14 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import urlsplit
 
+import fsspec
 import pytest
 import rasterio
 from hypothesis import settings
 
 from cubesr import demo
 
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=12)
 settings.load_profile("seeded")
 
@@ -48,6 +50,19 @@ def real_data():
 def town(tmp_path_factory):
     """The demo's catalog.json."""
     return demo.make_catalog(tmp_path_factory.mktemp("town"))
+
+
+@pytest.fixture(scope="session")
+def s3():
+    """fsspec's options for moto's S3 server on loopback, which has the bucket ``cubes``."""
+    from moto.server import ThreadedMotoServer
+
+    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    options = {"key": "dummy", "secret": "dummy", "endpoint_url": f"http://127.0.0.1:{server.get_host_and_port()[1]}"}
+    fsspec.filesystem("s3", **options).mkdir("cubes")
+    yield options
+    server.stop()
 
 
 @pytest.fixture

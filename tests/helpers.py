@@ -70,6 +70,10 @@ def item(folder, name, reflectance, *, day=0, scl=CLEAR, **options):
     return write_item(folder, Pass(name, time, reflectance, scl, **options))
 
 
+def files_of(folder):
+    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
 def write_raster(path, values, pixel, corner=(400_000, 5_000_000), crs=32631, colours=None, names=None):
     """A GeoTIFF of (band, y, x), by default at the corner of ``as_cube``'s grid."""
     path.parent.mkdir(parents=True, exist_ok=True)

@@ -4,8 +4,10 @@ import json
 import tempfile
 from pathlib import Path
 
+import jobs
 import matplotlib
 import pytest
+import scenes
 import speed
 
 
@@ -20,7 +22,14 @@ def test_quickstart_notebook(tmp_path, monkeypatch):
     assert 0.3 < names["ndvi"].mean() < 0.8
 
 
-@pytest.mark.parametrize(("what", "unit"), [("memory", "km2/s"), ("job", "GiB"), ("graph", "tasks")])
-def test_speed_benchmark(what, unit, capsys):
-    speed.main([what, "--side", "32", "--dates", "3"])
+@pytest.mark.parametrize(("what", "unit"), [("models", "of the ceiling"), ("graph", "tasks")])
+def test_speed_benchmark(what, unit, capsys, monkeypatch):
+    monkeypatch.setattr(speed, "ceiling", lambda: 1e12)  # minutes of work where bfloat16 is slow
+    speed.main([what, "--side", "32"])
     assert unit in capsys.readouterr().out
+
+
+def test_job_benchmark(tmp_path):
+    result = jobs.job(scenes.catalog(tmp_path, 64, 20, overcast=0.9))
+    assert result["cloud left"] == 0
+    assert result["clear revisits"] >= 2

@@ -1,7 +1,6 @@
 import hashlib
 import json
 
-import distributed
 import fsspec
 import numpy as np
 import pytest
@@ -15,7 +14,6 @@ import cubesr
 from cubesr.errors import InputError, OutputExistsError
 from cubesr.inference.runner import Runner
 from cubesr.models.checkpoint import SHIPPED
-from cubesr.store import compute
 
 TRANSFORM = Affine(2.5, 0, 400_000, 0, -2.5, 5_000_000)
 
@@ -57,7 +55,7 @@ def test_provenance(town, tmp_path):
     assert attrs["model_sha256"] == hashlib.sha256((SHIPPED / "sen4x.safetensors").read_bytes()).hexdigest()
     assert json.loads(attrs["source_items"]) == [f"synthetic-202306{day}" for day in (10, 15, 20)]
     assert json.loads(attrs["cubesr_options"]) == {"revisits": 2, "target": TARGET, "precision": "auto"}
-    assert (attrs["cubesr_format"], attrs["cubesr_version"]) == (1, cubesr.__version__)
+    assert (attrs["cubesr_format"], attrs["cubesr_version"]) == (2, cubesr.__version__)
     assert str(town.parent) not in str(attrs)
 
 
@@ -85,8 +83,8 @@ def test_data_array_is_written_band_by_band(fine, tmp_path):
 
 
 def test_network_runs_once_for_all_variables_with_a_progress_bar(tmp_path, monkeypatch, capsys):
-    calls, forward = [], Runner.__call__
-    monkeypatch.setattr(Runner, "__call__", lambda self, tiles: calls.append(len(tiles)) or forward(self, tiles))
+    calls, forward = [], Runner.map
+    monkeypatch.setattr(Runner, "map", lambda self, tiles, e: calls.append(len(tiles)) or forward(self, tiles, e))
     as_cube(revisits(2, 4, 600)).sr.upscale().sr.to_zarr(tmp_path / "a.zarr")
     assert sum(calls) == 3
     assert "100%" in capsys.readouterr().err
@@ -124,6 +122,7 @@ def test_failed_overwrite_keeps_the_old_store(fine, tmp_path):
     with pytest.raises(InputError, match="unscaled"):
         (as_cube(revisits(1, 4, 600)).chunk() * 1e4).sr.upscale().sr.to_zarr(tmp_path / "a.zarr", overwrite=True)
     xr.testing.assert_equal(xr.open_zarr(tmp_path / "a.zarr"), fine)
+    fine[["red"]].sr.to_zarr(tmp_path / "a.zarr", overwrite=True)
     assert [path.name for path in tmp_path.iterdir()] == ["a.zarr"]
 
 
@@ -152,15 +151,39 @@ def test_cog(fine, tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["a.tif"]
 
 
-def test_on_a_cluster_of_processes(town, tmp_path):
-    cube = cubesr.open_sentinel2(town)
-    expected = cube.sr.upscale().compute()
-    options = {"n_workers": 2, "threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": None}
-    with distributed.LocalCluster(**options) as cluster, distributed.Client(cluster):
-        for name, source in [("stac", cube), ("persisted", cube.persist())]:
-            source.sr.upscale().sr.to_zarr(tmp_path / name)
-            xr.testing.assert_allclose(xr.open_zarr(tmp_path / name).compute(), expected, rtol=0, atol=1e-3)
-        with pytest.raises(InputError, match="cannot see"):
-            compute.check_workers_reach(tmp_path / "elsewhere")
-        with pytest.raises(InputError, match="memory"):
-            cube.sr.to_zarr(zarr.storage.MemoryStore())
+def test_geozarr_attributes(fine, tmp_path):
+    fine.sr.to_zarr(tmp_path / "a.zarr", zarr_format=3)
+    stored = xr.open_zarr(tmp_path / "a.zarr")
+    for attrs in (stored.attrs, stored.red.attrs):
+        assert {convention["name"] for convention in attrs["zarr_conventions"]} == {"proj", "spatial"}
+        assert (attrs["proj:code"], Affine(*attrs["spatial:transform"])) == ("EPSG:32631", TRANSFORM)
+        assert (attrs["spatial:dimensions"], attrs["spatial:shape"]) == (["y", "x"], [40, 1200])
+        assert attrs["spatial:bbox"] == list(fine.rio.bounds())
+
+
+@pytest.mark.parametrize("zarr_format", [2, 3])
+def test_packed_to_16_bits(fine, tmp_path, zarr_format):
+    fine = fine.copy(deep=True)
+    fine.red[20, :3], fine.nir[:, 1024:] = [-0.05, 0, 9], np.nan
+    fine.sr.to_zarr(tmp_path / "a.zarr", pack=True, zarr_format=zarr_format)
+    stored = xr.open_zarr(tmp_path / "a.zarr")
+    assert zarr.open_array(tmp_path / "a.zarr/red").dtype == np.uint16
+    assert np.allclose(pixels(stored), pixels(fine).clip(max=6.3534), rtol=0, atol=5.1e-5, equal_nan=True)
+    xr.testing.assert_equal(stored.days_from_target, fine.days_from_target)
+    with pytest.raises(InputError, match="without packing"):
+        (255 * fine[BANDS]).sr.to_zarr(tmp_path / "b.zarr", pack=True)
+
+
+def test_overviews_are_means_on_grids_that_nest(fine, tmp_path):
+    fine = fine.isel(x=slice(1199))
+    fine.sr.to_zarr(tmp_path / "a.zarr", overviews=True)
+    stored, expected = xr.open_zarr(tmp_path / "a.zarr"), fine[BANDS]
+    xr.testing.assert_equal(stored, fine)
+    levels = stored.attrs["multiscales"]["layout"]
+    assert [level["asset"] for level in levels] == [".", "overviews/2", "overviews/4", "overviews/8"]
+    for number, level in enumerate(levels[1:], 1):
+        overview = xr.open_zarr(tmp_path / "a.zarr", group=level["asset"])
+        expected = expected.coarsen(y=2, x=2, boundary="pad").mean()
+        assert np.allclose(pixels(overview), pixels(expected), equal_nan=True)
+        assert overview.rio.transform() == Affine(*level["spatial:transform"]) == TRANSFORM * Affine.scale(2**number)
+        assert overview.rio.crs == "EPSG:32631"

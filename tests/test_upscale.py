@@ -19,7 +19,7 @@ from hypothesis import strategies as st
 import cubesr
 from cubesr.cube.pixels import FromChunks
 from cubesr.errors import InputError, ModelError
-from cubesr.inference import runner, tiling
+from cubesr.inference import resources, runner, tiling
 
 
 def upscale(cube, **options):
@@ -101,10 +101,12 @@ def test_no_seams_against_one_untiled_pass():
 
 
 def test_batches_give_what_single_tiles_give():
-    checkpoint = cubesr.models.find("sen4x")
-    network, images = runner.runner_for(checkpoint, "cpu", "float32"), revisits(2, 8, 790)
-    one, three = (tiling.run_tiled(network, checkpoint.spec, images, np.s_[0:8, 0:790], batch) for batch in (1, 3))
-    assert np.allclose(one, three, atol=1e-5)
+    network = runner.Runner(cubesr.models.find("sen4x"), torch.device("cpu"), "float32")
+    arguments = network, revisits(2, 8, 790), np.s_[0:8, 0:790], np.ones((8, 790), bool)
+    one = tiling.run_tiled(*arguments)
+    network.batch = 2
+    two = tiling.run_tiled(*arguments)
+    assert np.allclose(one, two, atol=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -140,13 +142,13 @@ def test_torch_is_imported_only_to_run(town):
 
 
 def test_threads_share_the_cores(monkeypatch):
-    monkeypatch.setattr(runner, "CPU_COUNT", 8)
-    monkeypatch.setattr(runner, "_TORCH_THREADS", 8)
+    monkeypatch.setattr(resources, "CPU_COUNT", 8)
+    monkeypatch.setattr(resources, "_TORCH_THREADS", 8)
     with ThreadPoolExecutor(1) as worker:
-        assert list(worker.map(runner.threads_per_task, [1, 2, 3, 100])) == [8, 4, 2, 1]
+        assert list(worker.map(resources.threads_per_task, [1, 2, 3, 100])) == [8, 4, 2, 1]
         with dask.config.set(num_workers=2):
-            assert worker.submit(runner.threads_per_task, 100).result() == 4
-    assert runner.threads_per_task(100) == 8  # the synchronous scheduler
+            assert worker.submit(resources.threads_per_task, 100).result() == 4
+    assert resources.threads_per_task(100) == 8  # the synchronous scheduler
 
 
 def test_list_of_targets_shows_each_date():

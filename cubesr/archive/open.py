@@ -18,7 +18,6 @@ from affine import Affine
 from dask.base import tokenize
 from odc.geo import CRS
 from odc.geo.geobox import GeoBox
-from odc.loader import RioDriver
 
 from cubesr.archive.image import BandOrder, Image, inspect_file, mid_year
 from cubesr.archive.items import parse_item
@@ -29,7 +28,7 @@ from cubesr.cube.grid import Grid, overlap, shape_of
 from cubesr.cube.secrets import redact
 from cubesr.cube.sensor import BANDS
 from cubesr.errors import InputError, SourceError
-from cubesr.stac.files import fingerprint, is_remote
+from cubesr.stac.files import configured_settings, fingerprint, is_remote
 from cubesr.stac.layout import check_bbox, check_side, covering, window_of
 from cubesr.stac.search import PROVIDERS, Query, Source, find_items
 
@@ -90,7 +89,7 @@ def open_archive(
     area = tuple(grid.footprint("EPSG:4326").boundingbox) if grid else bbox and check_bbox(bbox)
     if collection is None and isinstance(source, str) and source in PROVIDERS:
         collection = "naip"
-    query, configured = Query.of(area, datetime, collection, usual=()), RioDriver().capture_env()  # type: ignore[arg-type]
+    query, configured = Query.of(area, datetime, collection, usual=()), configured_settings()  # type: ignore[arg-type]
     if (files := _files(source)) is None:
         images = [parse_item(item, asset, bands, configured) for item in find_items(source, query)]  # type: ignore[arg-type]
     else:

@@ -8,7 +8,7 @@ import dask.array as da
 import numpy as np
 from dask.base import tokenize
 from dask.delayed import Delayed
-from dask.highlevelgraph import HighLevelGraph
+from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 from dask.task_spec import DataNode, Task, TaskRef
 from numpy.typing import DTypeLike
 
@@ -40,7 +40,7 @@ class Graph:
         """Add a layer of calls, whose arguments may be tasks or earlier results, and refer to its results."""
         name = f"{label}-{self._token}"
         tasks = {(name, *index): Task((name, *index), *call) for index, call in calls.items()}
-        self._layers[name] = tasks
+        self._layers[name] = MaterializedLayer(tasks)  # which takes any annotations that are in force
         self._needs[name] = {_layer_of(key) for task in tasks.values() for key in task.dependencies}
         return {index: TaskRef((name, *index)) for index in calls}
 

@@ -56,6 +56,11 @@ class Grid:
         transform = Affine(dx / scale, 0, left, 0, dy / scale, top)
         return Grid((self.shape[0] * scale, self.shape[1] * scale), transform, self.crs)
 
+    def coarser(self, scale: int) -> "Grid":
+        """The grid whose pixels each hold ``scale`` x ``scale`` of these. It may reach further."""
+        shape = -(-self.shape[0] // scale), -(-self.shape[1] // scale)
+        return Grid(shape, self.transform * Affine.scale(scale), self.crs)
+
     def label(self, data: xr.Dataset) -> xr.Dataset:
         """Give ``data`` this grid's coordinates and CRS."""
         y = self.transform.f + self.transform.e * (np.arange(self.shape[0]) + 0.5)

@@ -1,6 +1,5 @@
 """How a task gets the pixels of a window, whatever the cube's chunks are."""
 
-import uuid
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, Protocol
@@ -8,6 +7,7 @@ from typing import Any, Protocol
 import dask.array as da
 import numpy as np
 import xarray as xr
+import xxhash
 from dask.base import tokenize
 from dask.task_spec import DataNode, List, Task, TaskRef
 from numpy.typing import NDArray
@@ -74,8 +74,8 @@ class FromChunks:
         self.arrays: list[da.Array] = []
         for name in names:
             array = cube[name] if dim in cube[name].dims else cube[name].expand_dims(dim)
-            if array.chunks is None:  # a random name, since hashing the pixels would cost more than it saves
-                array = array.chunk({dim: -1} | chunks, token=uuid.uuid4().hex)
+            if array.chunks is None:
+                array = array.chunk({dim: -1} | chunks, token=_digest(array.values))
             else:
                 array = array.chunk({dim: -1, "y": self.block_px, "x": self.block_px}).chunk(chunks)
             self.arrays.append(array.transpose(dim, "y", "x").data)
@@ -96,6 +96,14 @@ class FromChunks:
         )
         top, left = int(self.edges[0][rows[0]]), int(self.edges[1][columns[0]])
         return Task(None, _bind_pieces, self.names, List(*pieces), moved(window, -top, -left))
+
+
+def _digest(values: NDArray[Any]) -> str:
+    """A name that is the same in every run, so that a write can be resumed. Dask's own would copy the array."""
+    digest = xxhash.xxh3_128(repr((values.shape, values.dtype)).encode())
+    for plane in values:
+        digest.update(np.ascontiguousarray(plane).data)
+    return digest.hexdigest()
 
 
 def _bind_pieces(names: Sequence[str], pieces: list[list[list[NDArray[Any]]]], inside: Window) -> Read:

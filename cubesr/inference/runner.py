@@ -1,56 +1,99 @@
-"""One loaded network a process, and the cores that each task may give it."""
+"""One loaded network a process, fed batches that fit its device."""
 
 import copy
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
 from functools import lru_cache
+from itertools import cycle
+from typing import Any
 
-import dask
 import numpy as np
 import torch
-from dask.system import CPU_COUNT
 from numpy.typing import NDArray
+from torch import Tensor
 
+from cubesr.errors import ModelError
+from cubesr.inference.resources import own_device
 from cubesr.models import load
 from cubesr.models.foreign import Wrapped
 from cubesr.models.registry import Model
-from cubesr.nn.hardware import device_named, fast_dtype
+from cubesr.nn.hardware import fast_dtype
 
-_TORCH_THREADS = torch.get_num_threads()
+Tile = Callable[[], NDArray[np.float32]]  # gives (revisit, band, y, x) reflectance
+Cells = list[NDArray[np.float32]]  # for each band, (y, sub-row, x, sub-column)
+# A CPU is fastest on what fits its cache; an accelerator wants more at once.
+_ACCELERATOR_BATCH = 4
 _LOADING = threading.Lock()
 _CUDA_TURN = threading.Lock()
 
 
-@contextmanager
-def _cuda_in_full_float32() -> Iterator[None]:
-    """cuDNN rounds float32 to 10 bits unless told not to. The switch is global, so tasks take turns."""
-    with _CUDA_TURN, torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        yield
-
-
 class Runner:
-    def __init__(self, model: Model, device: str | None, precision: str) -> None:
-        self.device, self.model = device_named(device), model
+    def __init__(self, model: Model, device: torch.device, precision: str) -> None:
+        self.model, self.device = model, device
         if isinstance(model, Wrapped):
-            self.network = copy.deepcopy(model.module).to(self.device)
+            self.network = copy.deepcopy(model.module).to(device)
         else:
-            dtype = fast_dtype(self.device) if precision == "auto" else torch.float32
-            self.network = load(model).to(self.device, dtype, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        # A CPU is fastest on what fits its cache; an accelerator wants more at once.
-        self.batch = 1 if self.device.type == "cpu" else 4
+            dtype = fast_dtype(device) if precision == "auto" else torch.float32
+            self.network = load(model).to(device, dtype, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+            self._streams = cycle([torch.cuda.Stream(device) for _ in range(2)])
+        self.batch = 1 if device.type == "cpu" else _ACCELERATOR_BATCH
+
+    def map(self, tiles: Sequence[Tile], with_error: bool) -> Iterator[Cells]:
+        """Upscale tiles of one size, in order.
+
+        On CUDA, batches alternate between two streams, and each starts before the last one's result is handed over.
+        So cutting, copying both ways and pasting go on while the GPU computes.
+        """
+        done = 0
+        waiting: list[tuple[list[Tensor], Any]] = []
+        while done < len(tiles) or waiting:
+            if done < len(tiles):
+                group = tiles[done : done + self.batch]
+                try:
+                    waiting.append(self._start(group, with_error))
+                    done += len(group)
+                except torch.OutOfMemoryError:
+                    if len(group) == 1 and not waiting:
+                        raise ModelError(
+                            f"One tile of {self.model.name} does not fit in the memory of {self.device}. Free the "
+                            "device, give each worker one thread, or use fewer revisits or a smaller model."
+                        ) from None
+                    self.batch = max(len(group) // 2, 1)
+                else:
+                    if len(waiting) == 1 and self.device.type == "cuda":
+                        continue
+            if waiting:
+                layers, copied = waiting.pop(0)
+                if copied is not None:
+                    copied.synchronize()
+                yield from map(list, zip(*(layer.numpy() for layer in layers), strict=True))
 
     @torch.inference_mode()
-    def __call__(self, tiles: NDArray[np.float32], with_error: bool) -> NDArray[np.float32]:
-        """(tile, revisit, band, y, x) reflectance to (tile, band, Y, X)."""
-        spec = self.model.spec
-        with _cuda_in_full_float32() if self.device.type == "cuda" else nullcontext():
-            frames = torch.from_numpy(tiles).to(self.device).mul_(spec.reflectance_scale)
-            if isinstance(self.model, Wrapped):
-                output = self.model.call(self.network, frames)
-            else:
-                output = self.network(frames, with_error=with_error)
-        return output.div_(spec.reflectance_scale).cpu().numpy()
+    def _start(self, tiles: Sequence[Tile], with_error: bool) -> tuple[list[Tensor], Any]:
+        """The layers on the host, and on CUDA the event after which they are filled."""
+        frames = torch.from_numpy(tiles[0]()[None] if len(tiles) == 1 else np.stack([tile() for tile in tiles]))
+        with ExitStack() as context:
+            if self.device.type != "cuda":
+                return [layer.cpu() for layer in self._layers(frames.to(self.device), with_error)], None
+            frames, stream = frames.pin_memory(), next(self._streams)
+            # cuDNN rounds float32 to 10 bits unless told not to. The switch is global, so tasks take turns.
+            context.enter_context(_CUDA_TURN)
+            context.enter_context(torch.backends.cudnn.flags(enabled=True, allow_tf32=False))
+            context.enter_context(torch.cuda.stream(stream))
+            layers = self._layers(frames.to(self.device, non_blocking=True), with_error)
+            return [layer.contiguous().to("cpu", non_blocking=True) for layer in layers], stream.record_event()
+
+    def _layers(self, frames: Tensor, with_error: bool) -> list[Tensor]:
+        factor = self.model.spec.reflectance_scale
+        frames = frames if factor == 1 else frames * factor
+        if isinstance(self.model, Wrapped):
+            layers = self.model.cells(self.network, frames)
+        else:
+            layers = self.network.cells(frames, with_error=with_error)  # type: ignore[operator]
+        return layers if factor == 1 else [layer / factor for layer in layers]
 
 
 _cached = lru_cache(maxsize=4)(Runner)
@@ -58,20 +101,4 @@ _cached = lru_cache(maxsize=4)(Runner)
 
 def runner_for(model: Model, device: str | None, precision: str) -> Runner:
     with _LOADING:
-        return _cached(model, device, precision)
-
-
-def threads_per_task(tasks: int) -> int:
-    """An even share of the cores among the tasks that Dask can run at once."""
-    alone = threading.current_thread() is threading.main_thread()
-    concurrent = 1 if alone else min(tasks, dask.config.get("num_workers", None) or CPU_COUNT)
-    return max(1, min(_TORCH_THREADS, CPU_COUNT // concurrent))
-
-
-@contextmanager
-def share_of_cores(tasks: int) -> Iterator[None]:
-    torch.set_num_threads(threads_per_task(tasks))
-    try:
-        yield
-    finally:
-        torch.set_num_threads(_TORCH_THREADS)
+        return _cached(model, own_device(device), precision)

@@ -1,52 +1,56 @@
 """Cutting a chunk into the tiles that the network sees, and joining what it gives."""
 
+from __future__ import annotations
+
 from collections import defaultdict
-from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
-from cubesr.cube.grid import Window, blocks, grow, moved, scaled, shape_of, within
+from cubesr.cube.grid import Window, blocks, grow, moved, shape_of, within
 from cubesr.models.foreign import Wrapped
-from cubesr.models.registry import Model
 from cubesr.revisits.impute import inpaint
 
+if TYPE_CHECKING:
+    from cubesr.inference.runner import Runner
+
 TILE_PX = 256
-Network = Callable[[NDArray[np.float32]], NDArray[np.float32]]
 
 
 def run_tiled(
-    network: Network, model: Model, images: NDArray[np.float32], chunk: Window, batch: int, layers: int
+    runner: Runner, images: NDArray[np.float32], chunk: Window, wanted: NDArray[np.bool_], with_error: bool = False
 ) -> list[NDArray[np.float32]]:
-    """Upscale ``chunk`` of (revisit, band, y, x), and give ``layers`` arrays of (1, Y, X).
+    """Upscale ``chunk`` of (revisit, band, y, x) to one (1, Y, X) array a band, NaN where it is not ``wanted``.
 
     ``images`` reaches a halo beyond the chunk, except at the edge of the cube.
     """
-    spec, (height, width) = model.spec, shape_of(chunk)
-    tile_px, multiple = (
-        (model.patch_px - 2 * spec.halo,) * 2 if isinstance(model, Wrapped) else (TILE_PX, spec.size_multiple)
-    )
-    output = [np.full((1, spec.scale * height, spec.scale * width), np.nan, np.float32) for _ in range(layers)]
-    valid = np.isfinite(images[0]).all(0)
+    model, (height, width) = runner.model, shape_of(chunk)
+    scale, halo = model.spec.scale, model.spec.halo
+    tile_px = model.patch_px - 2 * halo if isinstance(model, Wrapped) else TILE_PX
+    multiple = tile_px if isinstance(model, Wrapped) else model.spec.size_multiple
+    output = [np.empty((height, scale, width, scale), np.float32) for _ in range(len(model.spec.bands) + with_error)]
     by_shape: dict[tuple[int, int], list[Window]] = defaultdict(list)
     for _, tile in blocks((height, width), tile_px):
-        if valid[chunk][tile].any():
+        if wanted[tile].any():
             by_shape[shape_of(tile)].append(tile)
 
+    row = f"V{4 * scale}"  # the sub-pixels of one row of a cell, copied as one value
     for (rows, columns), tiles in by_shape.items():
-        core = scaled(np.s_[spec.halo : spec.halo + rows, spec.halo : spec.halo + columns], spec.scale)
-        for first in range(0, len(tiles), batch):
-            group = tiles[first : first + batch]
-            results = network(np.stack([_with_halo(images, chunk, tile, spec.halo, multiple) for tile in group]))
-            for tile, result in zip(group, results, strict=True):
-                for band, values in zip(output, result, strict=True):
-                    band[0, *scaled(tile, spec.scale)] = values[core]
+        inputs = [partial(_with_halo, images, chunk, tile, halo, multiple) for tile in tiles]
+        for (ys, xs), layers in zip(tiles, runner.map(inputs, with_error), strict=True):
+            for band, cells in zip(output, layers, strict=True):
+                band.view(row)[ys, :, xs] = cells.view(row)[halo : halo + rows, :, halo : halo + columns]
+    return [blanked(band.reshape(1, height * scale, -1), ~wanted) for band in output]
 
-    if not valid[chunk].all():
-        unseen = ~valid[None, *chunk].repeat(spec.scale, 2).repeat(spec.scale, 1)
-        for band in output:
-            band[unseen] = np.nan
-    return output
+
+def blanked(fine: NDArray[np.float32], coarse: NDArray[np.bool_]) -> NDArray[np.float32]:
+    """Put NaN, in place, in the (1, Y, X) pixels under a coarser mask."""
+    if coarse.any():
+        scale = fine.shape[1] // len(coarse)
+        np.copyto(fine.reshape(len(coarse), scale, -1), np.nan, where=coarse.repeat(scale, 1)[:, None])
+    return fine
 
 
 def _with_halo(

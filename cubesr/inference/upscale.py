@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+import hashlib
 import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Literal
 
+import dask
 import numpy as np
 import xarray as xr
 
+from cubesr.cube.area import Area
 from cubesr.cube.conventions import UNCERTAINTY, Cube, as_dataset, like
 from cubesr.cube.dates import Date, parse_date
 from cubesr.cube.graph import Call
-from cubesr.cube.grid import Window, within
+from cubesr.cube.grid import Window, scaled, shape_of, within
 from cubesr.cube.provenance import provenance
 from cubesr.errors import InputError, ModelError
-from cubesr.inference.tiling import run_tiled
+from cubesr.inference.tiling import blanked, run_tiled
 from cubesr.models import ModelSpec
 from cubesr.models.registry import Model, resolve
 from cubesr.revisits.mosaic import Stack
@@ -33,10 +36,13 @@ def upscale(
     *,
     target: Date | Sequence[Date] | None = None,
     revisits: int | None = None,
+    area: Area = None,
+    geometry: Date | Literal["auto", "own"] = "auto",
     uncertainty: bool = False,
     scale: int | None = None,
     device: str | None = None,
     precision: Literal["auto", "float32"] = "auto",
+    resources: Mapping[str, float] | None = None,
 ) -> Cube:
     """Super-resolve a cube, showing the ground as it was on the target date. Lazy.
 
@@ -51,6 +57,13 @@ def upscale(
         A day, or a list of days. By default, a clear date near the middle of the period.
     revisits
         How many dates to fuse. By default, as many as the model was trained for.
+    area
+        A polygon: GeoJSON as a file or a dict, shapely in longitude and latitude, or a GeoDataFrame. Pixels
+        outside it are NaN, and cost nothing.
+    geometry
+        Each date lies a fraction of a pixel off. With ``"auto"``, several targets are moved onto a clear date
+        near the middle one, so that the series stands still. Give a day to choose that date, or ``"own"``
+        to leave each target where it was measured.
     uncertainty
         Add the layer ``uncertainty``: the absolute error to expect, as a mean over the bands, in reflectance.
         It is NaN where ``target_hidden`` is set, since the model cannot know how the ground changed.
@@ -61,6 +74,8 @@ def upscale(
     precision
         ``"auto"`` runs the layers in 16 bits where the hardware has them. Either way they only predict
         a residual, which is added in float32.
+    resources
+        What the network's tasks need of a ``distributed`` worker, such as ``{"GPU": 1}``.
 
     Returns
     -------
@@ -84,21 +99,28 @@ def upscale(
     settings = (checkpoint, device and str(device), precision, uncertainty)
     options: dict[str, object] = {"precision": precision}
     if "revisit" in dataset.dims:
-        plan = plan_selected(dataset, spec.bands, halo=spec.halo, key=settings)
-        _check_agrees(dataset, targets, revisits)
+        plan = plan_selected(dataset, spec.bands, area=area, halo=spec.halo, key=settings)
+        _check_agrees(dataset, targets, revisits, geometry)
     else:
         n = spec.revisits if revisits is None else revisits
-        plan = plan_selection(dataset, spec.bands, n=n, targets=targets, halo=spec.halo, key=settings)
+        anchor = _anchor_day(geometry, targets or [])
+        plan = plan_selection(
+            dataset, spec.bands, n=n, targets=targets, geometry=anchor, area=area, halo=spec.halo, key=settings
+        )
         dates = targets and np.datetime_as_string(plan.times.values, "auto").tolist()
         options |= {"revisits": int(n), "target": dates if several or not dates else dates[0]}
+        options |= {"geometry": anchor} if anchor else {}
 
+    if plan.area is not None:
+        options["area"] = hashlib.sha256(plan.area.wkb).hexdigest()[:16]
     weights = plan.graph.constant("model", checkpoint)
     chunks = plan.over_chunks(CHUNK_PX)
     calls: dict[tuple[int, ...], Call] = {
         index: (_upscale_chunk, stack, window, len(chunks), weights, device, precision, uncertainty)
         for index, (stack, window) in chunks.items()
     }
-    upscaled = plan.graph.add("upscale", calls)
+    with dask.annotate(**{"resources": dict(resources)} if resources else {}):
+        upscaled = plan.graph.add("upscale", calls)
     result = xr.Dataset(attrs=provenance(dataset, options, model=checkpoint.name, model_sha256=checkpoint.sha256))
     for number, band in enumerate([*spec.bands, *[UNCERTAINTY] * uncertainty]):
         calls = {index: (operator.getitem, ref, number) for index, ref in upscaled.items()}
@@ -110,7 +132,16 @@ def upscale(
     return like(plan.grid.finer(spec.scale).label(result), cube, spec.bands)
 
 
-def _check_agrees(selection: xr.Dataset, targets: list[Date] | None, revisits: int | None) -> None:
+def _anchor_day(geometry: Date, targets: Sequence[Date]) -> str | None:
+    dates = sorted(map(parse_date, targets))
+    if geometry == "own" or (geometry == "auto" and len(dates) < 2):
+        return None
+    return str((dates[len(dates) // 2] if geometry == "auto" else parse_date(geometry)).astype("M8[D]"))
+
+
+def _check_agrees(selection: xr.Dataset, targets: list[Date] | None, revisits: int | None, geometry: Date) -> None:
+    if geometry not in ("auto", "own"):
+        raise InputError("A selection is registered already. For geometry=, call upscale on the cube itself.")
     time = selection["time"]
     if targets is not None and (
         time.chunks is not None or [parse_date(t).astype("M8[D]") for t in targets] != [time.values.astype("M8[D]")]
@@ -126,14 +157,15 @@ def _check_agrees(selection: xr.Dataset, targets: list[Date] | None, revisits: i
 def _upscale_chunk(
     stack: Stack, window: Window, tasks: int, checkpoint: Model, device: str | None, precision: str, uncertainty: bool
 ) -> list[np.ndarray]:
-    from cubesr.inference.runner import runner_for, share_of_cores  # only workers need torch
+    chunk, scale = within(window, stack.window), checkpoint.spec.scale
+    if not (wanted := stack.quality["clear_revisits"][chunk] > 0).any():
+        nothing = np.broadcast_to(np.float32(np.nan), (1, *shape_of(scaled(window, scale))))
+        return [nothing] * (len(checkpoint.spec.bands) + uncertainty)
+    from cubesr.inference.resources import share_of_cores  # only workers need torch
+    from cubesr.inference.runner import runner_for
 
-    runner = runner_for(checkpoint, device, precision)
     with share_of_cores(tasks):
-        chunk, layers = within(window, stack.window), len(checkpoint.spec.bands) + uncertainty
-        output = run_tiled(
-            lambda tiles: runner(tiles, uncertainty), checkpoint, stack.images, chunk, runner.batch, layers
-        )
-    if uncertainty and (hidden := stack.quality["target_hidden"][chunk]).any():
-        output[-1][0, hidden.repeat(checkpoint.spec.scale, 0).repeat(checkpoint.spec.scale, 1)] = np.nan
+        output = run_tiled(runner_for(checkpoint, device, precision), stack.images, chunk, wanted, uncertainty)
+    if uncertainty:
+        blanked(output[-1], stack.quality["target_hidden"][chunk])
     return output

@@ -28,8 +28,8 @@ class Wrapped:
     def __dask_tokenize__(self) -> object:
         return self.token
 
-    def call(self, module: nn.Module, frames: Tensor) -> Tensor:
-        """Run ``module``, this one on some device, on (batch, revisit, band, y, x)."""
+    def cells(self, module: nn.Module, frames: Tensor) -> list[Tensor]:
+        """Run ``module``, this one on some device, as ``Network.cells`` runs ours."""
         slots = [slot if slot < frames.shape[1] else 0 for slot in range(self.spec.revisits)]
         given = frames[:, slots].squeeze(1)
         output = module(given)
@@ -39,7 +39,10 @@ class Wrapped:
                 f"{self.name} turned a tensor of {tuple(given.shape)} into a {type(output).__name__} of {shape}, not "
                 f"the same bands {self.spec.scale} times finer. Check scale=, or describe it with cubesr.models.wrap."
             )
-        return output.float()
+        return [
+            band.view(len(band), *[self.patch_px, self.spec.scale] * 2)
+            for band in output.float().contiguous().unbind(1)
+        ]
 
 
 def wrap(

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from cubesr.nn.upsample import as_sensed, shuffle, subpixels
+from cubesr.nn.upsample import as_sensed, subpixels
 
 # Around a saturated glint the input itself is wrong, and must not be projected onto its neighbours.
 _MAX_CORRECTION = 0.02
@@ -48,7 +48,7 @@ class ErrorHead(nn.Module):
         ratio: Tensor = self.layers(hidden).float().clamp(-5, 5).exp()
         with torch.autocast(ratio.device.type, enabled=False):
             unit = 0.01 if gain is None else subpixels(gain.mean(1, keepdim=True) + 5e-4, self.scale, "bilinear")
-            return shuffle(ratio * unit, self.scale)
+            return ratio * unit
 
 
 class Network(nn.Module):
@@ -80,14 +80,20 @@ class Network(nn.Module):
 
     def forward(self, frames: Tensor, *, with_error: bool = False) -> Tensor:
         """``with_error`` adds the expected error as one more band."""
-        prediction = self.predict(frames)
+        cells = torch.stack(self.cells(frames, with_error=with_error), 1)
+        return cells.flatten(4).flatten(2, 3)
+
+    def cells(self, frames: Tensor, *, with_error: bool = False) -> list[Tensor]:
+        """The output before it is copied into images: for each band, (batch, y, sub-row, x, sub-column)."""
+        prediction, scale = self.predict(frames), self.config.scale
         with torch.autocast(frames.device.type, enabled=False):
-            image = self._image(frames[:, 0], prediction)
-        if not with_error:
-            return image
-        if self.error is None:
-            raise ValueError("This network has no error head. Build it with error_width=16.")
-        return torch.cat([image, self.error(prediction)], 1)
+            parts = [self._image(frames[:, 0], prediction)]
+        if with_error:
+            if self.error is None:
+                raise ValueError("This network has no error head. Build it with error_width=16.")
+            parts.append(self.error(prediction))
+        pixels = (part.permute(0, 2, 3, 1).contiguous().unflatten(-1, (-1, scale, scale)) for part in parts)
+        return [band.transpose(2, 3) for part in pixels for band in part.unbind(3)]
 
     def _image(self, target: Tensor, prediction: Prediction) -> Tensor:
         scale, (_, residual, gain) = self.config.scale, prediction
@@ -99,7 +105,7 @@ class Network(nn.Module):
             output = subpixels(missed.clamp(-_MAX_CORRECTION, _MAX_CORRECTION), scale, "bicubic").add_(output)
         if gain is not None and not self.training:
             output.unflatten(1, (self.config.bands, -1)).clamp_(min=_floor(target)[:, :, None])
-        return shuffle(output, scale)
+        return output
 
 
 def _floor(image: Tensor) -> Tensor:

@@ -1,7 +1,11 @@
 """The dates of one window of a cube, each read at most once and only when wanted."""
 
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
 
+import cachetools
 import numpy as np
 from numpy.typing import NDArray
 
@@ -10,26 +14,63 @@ from cubesr.cube.grid import Window, shape_of, within
 from cubesr.cube.pixels import Read
 
 Observation = tuple[NDArray[np.float32], NDArray[np.bool_]]  # (band, y, x) reflectance, and where it is clear
+# Dates that a block keeps for its next target. An image of a full block takes 24 MB, and its classes 1.4 MB.
+_KEPT_IMAGES, _KEPT_CLASSES = 16, 64
+
+
+class Block:
+    """What the targets of one window share: the pixels that were last read, and what registration found."""
+
+    def __init__(self, read: Read, window: Window, bands: Sequence[str], has_scl: bool) -> None:
+        self.read, self.window, self.bands, self.has_scl = read, window, bands, has_scl
+        self.image = _remembered(_read_image, _KEPT_IMAGES)
+        self.classes = _remembered(_read_classes, _KEPT_CLASSES)
+        self.anchors: dict[tuple[int, int], Any] = {}  # by tile
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another worker starts with nothing remembered."""
+        return Block, (self.read, self.window, self.bands, self.has_scl)
+
+
+def _remembered(function: Callable[..., Any], size: int) -> Callable[..., Any]:
+    """By step. A thread that wants what another is reading waits for it."""
+    return cachetools.cached(cachetools.LRUCache(size), lambda step, *_: step, condition=threading.Condition())(
+        function
+    )
+
+
+def _read_classes(step: int, read: Read) -> NDArray[np.uint8]:
+    return np.nan_to_num(read(SCL, step)).astype(np.uint8, copy=False)
+
+
+def _read_image(step: int, read: Read, bands: Sequence[str]) -> Observation:
+    image = np.stack([read(band, step) for band in bands], dtype=np.float32)
+    lowest, highest = image.min(), image.max()
+    if 0 < lowest <= highest <= 2:
+        return image, np.ones(image.shape[1:], bool)
+    check_reflectance(image)
+    # Zero in every band is Sentinel-2's no-data mark, which survives a division by 10000.
+    valid = np.logical_and(np.isfinite(image).all(0), image.any(0))
+    np.copyto(image, 0, where=~valid)
+    return image, valid
 
 
 class Frames:
-    """Methods take a step of time and a window, in the cube's pixels, that lies inside ``window``."""
+    """One task's view of a block. Methods take a step of time and a window, in the cube's pixels, inside it."""
 
-    def __init__(self, read: Read, window: Window, bands: Sequence[str], has_scl: bool) -> None:
-        self._read, self._window, self._bands, self.has_scl = read, window, bands, has_scl
-        self._classes: dict[int, NDArray[np.uint8]] = {}
-        self._images: dict[int, Observation] = {}
+    def __init__(self, block: Block) -> None:
+        self._window, self.has_scl = block.window, block.has_scl
+        self._classes = cache(lambda step: block.classes(step, block.read))
+        self._load: Callable[[int], Observation] = cache(lambda step: block.image(step, block.read, block.bands))
 
     def classes(self, step: int, window: Window) -> NDArray[np.uint8]:
         if not self.has_scl:
             return np.full(shape_of(window), UNCLASSIFIED, np.uint8)
-        if step not in self._classes:
-            self._classes[step] = np.nan_to_num(self._read(SCL, step)).astype(np.uint8, copy=False)
-        return self._classes[step][within(window, self._window)]
+        return self._classes(step)[within(window, self._window)]
 
     def unmasked(self, step: int, window: Window) -> NDArray[np.bool_]:
         """Where the scene classes allow a clear view. This reads no band."""
-        return SHOWS_GROUND[self.classes(step, window)]
+        return SHOWS_GROUND.take(self.classes(step, window)) if self.has_scl else np.ones(shape_of(window), bool)
 
     def image(self, step: int, window: Window) -> NDArray[np.float32]:
         """(band, y, x) reflectance, clouds and all; 0 where there is no data."""
@@ -42,13 +83,3 @@ class Frames:
 
     def observation(self, step: int, window: Window) -> Observation:
         return self.image(step, window), self.clear(step, window)
-
-    def _load(self, step: int) -> Observation:
-        if step not in self._images:
-            image = np.stack([self._read(band, step) for band in self._bands], dtype=np.float32)
-            check_reflectance(image)
-            # Zero in every band is Sentinel-2's no-data mark, which survives a division by 10000.
-            valid = np.logical_and(np.isfinite(image).all(0), image.any(0))
-            image[:, ~valid] = 0
-            self._images[step] = image, valid
-        return self._images[step]

@@ -11,18 +11,22 @@ from itertools import product
 from typing import Any
 
 import numpy as np
+import shapely
 from numpy.typing import NDArray
 
+from cubesr.cube.area import outside, part_in
 from cubesr.cube.conventions import QUALITY
 from cubesr.cube.grid import Window, grow, overlap, shape_of, within
 from cubesr.cube.pixels import Read
-from cubesr.revisits.frames import Frames
+from cubesr.revisits.anchor import Anchor
+from cubesr.revisits.frames import Block, Frames
 from cubesr.revisits.tile import Choice, compose_tile
 
 TILE_PX = 128
 FADE_PX = 16  # on each side of a tile's edge
 # Tiles straddle the edges of blocks, so a block with a halo reads this far beyond itself.
 MARGIN_PX = TILE_PX // 2 + FADE_PX
+_UNSEEN: dict[str, Any] = {"target_hidden": True, "clear_revisits": 0, "days_from_target": np.nan}
 
 
 @dataclass
@@ -34,6 +38,20 @@ class Stack:
     quality: dict[str, NDArray[Any]]
     choices: dict[tuple[int, int], list[Choice]] = field(default_factory=dict)  # by tile row and column
 
+    @classmethod
+    def unseen(cls, window: Window, revisits: int, bands: int) -> "Stack":
+        """A stack of nothing, which takes no memory."""
+        shape = shape_of(window)
+        quality: dict[str, NDArray[Any]] = {
+            name: np.broadcast_to(np.array(_UNSEEN[name], dtype), shape) for name, (dtype, _) in QUALITY.items()
+        }
+        return cls(window, np.broadcast_to(np.float32(np.nan), (revisits, bands, *shape)), quality)
+
+    def disown(self, pixels: NDArray[np.bool_]) -> None:
+        """Mark pixels as unseen. The images stay, as context for their neighbours."""
+        for name, layer in self.quality.items():
+            layer[pixels] = _UNSEEN[name]
+
 
 @dataclass(frozen=True)
 class Selector:
@@ -44,6 +62,8 @@ class Selector:
     bands: Sequence[str]
     has_scl: bool
     n: int
+    geometry: np.datetime64 | None = None  # a day near the anchors, if the targets share one geometry
+    halo: int = 0
 
     def edges(self, axis: int) -> list[int]:
         """Where tiles meet. The outer ones are wider, so that none is too small to register."""
@@ -65,12 +85,15 @@ class Selector:
         cores = slice(first[0].start, last[0].stop), slice(first[1].start, last[1].stop)
         return grow(cores, FADE_PX, self.shape)
 
-    def frames(self, read: Read, window: Window) -> Frames:
-        return Frames(read, window, self.bands, self.has_scl)
+    def block(self, read: Read, window: Window) -> Block:
+        return Block(read, window, self.bands, self.has_scl)
 
-    def compose(self, read: Read, region: Window, target: np.datetime64) -> Stack:
-        frames = self.frames(read, self.needs(region))
-        days = (self.times.astype("M8[D]") - target.astype("M8[D]")).astype(np.float64)
+    def _days_from(self, date: np.datetime64) -> NDArray[np.float64]:
+        return (self.times.astype("M8[D]") - date.astype("M8[D]")).astype(np.float64)
+
+    def compose(self, block: Block, region: Window, target: np.datetime64, area: shapely.Geometry | None) -> Stack:
+        """``area`` is in the cube's pixels. Tiles further from it than the halo are left out."""
+        frames, days = Frames(block), self._days_from(target)
         on_target = sorted(np.flatnonzero(days == 0).tolist(), key=lambda step: abs(self.times[step] - target))
         stack = Stack(
             region,
@@ -79,7 +102,11 @@ class Selector:
         )
         for index, core in self._tiles(region).items():
             window = grow(core, FADE_PX, self.shape)
-            if (tile := compose_tile(frames, window, days, on_target, self.n)) is None:
+            if area is not None and part_in(area, window, self.halo + 1).is_empty:
+                continue
+            if self.geometry is not None and index not in block.anchors:
+                block.anchors[index] = Anchor(frames, window, self._days_from(self.geometry))
+            if (tile := compose_tile(frames, window, days, on_target, self.n, block.anchors.get(index))) is None:
                 continue
             shared, owned = overlap(window, region), overlap(core, region)
             weight = np.outer(*(self._fade(axis, core[axis], shared[axis]) for axis in (0, 1)))
@@ -90,10 +117,11 @@ class Selector:
                 within(shared, window)
             ]
             stack.choices[index] = tile.choices
+        if not stack.choices:
+            return Stack.unseen(region, self.n, len(self.bands))
         if (unseen := stack.quality["clear_revisits"] == 0).any():
-            stack.images[..., unseen] = np.nan
-            stack.quality["target_hidden"][unseen] = True
-            stack.quality["days_from_target"][unseen] = np.nan
+            np.copyto(stack.images, np.nan, where=unseen)
+        stack.disown(unseen if area is None else unseen | outside(area, region))
         return stack
 
     def _fade(self, axis: int, core: slice, span: slice) -> NDArray[np.float32]:

@@ -1,20 +1,23 @@
 """The Dask tasks that give a stack of revisits for each block of a cube."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import dask.array as da
 import numpy as np
+import shapely
 import xarray as xr
-from dask.task_spec import List, TaskRef
+from dask.task_spec import List, Task, TaskRef
 
+from cubesr.cube.area import Area, in_pixels, outside, part_in
 from cubesr.cube.conventions import QUALITY, SCL, as_cube, check_bands, check_reflectance
 from cubesr.cube.dates import Date, parse_date
 from cubesr.cube.graph import Call, Graph
 from cubesr.cube.grid import Grid, Window, blocks, grow, spans, within
 from cubesr.cube.pixels import Pixels, Read, pixels_of
 from cubesr.errors import InputError
+from cubesr.revisits.frames import Frames
 from cubesr.revisits.mosaic import MARGIN_PX, Selector, Stack
 from cubesr.revisits.ranking import clear_middle_date
 
@@ -32,6 +35,7 @@ class Plan:
     block_px: int
     stacks: dict[tuple[int, ...], TaskRef]  # by target, block row and block column
     times: xr.Variable  # the targets
+    area: shapely.Geometry | None  # in pixels
     selector: Selector | None = None
 
     def over_chunks(self, chunk_px: int) -> dict[tuple[int, ...], tuple[TaskRef, Window]]:
@@ -65,21 +69,36 @@ class Plan:
 
 
 def _quality_layer(stack: Stack, name: str, window: Window, scale: int) -> np.ndarray:
-    return stack.quality[name][None, *within(window, stack.window)].repeat(scale, 2).repeat(scale, 1)
+    layer = stack.quality[name][None, *within(window, stack.window)]
+    if np.array_equal(layer, np.broadcast_to(first := layer[0, 0, 0], layer.shape), equal_nan=True):
+        return np.broadcast_to(first, (1, scale * layer.shape[1], scale * layer.shape[2]))
+    return layer.repeat(scale, 2).repeat(scale, 1)
 
 
 def plan_selection(
-    cube: xr.Dataset, bands: Sequence[str], *, n: int, targets: Sequence[Date] | None, halo: int = 0, key: object = None
+    cube: xr.Dataset,
+    bands: Sequence[str],
+    *,
+    n: int,
+    targets: Sequence[Date] | None,
+    geometry: Date | None = None,
+    area: Area = None,
+    halo: int = 0,
+    key: object = None,
 ) -> Plan:
     """Select from a time series. ``key`` is what else the caller's tasks will depend on."""
     if isinstance(n, bool) or not isinstance(n, int | np.integer) or not 1 <= n <= MAX_REVISITS:
         raise InputError(f"The number of revisits is {n!r}. Give a whole number from 1 to {MAX_REVISITS}.")
     cube = as_cube(cube, bands)
     grid, times = Grid.of(cube), cube["time"].values.astype("M8[ns]")
-    selector = Selector(grid.shape, times, bands, SCL in cube, min(int(n), len(times)))
+    anchored = None if geometry is None else parse_date(geometry)
+    selector = Selector(grid.shape, times, bands, SCL in cube, min(int(n), len(times)), anchored, halo)
     pixels = pixels_of(cube, [*bands, SCL] if selector.has_scl else bands, "time", MARGIN_PX)
     dates = None if targets is None else [_checked_target(target, times) for target in targets]
-    graph = Graph(pixels, selector, dates, halo, key)
+    if anchored is not None:
+        _checked_target(anchored, times)
+    polygon = None if area is None else in_pixels(area, grid)
+    graph = Graph(pixels, selector, dates, polygon and polygon.wkb, key)
 
     known: Sequence[Any]
     values: Any
@@ -87,13 +106,34 @@ def plan_selection(
         known, values = _plan_default_target(graph, pixels, selector)
     else:
         known, values = dates, np.array(dates)
-    calls: dict[tuple[int, ...], Call] = {}
-    for index, block in blocks(grid.shape, pixels.block_px):
-        region = grow(block, halo, grid.shape)
-        read = pixels.task(selector.needs(region))
-        for number, target in enumerate(known):
-            calls[number, *index] = (selector.compose, read, region, target)
-    return Plan(graph, grid, pixels.block_px, graph.add("select", calls), xr.Variable("time", values), selector)
+    regions = list(_regions(grid, pixels.block_px, halo, polygon))
+    opening: dict[tuple[int, ...], Call] = {
+        index: (selector.block, pixels.task(needed := selector.needs(region)), needed)
+        for index, region, part in regions
+        if part is None or part.area
+    }
+    # Several targets share a block, as a result of its own. For one, it would only outlive its use.
+    shared = graph.add("block", opening) if len(known) > 1 else {i: Task(None, *call) for i, call in opening.items()}
+    calls: dict[tuple[int, ...], Call] = {
+        (number, *index): (selector.compose, shared[index], region, target, part)
+        if index in shared
+        else (Stack.unseen, region, selector.n, len(bands))
+        for index, region, part in regions
+        for number, target in enumerate(known)
+    }
+    stacks = graph.add("select", calls)
+    return Plan(graph, grid, pixels.block_px, stacks, xr.Variable("time", values), polygon, selector)
+
+
+def _regions(
+    grid: Grid, block_px: int, halo: int, area: shapely.Geometry | None
+) -> Iterator[tuple[tuple[int, int], Window, shapely.Geometry | None]]:
+    """Each block with its halo, and the part of the area that bears on it: nothing, unless it is in the block."""
+    for index, block in blocks(grid.shape, block_px):
+        part = area
+        if area is not None:
+            part = part_in(area, block, 2 * (halo + MARGIN_PX)) if part_in(area, block).area else shapely.Polygon()
+        yield index, grow(block, halo, grid.shape), part
 
 
 def _checked_target(target: Date, times: np.ndarray) -> np.datetime64:
@@ -121,26 +161,33 @@ def _plan_default_target(graph: Graph, pixels: Pixels, selector: Selector) -> tu
 
 
 def _default_target(selector: Selector, reads: list[Read], windows: list[Window]) -> np.datetime64:
-    samples = [(selector.frames(read, window), window) for read, window in zip(reads, windows, strict=True)]
+    samples = [(Frames(selector.block(read, window)), window) for read, window in zip(reads, windows, strict=True)]
     return clear_middle_date(selector.times, samples)
 
 
-def plan_selected(selection: xr.Dataset, bands: Sequence[str], *, halo: int, key: object) -> Plan:
+def plan_selected(selection: xr.Dataset, bands: Sequence[str], *, area: Area, halo: int, key: object) -> Plan:
     """Take the stacks from the result of ``select_revisits``."""
     check_bands(selection, bands, ("revisit", "y", "x"))
     if missing := [name for name in (*QUALITY, "time") if name not in selection.variables]:
         raise InputError(f"The selection lacks {missing}. Pass it with all that `select_revisits` gave.")
     grid = Grid.of(selection)
     pixels = pixels_of(selection, [*bands, *QUALITY], "revisit", halo)
-    graph = Graph(pixels, halo, key)
-    calls: dict[tuple[int, ...], Call] = {}
-    for index, block in blocks(grid.shape, pixels.block_px):
-        region = grow(block, halo, grid.shape)
-        calls[0, *index] = (_gather, pixels.task(region), region, bands, selection.sizes["revisit"])
-    return Plan(graph, grid, pixels.block_px, graph.add("gather", calls), selection["time"].variable.set_dims("time"))
+    polygon, revisits = None if area is None else in_pixels(area, grid), selection.sizes["revisit"]
+    graph = Graph(pixels, grid.shape, halo, polygon and polygon.wkb, key)
+    calls: dict[tuple[int, ...], Call] = {
+        (0, *index): (_gather, pixels.task(region), region, bands, revisits, part)
+        if part is None or part.area
+        else (Stack.unseen, region, revisits, len(bands))
+        for index, region, part in _regions(grid, pixels.block_px, halo, polygon)
+    }
+    times = selection["time"].variable.set_dims("time")
+    return Plan(graph, grid, pixels.block_px, graph.add("gather", calls), times, polygon)
 
 
-def _gather(read: Read, region: Window, bands: Sequence[str], revisits: int) -> Stack:
+def _gather(read: Read, region: Window, bands: Sequence[str], revisits: int, area: shapely.Geometry | None) -> Stack:
     images = np.array([[read(band, revisit) for band in bands] for revisit in range(revisits)], np.float32)
     check_reflectance(images)
-    return Stack(region, images, {name: read(name, 0).astype(dtype) for name, (dtype, _) in QUALITY.items()})
+    stack = Stack(region, images, {name: read(name, 0).astype(dtype) for name, (dtype, _) in QUALITY.items()})
+    missing = ~np.isfinite(images[0]).all(0)
+    stack.disown(missing if area is None else missing | outside(area, region))
+    return stack

@@ -9,6 +9,7 @@ from scipy import fft, ndimage
 
 from cubesr.revisits.resample import lanczos
 
+Shift = tuple[float, float]
 # Level-2A revisits agree within about 1.2 pixels, and cloudy ones can be worse.
 MAX_SHIFT_PX = 3
 _MIN_PIXELS = 100
@@ -49,7 +50,7 @@ def _low_pass(height: int, width: int) -> NDArray[np.float32]:
     return np.exp(-0.5 * squared / _LOW_PASS**2).astype(np.float32)
 
 
-def find_shift(reference: Detail | None, moving: Detail | None) -> tuple[float, float] | None:
+def find_shift(reference: Detail | None, moving: Detail | None) -> Shift | None:
     """The (y, x) pixels by which ``moving`` shows the ground further on; None without a sure match."""
     if reference is None or moving is None:
         return None

@@ -1,6 +1,7 @@
 """Selection, registration and imputation of one tile."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
@@ -9,11 +10,12 @@ from numpy.typing import NDArray
 from scipy import ndimage
 
 from cubesr.cube.grid import Window
+from cubesr.revisits.anchor import Anchor
 from cubesr.revisits.frames import Frames, Observation
 from cubesr.revisits.fringe import missed_fringe
 from cubesr.revisits.impute import fill, inpaint
 from cubesr.revisits.ranking import Ranking
-from cubesr.revisits.register import detail_of, find_shift
+from cubesr.revisits.register import Detail, Shift, detail_of, find_shift
 from cubesr.revisits.resample import translate
 
 # Dates that a cloudy image is compared with, to find the rims of its clouds.
@@ -37,25 +39,31 @@ class Tile:
 class _Composite:
     """The image that is shown: the leading date, with its holes filled from other dates."""
 
-    def __init__(self, frames: Frames, window: Window, lead: int, trusted: NDArray[np.bool_]) -> None:
+    def __init__(
+        self, frames: Frames, window: Window, lead: int, trusted: NDArray[np.bool_], anchor: Anchor | None
+    ) -> None:
         self.frames, self.window = frames, window
-        self.image, self.covered = frames.image(lead, window), trusted
+        shift = anchor and anchor.shift(frames, lead)
+        # A lead that does not match the anchor stays where it is, and the other dates must follow it.
+        self._anchor = anchor if shift else None
+        self.shifts = {lead: shift or (0.0, 0.0)}
+        self.image, self.covered = _moved(frames.image(lead, window), trusted, self.shifts[lead])
         self.steps = np.full(self.covered.shape, lead)
         # Judged before registration moves any mask, so that neighbouring tiles agree on it.
-        self.unseen = ~self.covered
-        self._detail = detail_of(self.image, self.covered)
-        self.shifts = {lead: (0.0, 0.0)}
+        self.unseen = ~trusted
         self._aligned = {lead: (self.image, self.covered)}
+
+    @cached_property
+    def _detail(self) -> Detail | None:
+        return detail_of(self.image, self.covered)
 
     def aligned(self, step: int) -> Observation:
         """A date's image and clear mask, registered to the composite."""
         if step not in self._aligned:
             image, clear = self.frames.observation(step, self.window)
-            shift = self.shifts[step] = find_shift(self._detail, detail_of(image, clear)) or (0.0, 0.0)
-            if any(shift):
-                image = translate(inpaint(image, clear), shift)
-                clear = clear if clear.all() else ndimage.shift(clear, np.round(shift) * -1, order=0, mode="nearest")
-            self._aligned[step] = image, clear
+            shift = self._anchor and self._anchor.shift(self.frames, step)
+            self.shifts[step] = shift or find_shift(self._detail, detail_of(image, clear)) or (0.0, 0.0)
+            self._aligned[step] = _moved(image, clear, self.shifts[step])
         return self._aligned[step]
 
     def extend(self, step: int) -> None:
@@ -65,15 +73,23 @@ class _Composite:
         self.steps[~self.covered & (clear | seen)] = step
         self.covered = self.covered | clear | seen
         self.unseen &= ~seen
-        self._detail = detail_of(self.image, self.covered)
+        vars(self).pop("_detail", None)
+
+
+def _moved(image: NDArray[np.float32], clear: NDArray[np.bool_], shift: Shift) -> Observation:
+    if not any(shift):
+        return image, clear
+    mask = clear if clear.all() else ndimage.shift(clear, np.round(shift) * -1, order=0, mode="nearest")
+    return translate(inpaint(image, clear), shift), mask
 
 
 def compose_tile(
-    frames: Frames, window: Window, days: NDArray[np.float64], on_target: list[int], n: int
+    frames: Frames, window: Window, days: NDArray[np.float64], on_target: list[int], n: int, anchor: Anchor | None
 ) -> Tile | None:
     """The ``n`` best revisits of a tile, or None if no date sees any of it.
 
     ``days`` holds each step's distance from the target, and ``on_target`` the steps on the target's day.
+    The tile takes the geometry of ``anchor``, or without one that of the date that it shows.
     """
     ranking = Ranking(frames, window, days)
     lead = next((step for step in on_target if frames.clear(step, window).any()), None)
@@ -86,7 +102,7 @@ def compose_tile(
         frames.observation(lead, window), frames.classes(lead, window), islice(witnesses, _WITNESSES)
     )
     trusted = frames.clear(lead, window) & ~fringe
-    composite = _Composite(frames, window, lead, trusted)
+    composite = _Composite(frames, window, lead, trusted, anchor)
     for step in chain(on_target, ranking.best_first(showing=True, wanted=composite.unseen)):
         if step != lead and (frames.clear(step, window) & composite.unseen).any():
             composite.extend(step)

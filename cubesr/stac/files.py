@@ -31,8 +31,9 @@ _CLOUD_DEFAULTS = {
     "GDAL_HTTP_LOW_SPEED_LIMIT": "1",
     "GDAL_HTTP_LOW_SPEED_TIME": "120",
 }
-# GDAL remembers a failure as it does a success.
+# GDAL remembers a failure as it does a success. With this setting it forgets after one more use.
 _FORGET = {"CPL_VSIL_CURL_NON_CACHED": "/vsi"}
+# These end a read after three attempts: enough for GDAL to forget, and for a new signature.
 _FOR_GOOD = re.compile(r"HTTP response code: 40[0134]|AWS_SECRET_ACCESS_KEY|Access Denied|key does not exist")
 _COPERNICUS_S3 = {"AWS_S3_ENDPOINT": "eodata.dataspace.copernicus.eu", "AWS_VIRTUAL_HOSTING": "FALSE"}
 _PLANETARY_COMPUTER = re.compile(r"(sentinel2l2a\w*|naipeuwest)\.blob\.core\.windows\.net")
@@ -64,6 +65,15 @@ def fingerprint(href: str) -> object:
     return href, status.st_size, status.st_mtime_ns
 
 
+def configured_settings() -> dict[str, Any]:
+    """What the user set with ``configure_rio`` or ``rasterio.Env``, to be taken along to the workers.
+
+    Where that is nothing, odc gives defaults of its own, which would retry each request for minutes.
+    """
+    captured = RioDriver().capture_env()
+    return {} if set(captured) <= set(_CLOUD_DEFAULTS) and captured.get("GDAL_HTTP_MAX_RETRY") == "10" else captured
+
+
 def gdal_settings(href: str, configured: Mapping[str, Any]) -> dict[str, Any]:
     """Our defaults for a file, under whatever the user set in the environment or with ``configure_rio``."""
     if not is_remote(href):  # a local file may keep its grid or its mask in files beside it
@@ -75,7 +85,7 @@ def gdal_settings(href: str, configured: Mapping[str, Any]) -> dict[str, Any]:
 def attempt(read: Callable[[str, Any], Result], href: str, configured: Mapping[str, Any], what: str) -> Result:
     """Call ``read`` with the signed address and odc's context, until it works or cannot."""
     driver, settings = RioDriver(), gdal_settings(href, configured)
-    for delay in (*RETRY_DELAYS * is_remote(href), None):
+    for number, delay in enumerate((*RETRY_DELAYS * is_remote(href), None)):
         try:
             with driver.restore_env(settings, driver.new_load(_ANY_GRID)) as context:
                 return read(signed(href), context)
@@ -83,7 +93,7 @@ def attempt(read: Callable[[str, Any], Result], href: str, configured: Mapping[s
             raise
         except Exception as error:  # GDAL, HTTP and token errors share no base class
             problem = redact(str(error.__cause__ or error))
-        if delay is None or _FOR_GOOD.search(problem):
+        if delay is None or (number >= 2 and _FOR_GOOD.search(problem)):
             break
         time.sleep(delay)
         settings |= _FORGET

@@ -7,7 +7,6 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 from dask.base import tokenize
-from odc.loader import RioDriver
 
 from cubesr.cube.conventions import BANDS, SCL
 from cubesr.cube.dates import Period
@@ -15,7 +14,7 @@ from cubesr.cube.grid import Grid
 from cubesr.cube.pixels import READER_KEY
 from cubesr.cube.provenance import ITEMS
 from cubesr.errors import InputError, SourceError
-from cubesr.stac.files import fingerprint
+from cubesr.stac.files import configured_settings, fingerprint
 from cubesr.stac.layout import by_solar_day, check_bbox, native_grid
 from cubesr.stac.reader import SceneReader
 from cubesr.stac.scene import is_level_2a, parse_scene
@@ -91,7 +90,7 @@ def open_sentinel2(
         [(s.id, [(fingerprint(a.href), a.scale, a.offset) for a in s.assets.values()]) for s in day] for day in days
     ]
     token = tokenize(json.dumps(identity), geobox, chunks)
-    reader = SceneReader(days, times, geobox, chunks, token, RioDriver().capture_env())
+    reader = SceneReader(days, times, geobox, chunks, token, configured_settings())
     names = [*BANDS, SCL] if any(SCL in scene.assets for scene in scenes) else BANDS
     cube = xr.Dataset(
         {name: (("time", "y", "x"), reader.array(name)) for name in names},

@@ -7,13 +7,15 @@ import numpy as np
 import rasterio
 import rasterio.shutil
 import xarray as xr
+from dask.base import tokenize
 from rasterio.windows import Window
 
 from cubesr.cube.conventions import LAYERS, as_dataset
 from cubesr.cube.grid import Grid, blocks
 from cubesr.errors import InputError
-from cubesr.store.staging import staged
-from cubesr.store.zarr import CHUNK_PX, to_zarr
+from cubesr.store.layout import CHUNK_PX
+from cubesr.store.staging import check_overwrite, local, staged
+from cubesr.store.zarr import to_zarr
 
 
 def to_cog(
@@ -22,7 +24,8 @@ def to_cog(
     """Compute the bands of one date into a float32 COG, with NaN for no data and the attributes as tags.
 
     The quality layers are left out unless they are all there is, as in ``fine[["target_hidden"]]``. The
-    image passes through the disk beside ``path``, so it need not fit in memory.
+    image passes through the disk beside ``path``, so it need not fit in memory, and an interrupted call
+    goes on where it stopped.
     """
     if "://" in os.fspath(path):
         raise InputError("to_cog writes local files. Give a path and upload the file, or use to_zarr for a URL.")
@@ -35,11 +38,14 @@ def to_cog(
             f"A COG holds one image, and this also has the dimensions {extra}. "
             "Pick one, as in `fine.isel(time=0)`, or use to_zarr."
         )
-    with staged(path, overwrite=overwrite, store=False) as cog:
-        computed, tiled = cog.with_name("computed.zarr"), cog.with_name("tiled.tif")
-        to_zarr(dataset.squeeze(list(extra)), computed, progress=progress)
+    path = local(path)
+    check_overwrite(path, overwrite, taken=path.exists(), replaceable=path.is_file())
+    with staged(path) as cog:
+        dataset = dataset.squeeze(list(extra))
+        computed, tiled = cog.with_name(f"{tokenize(dataset)}.zarr"), cog.with_name("tiled.tif")
+        to_zarr(dataset, computed, progress=progress)
         with xr.open_zarr(computed, chunks=None) as stored:
-            _write_tiled(stored[names], tiled)
+            _write_tiled(stored[names].drop_attrs(deep=False).assign_attrs(dataset.attrs), tiled)
         rasterio.shutil.copy(
             tiled,
             cog,
@@ -51,6 +57,7 @@ def to_cog(
             bigtiff="if_safer",
             num_threads="all_cpus",
         )
+        check_overwrite(path, overwrite, taken=path.exists(), replaceable=path.is_file())  # hours may have passed
 
 
 def _write_tiled(dataset: xr.Dataset, path: Path) -> None:

@@ -1,45 +1,63 @@
-"""``to_zarr``: a store whose grid xarray, rioxarray and GDAL all read."""
+"""``to_zarr``: a store whose grid xarray, rioxarray and GDAL all read, and a write that can be resumed."""
 
 import os
-import warnings
-from pathlib import Path
+import shutil
+from dataclasses import asdict, replace
 from typing import Any, Literal
 
 import fsspec
 import xarray as xr
+import zarr
+from dask.base import is_dask_collection, tokenize
 from fsspec.implementations.local import LocalFileSystem
+from tqdm.auto import tqdm
 from zarr.abc.store import Store
-from zarr.core.sync import sync
 from zarr.storage import FsspecStore, LocalStore
 
 from cubesr.cube.conventions import as_dataset
-from cubesr.cube.grid import Grid
-from cubesr.store.compute import check_workers_reach, run
-from cubesr.store.staging import ZARR_MARKS, check_overwrite, staged
+from cubesr.errors import InputError, OutputExistsError
+from cubesr.store import layout
+from cubesr.store.append import as_series, axes_from, check_belongs, joined_axes, joined_provenance
+from cubesr.store.compute import check_workers_reach
+from cubesr.store.journal import Journal
+from cubesr.store.staging import check_overwrite, local, scratch_of, staged
+from cubesr.store.writer import Job, Writer
 
-FORMAT_VERSION = 1
-CHUNK_PX = 1024
+Place = str | os.PathLike[str] | Store
 
 
 def to_zarr(
     image: xr.Dataset | xr.DataArray,
-    store: str | os.PathLike[str] | Store,
+    store: Place,
     *,
     overwrite: bool = False,
+    append: bool = False,
+    pack: bool = False,
+    overviews: bool = False,
     progress: bool = True,
     zarr_format: Literal[2, 3] = 2,
     storage_options: dict[str, Any] | None = None,
 ) -> None:
     """Compute ``image`` into a Zarr store, one array a band, with its CRS and attributes.
 
+    If the same call was interrupted before, only the missing chunks are computed. The attribute
+    ``cubesr_complete`` is false until all are there.
+
     Parameters
     ----------
     image
         Any result of cubesr, or other data with ``y``, ``x`` and a CRS.
     store
-        A path, an fsspec URL or a Zarr store. A path appears only once it is complete.
+        A path, an fsspec URL or a Zarr store.
     overwrite
-        Replace an existing Zarr store. Nothing else is ever replaced.
+        Replace a Zarr store that holds something else. Nothing but a Zarr store is ever replaced.
+    append
+        Add the image's dates to a series, which keeps its own packing, overviews and format, or start one.
+        With ``overwrite``, they replace those of an unfinished append.
+    pack
+        Store the bands as 16-bit integers in steps of 0.0001, from -0.2 to 6.35. xarray unpacks them.
+    overviews
+        Add the bands at half, a quarter and so on of the size, as the groups ``overviews/2`` and so on.
     progress
         Show a progress bar.
     zarr_format
@@ -47,52 +65,94 @@ def to_zarr(
     storage_options
         Passed to fsspec for a URL.
     """
-    dataset = _prepared(as_dataset(image))
-    if isinstance(store, str) and "://" in store:
-        filesystem, path = fsspec.url_to_fs(store, **storage_options or {})
-        local = isinstance(filesystem, LocalFileSystem)
-        store = path if local else FsspecStore.from_url(store, storage_options=storage_options)
-    if isinstance(store, LocalStore):
-        store = store.root
-    if isinstance(store, Store):
-        check_overwrite("The store", overwrite, taken=not sync(store.is_empty("")), replaceable=_holds_zarr(store))
-        if dataset.chunks:
-            check_workers_reach(store)
-        _write(dataset, store, progress, zarr_format)
+    if zarr_format not in (2, 3):
+        raise InputError(f"zarr_format={zarr_format!r} is unknown. Use 2 or 3.")
+    dataset = as_series(as_dataset(image)) if append else as_dataset(image)
+    dataset = layout.prepared(dataset, pack=pack)
+    token = tokenize(dataset, pack, overviews, zarr_format, layout.FORMAT_VERSION)
+    job, target = Job(token, pack, overviews, zarr_format), _as_store(store, storage_options)
+    if is_dask_collection(dataset):
+        check_workers_reach(target)
+    name = getattr(target, "root", "The store")
+    journal = Journal(target)
+    contents, pending = journal.others(), journal.job()
+    is_zarr = bool({".zgroup", "zarr.json"} & set(contents))
+
+    if pending and pending["token"] == token:
+        _finish(dataset, target, pending, progress)
+    elif is_zarr and not pending and (append or not overwrite) and _attributes(target).get(layout.JOB) == token:
+        journal.end()
+        if progress:
+            tqdm.write(f"{name} holds this result already. Pass overwrite=True to compute it again.")
+    elif pending and not overwrite:
+        raise OutputExistsError(
+            f"{name} is unfinished, and was begun with other inputs, weights or options. Run that call again to "
+            "finish it, choose another place, or pass overwrite=True (--overwrite) to start afresh."
+        )
+    elif append and (pending["first_step"] if pending else is_zarr):
+        _append(dataset, target, job, pending, progress)
     else:
-        with staged(store, overwrite=overwrite, store=True) as path:
-            if dataset.chunks:
-                check_workers_reach(path.parent)
-            _write(dataset, path, progress, zarr_format)
+        check_overwrite(name, overwrite, taken=bool(contents), replaceable=is_zarr or bool(pending))
+        _start(dataset, target, job, bool(contents), progress)
 
 
-def _holds_zarr(store: Store) -> bool:
-    return any(sync(store.exists(mark)) for mark in ZARR_MARKS)
+def _as_store(place: Place, storage_options: dict[str, Any] | None) -> Store:
+    if isinstance(place, str) and "://" in place:
+        filesystem, path = fsspec.url_to_fs(place, **storage_options or {})
+        if not isinstance(filesystem, LocalFileSystem):
+            # Workers write behind the back of any cached listing.
+            return FsspecStore.from_url(place, {"use_listings_cache": False} | (storage_options or {}))
+        place = path
+    if isinstance(place, Store) and not isinstance(place, LocalStore):
+        return place
+    root = local(place.root if isinstance(place, LocalStore) else place)
+    check_overwrite(root, False, taken=root.is_file(), replaceable=False)
+    return LocalStore(root)
 
 
-def _prepared(dataset: xr.Dataset) -> xr.Dataset:
-    """The dataset in even chunks, with no stale encoding, and with its CRS where each reader looks."""
-    grid = Grid.of(dataset)
-    dataset = grid.label(dataset.drop_encoding()).drop_encoding().assign_attrs(cubesr_format=FORMAT_VERSION)
-    for array in dataset.data_vars.values():
-        if {"y", "x"} <= set(array.dims):
-            # In the attributes, since xarray applies an encoded grid_mapping only with decode_coords="all".
-            array.attrs |= {"grid_mapping": "spatial_ref", "_CRS": {"wkt": grid.crs.to_wkt()}}
-    dataset = dataset.transpose(..., "y", "x")
-    for variable in dataset.variables.values():
-        chunks = {
-            dim: min(CHUNK_PX, size) if dim in ("y", "x") else 1 if dim == "time" else size
-            for dim, size in variable.sizes.items()
-        }
-        if "y" in variable.dims and "x" in variable.dims:
-            variable.encoding["chunks"] = tuple(chunks.values())
-        if variable.chunks is not None:
-            variable.data = variable.chunk(chunks).data
-    return dataset
+def _attributes(store: Store) -> dict[str, Any]:
+    try:
+        return zarr.open_group(store, mode="r", use_consolidated=False).attrs.asdict()
+    except zarr.errors.ContainsArrayError:
+        return {}
 
 
-def _write(dataset: xr.Dataset, store: Path | Store, progress: bool, zarr_format: int) -> None:
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Consolidated metadata is currently not part")
-        write = dataset.to_zarr(store, mode="w", compute=False, zarr_format=zarr_format)
-    run(write, progress=progress)
+def _finish(dataset: xr.Dataset, store: Store, entry: dict[str, Any], progress: bool) -> None:
+    Writer(dataset, store, Job(**entry), progress).write()
+
+
+def _start(dataset: xr.Dataset, store: Store, job: Job, replacing: bool, progress: bool) -> None:
+    if isinstance(store, LocalStore) and (replacing or (scratch_of(store.root) / "new").exists()):
+        with staged(store.root) as path:
+            aside = LocalStore(path)
+            journal = Journal(aside)
+            pending = journal.job()
+            if pending == asdict(job):
+                _finish(dataset, aside, pending, progress)
+            elif pending or not journal.others() or _attributes(aside).get(layout.JOB) != job.token:
+                shutil.rmtree(path, ignore_errors=True)
+                _start(dataset, aside, job, False, progress)
+            journal.end()
+    else:
+        Journal(store).begin(asdict(job))
+        _finish(dataset, store, asdict(job), progress)
+
+
+def _append(dataset: xr.Dataset, store: Store, job: Job, abandoned: dict[str, Any] | None, progress: bool) -> None:
+    if abandoned:  # it may have stopped while it rewrote the dates, so they are taken from its journal
+        kept, axes = {"time": slice(abandoned["first_step"])}, axes_from(abandoned["axes"])
+        old = xr.open_zarr(store, drop_variables=list(axes.variables)).isel(kept).merge(axes.isel(kept))
+    else:
+        old = xr.open_zarr(store)
+    check_belongs(dataset, old.transpose(..., "y", "x"))
+    job = replace(
+        job,
+        pack=any("scale_factor" in old[name].encoding for name in layout.bands_of(old)),
+        overviews="multiscales" in old.attrs,
+        zarr_format=zarr.open_group(store, mode="r").metadata.zarr_format,
+        first_step=old.sizes["time"],
+        axes=joined_axes(dataset, old),
+        attrs=joined_provenance(dataset, old),
+    )
+    Journal(store).begin(asdict(job))
+    _finish(dataset, store, asdict(job), progress)

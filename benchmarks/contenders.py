@@ -31,8 +31,8 @@ def ours(model: object, **options: object) -> Method:
         times = np.datetime64(TARGET, "ns") + np.timedelta64(5, "D") * np.arange(count)
         coords = {"time": times, "band": list(BANDS), "y": -10.0 * np.arange(height), "x": 10.0 * np.arange(width)}
         cube = xr.DataArray(frames, coords).to_dataset("band").rio.write_crs(32631)
-        fine = cubesr.upscale(cube, model, target=TARGET, **options).compute()
-        return np.stack([fine[band].values for band in BANDS])
+        fine = cubesr.upscale(cube, model, target=TARGET, revisits=count, **options).compute()
+        return np.stack([fine[band].values for band in (*BANDS, "uncertainty") if band in fine])
 
     return run
 

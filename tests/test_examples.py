@@ -30,6 +30,6 @@ def test_speed_benchmark(what, unit, capsys, monkeypatch):
 
 
 def test_job_benchmark(tmp_path):
-    result = jobs.job(scenes.catalog(tmp_path, 64, 20, overcast=0.9))
+    result = jobs.job(str(scenes.catalog(tmp_path, 64, 20, overcast=0.9)))
     assert result["cloud left"] == 0
     assert result["clear revisits"] >= 2

@@ -8,13 +8,14 @@ import pytest
 import torch
 import xarray as xr
 from affine import Affine
-from helpers import TARGET, as_cube, pixels
+from helpers import TARGET, as_cube, clear_scl, cover, pixels
+from scipy import ndimage
 from torch.nn import functional as F
 
 import cubesr
 from cubesr.demo.catalog import Pass, write_catalog
 from cubesr.demo.town import draw_town
-from cubesr.training.sensor import Acquisition, observe
+from cubesr.training.sensor import PSF_SIGMA_PX, Acquisition, observe
 
 FIELD = np.reshape([0.05, 0.08, 0.04, 0.35], (4, 1, 1)).astype("float32")
 
@@ -30,8 +31,14 @@ def seen(grounds, noise=0.001):
     return np.stack([observe(torch.from_numpy(g), p, rng).numpy() for g, p in zip(grounds, passes, strict=True)])
 
 
-def upscaled(frames):
-    return pixels(as_cube(frames).sr.upscale(target=TARGET, revisits=len(frames)))
+@pytest.fixture(params=["sen4x", "sen4x-lite"])
+def model(request):
+    return request.param
+
+
+@pytest.fixture
+def upscaled(model):
+    return lambda frames: pixels(as_cube(frames).sr.upscale(model, target=TARGET, revisits=len(frames)))
 
 
 @pytest.fixture(scope="module")
@@ -40,7 +47,7 @@ def scene():
     return truth, seen([truth] * 16)
 
 
-def test_beats_bicubic_and_gains_from_revisits(scene):
+def test_beats_bicubic_and_gains_from_revisits(scene, upscaled):
     truth, frames = scene
     base = np.mean((bicubic(frames[0]) - truth) ** 2)
     one, eight, sixteen = (10 * np.log10(base / np.mean((upscaled(frames[:n]) - truth) ** 2)) for n in (1, 8, 16))
@@ -48,7 +55,7 @@ def test_beats_bicubic_and_gains_from_revisits(scene):
     assert min(eight, sixteen) > one + 0.1
 
 
-def test_borders_beat_bicubic_as_the_middle_does(scene):
+def test_borders_beat_bicubic_as_the_middle_does(scene, upscaled):
     truth, frames = scene
     truth, frames = truth[:, 40:-40, 40:-40], frames[:8, :, 10:-10, 10:-10]  # real ground goes on beyond the edge
     errors = np.square([upscaled(frames) - truth, bicubic(frames[0]) - truth]).mean(1)
@@ -57,11 +64,11 @@ def test_borders_beat_bicubic_as_the_middle_does(scene):
     assert 10 * np.log10(base / ours) > 1.5
 
 
-def test_even_ground_stays_even():
+def test_even_ground_stays_even(upscaled):
     assert np.abs(upscaled(np.tile(FIELD, (8, 1, 20, 20))) - FIELD).max() < 1e-5
 
 
-def test_a_glint_leaves_its_surroundings_alone():
+def test_a_glint_leaves_its_surroundings_alone(upscaled):
     field = np.tile(FIELD, (1, 128, 128))
     glint = field.copy()
     glint[:, 61:65, 62:67] = 4
@@ -72,16 +79,42 @@ def test_a_glint_leaves_its_surroundings_alone():
     assert np.abs(fine - FIELD).max() < 0.02
 
 
-def test_negative_reflectance_of_dark_water_is_kept():
+def test_negative_reflectance_of_dark_water_is_kept(upscaled):
     water = np.random.default_rng(0).normal(-0.004, 0.001, (8, 4, 20, 20)).astype("float32")
     assert upscaled(water).mean() == pytest.approx(-0.004, abs=1e-4)
 
 
-def test_other_dates_do_not_show_through():
+def test_other_dates_do_not_show_through(upscaled):
     field = np.tile(FIELD, (1, 128, 128))
     roof = field.copy()
     roof[:, 50:74, 50:74] += 0.25
     assert np.abs(upscaled(seen([field] + [roof] * 7, noise=0)) - FIELD).max() < 1e-3
+
+
+def test_the_sensor_would_see_the_target_in_the_output(scene, upscaled):
+    def missed(fine):
+        blurred = [ndimage.gaussian_filter(band, 4 * sigma) for band, sigma in zip(fine, PSF_SIGMA_PX, strict=True)]
+        return np.abs(np.reshape(blurred, (4, 80, 4, 80, 4))[:, :, 1:3, :, 1:3].mean((2, 4)) - scene[1][0]).mean()
+
+    assert missed(upscaled(scene[1][:8])) < missed(scene[0]) < missed(bicubic(scene[1][0])) / 2
+
+
+def test_expected_error_follows_the_real_one_and_changes_no_band(scene, model):
+    truth, frames = scene[0], scene[1][:8].copy()
+    fine = as_cube(frames).sr.upscale(model, target=TARGET, uncertainty=True).compute()
+    assert np.array_equal(pixels(fine), pixels(as_cube(frames).sr.upscale(model, target=TARGET)))
+    expected, actual = fine.uncertainty.values, np.abs(pixels(fine) - truth).mean(0)
+    assert 0.5 < actual.mean() / expected.mean() < 2  # this town is plainer than real ones
+    assert (
+        actual[expected > np.quantile(expected, 0.8)].mean() > 4 * actual[expected < np.quantile(expected, 0.2)].mean()
+    )
+
+    scl = clear_scl(frames)
+    cover(frames, scl, np.s_[0, 10:20, 10:30])
+    cloudy = as_cube(frames, scl=scl).sr.upscale(model, target=TARGET, uncertainty=True).compute()
+    assert np.array_equal(cloudy.uncertainty.isnull(), cloudy.target_hidden)
+    array = as_cube(frames[:1]).to_dataarray("band").sr.upscale(model, uncertainty=True)
+    assert (array.sizes["band"], array.uncertainty.dims) == (4, ("y", "x"))
 
 
 def test_main_job_on_real_pixels(real_data, tmp_path):

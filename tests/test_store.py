@@ -1,6 +1,7 @@
 import hashlib
 import json
 
+import dask
 import fsspec
 import numpy as np
 import pytest
@@ -8,12 +9,14 @@ import rasterio
 import xarray as xr
 import zarr
 from affine import Affine
-from helpers import BANDS, TARGET, as_cube, pixels, revisits
+from dask.callbacks import Callback
+from helpers import BANDS, TARGET, as_cube, item, pixels, revisits, texture
 
 import cubesr
 from cubesr.errors import InputError, OutputExistsError
 from cubesr.inference.runner import Runner
 from cubesr.models.checkpoint import SHIPPED
+from cubesr.revisits.mosaic import Selector
 
 TRANSFORM = Affine(2.5, 0, 400_000, 0, -2.5, 5_000_000)
 
@@ -187,3 +190,15 @@ def test_overviews_are_means_on_grids_that_nest(fine, tmp_path):
         assert np.allclose(pixels(overview), pixels(expected), equal_nan=True)
         assert overview.rio.transform() == Affine(*level["spatial:transform"]) == TRANSFORM * Affine.scale(2**number)
         assert overview.rio.crs == "EPSG:32631"
+
+
+def test_a_large_write_is_bundled_by_block_and_nothing_is_computed_twice(tmp_path, monkeypatch):
+    cube = cubesr.open_sentinel2([item(tmp_path, f"d{day}", texture(2, 4200), day=day) for day in (0, 5)])
+    fine, started = cube.sr.upscale("bicubic"), []
+    selections, compose = [], Selector.compose
+    monkeypatch.setattr(Selector, "compose", lambda *arguments: selections.append(1) or compose(*arguments))
+    with dask.config.set(num_workers=2), Callback(pretask=lambda key, *_: started.append(str(key))):
+        cube.sr.upscale("bicubic").sr.to_zarr(tmp_path / "a.zarr")
+    assert len(selections) == 5
+    assert not [key for key in started if "select" in key or "upscale" in key]
+    xr.testing.assert_equal(xr.open_zarr(tmp_path / "a.zarr"), fine)

@@ -68,7 +68,7 @@ def write_catalog(folder: Path, passes: Iterable[Pass], *, description: str) -> 
         item = write_item(folder, scene)
         item.common_metadata.description = description
         catalog.add_item(item)
-    catalog.normalize_hrefs(str(folder.resolve()))
+    catalog.normalize_hrefs(f"{folder.resolve()}/")  # without the slash, a dot would make it a file
     catalog.make_all_asset_hrefs_relative()
     catalog.save(pystac.CatalogType.SELF_CONTAINED)
     return folder / "catalog.json"

@@ -42,6 +42,7 @@ _COMPACT_SEN4X = _SHIPPED_EXTRAS | {
     "block_convs": 4,
     "head_width": 0,
     "normalise_contrast": True,
+    "extra_projections": 1,
 }
 # Each name's family, and for each size what differs from the family's defaults.
 ARCHITECTURES: dict[str, tuple[str, dict[str, dict[str, Any]]]] = {

@@ -18,6 +18,7 @@ class Config:
     bands: int = 4
     scale: int = 4
     psf_sigma: tuple[float, ...] = ()  # each band's point spread in input pixels; switches back-projection on
+    extra_projections: int = 0  # more steps of it after training, since a network learns to undo those that it sees
     error_width: int = 0  # channels of the head that predicts the error; 0 for none
 
 
@@ -100,7 +101,7 @@ class Network(nn.Module):
         if gain is not None:
             residual = subpixels(gain, scale, "bilinear").mul_(residual)
         output = subpixels(target, scale, "bicubic").add_(residual)
-        if self.config.psf_sigma:
+        for _ in range(bool(self.config.psf_sigma) * (1 if self.training else 1 + self.config.extra_projections)):
             missed = target - as_sensed(output, scale, self.config.psf_sigma)
             output = subpixels(missed.clamp(-_MAX_CORRECTION, _MAX_CORRECTION), scale, "bicubic").add_(output)
         if gain is not None and not self.training:

@@ -1,5 +1,6 @@
 """The dates of one window of a cube, each read at most once and only when wanted."""
 
+import math
 import threading
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -14,8 +15,8 @@ from cubesr.cube.grid import Window, shape_of, within
 from cubesr.cube.pixels import Read
 
 Observation = tuple[NDArray[np.float32], NDArray[np.bool_]]  # (band, y, x) reflectance, and where it is clear
-# Dates that a block keeps for its next target. An image of a full block takes 24 MB, and its classes 1.4 MB.
-_KEPT_IMAGES, _KEPT_CLASSES = 16, 64
+# Pixels that a block keeps for its next target: 16 dates of a full block, about 400 MB, and more of a smaller one.
+_KEPT_PIXELS = 16 * 1184**2
 
 
 class Block:
@@ -23,8 +24,8 @@ class Block:
 
     def __init__(self, read: Read, window: Window, bands: Sequence[str], has_scl: bool) -> None:
         self.read, self.window, self.bands, self.has_scl = read, window, bands, has_scl
-        self.image = _remembered(_read_image, _KEPT_IMAGES)
-        self.classes = _remembered(_read_classes, _KEPT_CLASSES)
+        dates = max(_KEPT_PIXELS // math.prod(shape_of(window)), 1)
+        self.image, self.classes = _remembered(_read_image, dates), _remembered(_read_classes, 4 * dates)
         self.anchors: dict[tuple[int, int], Any] = {}  # by tile
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -60,7 +61,8 @@ class Frames:
 
     def __init__(self, block: Block) -> None:
         self._window, self.has_scl = block.window, block.has_scl
-        self._classes = cache(lambda step: block.classes(step, block.read))
+        classes = self._classes = cache(lambda step: block.classes(step, block.read))
+        self._unmasked = cache(lambda step: SHOWS_GROUND.take(classes(step)))
         self._load: Callable[[int], Observation] = cache(lambda step: block.image(step, block.read, block.bands))
 
     def classes(self, step: int, window: Window) -> NDArray[np.uint8]:
@@ -70,7 +72,9 @@ class Frames:
 
     def unmasked(self, step: int, window: Window) -> NDArray[np.bool_]:
         """Where the scene classes allow a clear view. This reads no band."""
-        return SHOWS_GROUND.take(self.classes(step, window)) if self.has_scl else np.ones(shape_of(window), bool)
+        if not self.has_scl:
+            return np.ones(shape_of(window), bool)
+        return self._unmasked(step)[within(window, self._window)]
 
     def image(self, step: int, window: Window) -> NDArray[np.float32]:
         """(band, y, x) reflectance, clouds and all; 0 where there is no data."""

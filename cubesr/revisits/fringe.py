@@ -6,6 +6,7 @@ it looks like haze or shadow beside other dates, and such pixels connect it to a
 """
 
 from collections.abc import Iterable
+from itertools import combinations
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,6 +22,12 @@ _HAZE_LOG_RATIO = 0.2
 _SHADOW_LOG_RATIO = -0.25
 
 
+def _sums_of_nine(image: NDArray[np.float32]) -> NDArray[np.float32]:
+    padded = np.pad(image, ((0, 0), (1, 1), (1, 1)), "edge")
+    rows = padded[:, :-2] + padded[:, 1:-1] + padded[:, 2:]
+    return rows[..., :-2] + rows[..., 1:-1] + rows[..., 2:]
+
+
 def missed_fringe(
     observation: Observation, classes: NDArray[np.uint8], witnesses: Iterable[Observation]
 ) -> NDArray[np.bool_]:
@@ -28,26 +35,32 @@ def missed_fringe(
     image, clear = observation
     marked = SHOWS_CLOUD[classes]
     # Specks are mostly bright roofs.
-    cores = ndimage.binary_opening(marked, np.ones((5, 5))) if marked.any() else marked
+    cores = ndimage.maximum_filter(ndimage.minimum_filter(marked, 5, mode="constant"), 5) if marked.any() else marked
     if not cores.any() or not (others := list(witnesses)):
         return np.zeros_like(clear)
     seen = np.sum([mask for _, mask in others], axis=0)
     compared = clear & (seen > 0)
     if not compared.any():
         return compared
-    ordered = np.sort([np.where(mask, other, np.inf) for other, mask in others], axis=0)
-    usual = np.take_along_axis(ordered, (np.maximum(seen - 1, 0) // 2)[None, None], 0)[0]  # the lower median
+    ordered = [np.where(mask, other, np.inf) for other, mask in others]
+    for low, high in combinations(range(len(ordered)), 2):  # for so few, ten times as fast as np.sort
+        ordered[low], ordered[high] = np.minimum(ordered[low], ordered[high]), np.maximum(ordered[low], ordered[high])
+    usual = ordered[0]
+    for rank, values in enumerate(ordered[1 : (len(ordered) + 1) // 2], 1):
+        usual = np.where(seen > 2 * rank, values, usual)  # the lower median
+    weights = np.maximum(_sums_of_nine(compared[None].astype(np.float32)), 0.9)
 
     def local(values: NDArray[np.float32]) -> NDArray[np.float32]:
         """Means of a few pixels, so that misregistration is not taken for change."""
-        sums = ndimage.uniform_filter(np.where(compared, values, 0), (1, 3, 3))
-        return np.maximum(sums / np.maximum(ndimage.uniform_filter(compared.astype(np.float32), 3), 0.1), 0.005)
+        return np.maximum(_sums_of_nine(np.where(compared, values, 0)) / weights, 0.005)
 
     now, before = local(image), local(usual)
     excess, ratio = now - before, np.log(now / before)
 
     def beyond(values: NDArray[np.float32], among: NDArray[np.bool_], quantile: float) -> NDArray[np.float32]:
-        return values - np.quantile(values[:, among], quantile, axis=1)[:, None, None]
+        ranked = np.sort(values.reshape(len(values), -1).compress(among.ravel(), 1))
+        levels: NDArray[np.float32] = ranked[:, int(quantile * ranked.shape[1]), None, None]
+        return values - levels
 
     # Haze brightens all visible bands; shadow darkens the last band, the infrared, and brightens none.
     darker = beyond(ratio, compared, 0.5)
@@ -58,6 +71,8 @@ def missed_fringe(
     haze &= beyond(excess[-1:], lit, 0.25)[0] > -_HAZE_REFLECTANCE  # a harvest darkens the infrared
 
     def attached(suspect: NDArray[np.bool_], seeds: NDArray[np.bool_]) -> NDArray[np.bool_]:
+        if not (suspect.any() and seeds.any()):
+            return np.zeros_like(suspect)
         near = ndimage.maximum_filter(seeds, 2 * _REACH_PX + 1)
         body = ndimage.binary_propagation(ndimage.maximum_filter(seeds, 5), mask=(suspect | ~clear) & near)
         return ndimage.maximum_filter(body & suspect, 5)

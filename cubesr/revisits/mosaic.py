@@ -97,7 +97,7 @@ class Selector:
         on_target = sorted(np.flatnonzero(days == 0).tolist(), key=lambda step: abs(self.times[step] - target))
         stack = Stack(
             region,
-            np.zeros((self.n, len(self.bands), *shape_of(region)), np.float32),
+            np.full((self.n, len(self.bands), *shape_of(region)), 0, np.float32),  # np.zeros gets no huge pages
             {name: np.zeros(shape_of(region), dtype) for name, (dtype, _) in QUALITY.items()},
         )
         for index, core in self._tiles(region).items():
@@ -110,7 +110,8 @@ class Selector:
                 continue
             shared, owned = overlap(window, region), overlap(core, region)
             weight = np.outer(*(self._fade(axis, core[axis], shared[axis]) for axis in (0, 1)))
-            stack.images[..., *within(shared, region)] += tile.stack[..., *within(shared, window)] * weight
+            for total, revisit in zip(stack.images, tile.stack, strict=True):
+                total[:, *within(shared, region)] += revisit[:, *within(shared, window)] * weight
             for name in ("clear_revisits", "days_from_target"):
                 stack.quality[name][within(owned, region)] = tile.quality[name][within(owned, window)]
             stack.quality["target_hidden"][within(shared, region)] |= tile.quality["target_hidden"][

@@ -1,6 +1,6 @@
 """Sub-pixel registration by masked cross-correlation of fine detail."""
 
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -50,6 +50,12 @@ def _low_pass(height: int, width: int) -> NDArray[np.float32]:
     return np.exp(-0.5 * squared / _LOW_PASS**2).astype(np.float32)
 
 
+@cache
+def _interpolator(centre: float, step: float, reach: int) -> NDArray[np.float32]:
+    """From whole lags to the shifts around ``centre``, which is a multiple of a quarter pixel."""
+    return lanczos(centre + step * np.arange(-reach, reach + 1)[:, None] - _LAGS, _SINC_LOBES)
+
+
 def find_shift(reference: Detail | None, moving: Detail | None) -> Shift | None:
     """The (y, x) pixels by which ``moving`` shows the ground further on; None without a sure match."""
     if reference is None or moving is None:
@@ -62,7 +68,7 @@ def find_shift(reference: Detail | None, moving: Detail | None) -> Shift | None:
     shift, height = np.zeros(2), 0.0
     for step, reach in [(0.25, 4 * MAX_SHIFT_PX + 2), (0.01, 16)]:
         tried = shift[:, None] + step * np.arange(-reach, reach + 1)
-        along_y, along_x = lanczos(tried[..., None] - _LAGS, _SINC_LOBES)
+        along_y, along_x = (_interpolator(float(centre), step, reach) for centre in shift)
         surface = along_y @ correlation @ along_x.T
         shift, height = tried[[0, 1], np.unravel_index(surface.argmax(), surface.shape)], surface.max()
     # Unrelated images correlate by about 1 / sqrt(pixels).

@@ -64,6 +64,8 @@ class SceneReader:
         settled, filled = np.zeros((2, *mosaic.shape), bool)
         for scene in scenes:
             stored = self._stored(scene, name, window)
+            if len(scenes) == 1 and (name == SCL or stored.any()):
+                return stored if name == SCL else self._reflectance(scene, name, stored)
             owned = (self._stored(scene, "red", window) if len(scenes) > 1 and name != "red" else stored) != 0
             take = ~settled & (owned | (~filled & (stored != 0)))
             if take.any():

@@ -18,6 +18,7 @@ from zarr.abc.store import Store
 from zarr.storage import LocalStore, MemoryStore
 
 from cubesr.errors import InputError
+from cubesr.store.bundles import bundled
 
 
 def _client() -> Any:
@@ -50,44 +51,55 @@ def check_workers_reach(store: Store) -> None:
         )
 
 
-def run(graph: HighLevelGraph, keys: Sequence[Any], *, here: bool, label: str | None) -> list[Any]:
-    """The results of ``keys``. With ``here``, in this process whatever the scheduler. No label, no progress bar."""
+def run(graph: HighLevelGraph, keys: Sequence[Any], *, here: bool, label: str | None) -> dict[Any, Any]:
+    """Compute ``keys``, and give the results of those that are one of a kind.
+
+    With ``here``, in this process whatever the scheduler. No label, no progress bar.
+    """
     if not keys:
-        return []
+        return {}
     needs = {
         key: needed
         for layer in graph.layers.values()
         if (needed := (layer.annotations or {}).get("resources"))
         for key in layer
     }
-    # Fusion renames tasks, which would part them from their needs.
-    with dask.config.set({"optimization.fuse.active": False} if needs else {}):
-        graph = optimize(graph, list(keys))
+    client = None if here else _client()
+    # Fusion would part tasks from their needs.
+    with dask.config.set({"optimization.fuse.active": not needs}):
+        tasks = optimize(graph, list(keys))
+    outputs = dict.fromkeys(keys, 1)
+    if not needs:
+        tasks, outputs = bundled(tasks, keys, cores())
     with tqdm(desc=label, total=len(keys), unit="block", disable=label is None) as bar:
-        if not here and (client := _client()) is not None:
-            return _on_cluster(client, graph, list(keys), needs, bar)
-        get, wanted = dask.threaded.get if here else get_scheduler() or dask.threaded.get, set(keys)
-        # With a pool of our own, no task is still writing when an error reaches the caller.
-        with (
-            Callback(posttask=lambda key, *_: bar.update(key in wanted)),
-            ThreadPoolExecutor(dask.config.get("num_workers", None) or CPU_COUNT) as pool,
-        ):
-            own = {"pool": pool} if get is dask.threaded.get and not dask.config.get("pool", None) else {}
-            return list(get(graph, list(keys), **own))
+
+        def finished(key: Any, *_: object) -> None:
+            bar.update(outputs.get(key, 0))
+
+        if client is not None:
+            values = _on_cluster(client, tasks, list(outputs), needs, finished)
+        else:
+            get = dask.threaded.get if here else get_scheduler() or dask.threaded.get
+            # With a pool of our own, no task is still writing when an error reaches the caller.
+            with (
+                Callback(posttask=finished),
+                ThreadPoolExecutor(dask.config.get("num_workers", None) or CPU_COUNT) as pool,
+            ):
+                own = {"pool": pool} if get is dask.threaded.get and not dask.config.get("pool", None) else {}
+                values = get(tasks, list(outputs), **own)
+    return dict(zip(outputs, values, strict=True))
 
 
-def _on_cluster(client: Any, graph: HighLevelGraph, keys: list[Any], needs: dict[Any, Any], bar: Any) -> list[Any]:
+def _on_cluster(client: Any, tasks: Any, keys: list[Any], needs: dict[Any, Any], finished: Any) -> list[Any]:
     import distributed
 
-    futures = client.get(graph, keys, sync=False, resources=needs and (lambda key: needs.get(key, {})))
+    futures = client.get(tasks, keys, sync=False, resources=needs and (lambda key: needs.get(key, {})))
     results = {}
     try:
-        for future, result in distributed.as_completed(futures, with_results=True):
-            if future.status == "cancelled":
-                future.result()
-            results[future.key] = result
-            future.release()  # or the loss of its worker would have the cell computed again
-            bar.update()
+        for future in distributed.as_completed(futures):
+            results[future.key] = future.result()
+            future.release()  # or the loss of its worker would have it computed again
+            finished(future.key)
     finally:
         client.cancel(futures)
     return [results[key] for key in keys]

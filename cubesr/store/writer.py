@@ -99,9 +99,9 @@ class Writer:
         keys = [(array.name, *[0] * array.ndim) for array in arrays]
         graph = HighLevelGraph.merge(graph, *(array.dask for array in arrays))
         label = (group or "cubesr") if self.progress else None
-        values = run(graph, [*keys, *cells], here=self.in_memory, label=label)[: len(keys)]
-        if values:
-            known = {name: (v.dims, value) for (name, v), value in zip(small.items(), values, strict=True)}
+        values = run(graph, [*keys, *cells], here=self.in_memory, label=label)
+        if keys:
+            known = {name: (v.dims, values[key]) for (name, v), key in zip(small.items(), keys, strict=True)}
             self._store(xr.Dataset(known), group, mode="r+")
 
     def _create(self, dataset: xr.Dataset, group: str) -> None:

@@ -17,13 +17,14 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from contenders import TARGET, ours, paper_s_way, sen2srlite
+from contenders import TARGET, bicubic, ours, paper_s_way, sen2srlite
 from scenes import clear_frames, passes
 from torch.utils.flop_counter import FlopCounterMode
 
 import cubesr
 from cubesr.demo.catalog import write_item
 from cubesr.nn.hardware import best_device, fast_dtype
+from cubesr.training.split import patch_starts
 
 DEVICE = best_device()
 
@@ -72,14 +73,22 @@ def models(side: int, peer: Path | None) -> None:
 
 
 def paper(side: int, _: object) -> None:
-    """Untrained weights, which take as long as trained ones. A side of 16 + 48 n wastes nothing of the paper's way."""
+    """A strip of 256 px by ``side``, with untrained weights, which take as long as trained ones.
+
+    Every patch of the paper's way costs the same, so it is timed on nine, before and after, and scaled up.
+    """
     torch.manual_seed(0)
-    network, frames = cubesr.models.build("sen4x", size="paper").eval(), clear_frames(side)
-    methods = {"cubesr": ours(network), "the paper's way": paper_s_way(network, DEVICE)}
-    for method in methods.values():
-        method(frames[..., :64, :64])
-    seconds = in_turns({name: partial(method, frames) for name, method in methods.items()}, rounds=1, warm=False)
-    report(side, seconds, dict.fromkeys(methods, operations(network)), "the paper's way")
+    network, frames = cubesr.models.build("sen4x", size="paper").eval(), clear_frames(max(side, 256))[..., :256, :side]
+    fast, slow = ours(network), paper_s_way(network, DEVICE)
+    small = frames[..., :64, :64]
+    exact, rounded = ours(network, precision="float32")(small), fast(small)
+    print(f"16 bits change the network's residual by {(rounded - exact).std() / (exact - bicubic(small)).std():.1%}")
+    nine = partial(slow, frames[..., :160, :160])
+    calls = {"before": nine, "cubesr": partial(fast, frames), "after": nine}
+    seconds = in_turns(calls, rounds=1, warm=False)
+    patches = len(patch_starts(256, 64, 48)) * len(patch_starts(side, 64, 48))
+    seconds["the paper's way"] = (seconds.pop("before") + seconds.pop("after")) / 18 * patches
+    report(round((256 * side) ** 0.5), seconds, dict.fromkeys(seconds, operations(network)), "the paper's way")
 
 
 def patch(side: int, _: object) -> None:
@@ -111,7 +120,7 @@ def start(*_: object) -> None:
 
 
 def main(argv: list[str] | None = None) -> None:
-    sides = {models: [224, 992, 1760], paper: [256], patch: [64], graph: [10_980], start: [0]}
+    sides = {models: [224, 992, 1760], paper: [1024], patch: [64], graph: [10_980], start: [0]}
     runs = {run.__name__: run for run in sides}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("what", choices=runs)

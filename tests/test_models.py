@@ -16,6 +16,7 @@ from cubesr.models.architectures import ARCHITECTURES
 from cubesr.models.checkpoint import SHIPPED
 from cubesr.nn.swin import SwinLayer
 from cubesr.nn.upsample import as_sensed, shuffle, subpixels
+from cubesr.nn.winograd import RowWinograd
 
 TINY_PAPER = {"view_width": 12, "width": 12, "blocks": 1, "depth": 2, "head_width": 8}
 
@@ -95,6 +96,21 @@ def test_swin2sr_equals_the_one_in_transformers():
         expected = theirs(image).reconstruction
         residual = ours(image[:, None]) - F.interpolate(image, scale_factor=4, mode="bicubic")
     assert (residual - expected).abs().max() < 1e-3 * expected.std()
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (6, 5), (7, 9), (11, 700)])
+def test_winograd_equals_the_plain_convolution(shape):
+    conv, images = torch.nn.Conv2d(3, 5, 3, padding=1), torch.randn(2, 3, *shape)
+    with torch.no_grad():
+        assert torch.allclose(RowWinograd(conv)(images), conv(images), atol=1e-5)
+
+
+def test_a_wide_network_gives_the_same_through_upscale():
+    network, frames = models.build("sen4x", size="paper", blocks=1, depth=1).eval(), revisits(1, 8, 8)
+    padded = torch.from_numpy(np.pad(frames, ((0, 0), (0, 0), (8, 8), (8, 8)), "symmetric"))
+    with torch.no_grad():
+        expected = network(padded[None])[0, :, 32:-32, 32:-32]
+    assert np.allclose(pixels(as_cube(frames).sr.upscale(network, precision="float32")), expected, atol=1e-4)
 
 
 def test_bicubic_is_torch_s():

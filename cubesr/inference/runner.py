@@ -19,6 +19,7 @@ from cubesr.models import load
 from cubesr.models.foreign import Wrapped
 from cubesr.models.registry import Model
 from cubesr.nn.hardware import fast_dtype
+from cubesr.nn.winograd import use_winograd
 
 Tile = Callable[[], NDArray[np.float32]]  # gives (revisit, band, y, x) reflectance
 Cells = list[NDArray[np.float32]]  # for each band, (y, sub-row, x, sub-column)
@@ -35,7 +36,10 @@ class Runner:
             self.network = copy.deepcopy(model.module).to(device)
         else:
             dtype = fast_dtype(device) if precision == "auto" else torch.float32
-            self.network = load(model).to(device, dtype, memory_format=torch.channels_last)  # type: ignore[call-overload]
+            network = load(model)
+            if device.type == "cpu":  # cuDNN has its own
+                use_winograd(network)
+            self.network = network.to(device, dtype, memory_format=torch.channels_last)  # type: ignore[call-overload]
         if device.type == "cuda":
             torch.cuda.synchronize(device)
             self._streams = cycle([torch.cuda.Stream(device) for _ in range(2)])

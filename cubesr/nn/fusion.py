@@ -2,13 +2,23 @@
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from cubesr.nn.network import conv3
 
 
+class _PReLU(nn.PReLU):
+    """In place where no gradient needs its input: the tensors of all revisits together are the largest."""
+
+    def forward(self, features: Tensor) -> Tensor:
+        if torch.is_grad_enabled() or not features.is_cpu:
+            return super().forward(features)
+        return F.leaky_relu_(features, float(self.weight))
+
+
 def two_convolutions(width: int) -> nn.Sequential:
     """The branch of HighRes-net's residual block."""
-    return nn.Sequential(conv3(width, width), nn.PReLU(), conv3(width, width), nn.PReLU())
+    return nn.Sequential(conv3(width, width), _PReLU(), conv3(width, width), _PReLU())
 
 
 class RecursiveFusion(nn.Module):
@@ -21,7 +31,7 @@ class RecursiveFusion(nn.Module):
         super().__init__()
         pair = 2 * width
         self.update = two_convolutions(pair)
-        self.merge = nn.Sequential(conv3(pair, width), nn.PReLU())
+        self.merge = nn.Sequential(conv3(pair, width), _PReLU())
 
     def forward(self, features: Tensor, count: int) -> Tensor:
         """Map (``count`` views x batch, channel, y, x), best view first, to (batch, channel, y, x)."""
@@ -30,8 +40,8 @@ class RecursiveFusion(nn.Module):
             half = len(views) // 2
             better, middle, worse = views[:half], views[half:-half], views[-half:]
             pairs = torch.cat([better, worse], -1).flatten(0, 1).permute(0, 3, 1, 2)
-            merged = self.merge(pairs + self.update(pairs)).permute(0, 2, 3, 1)
-            views = better + merged.unflatten(0, (half, -1))
+            merged = self.merge(self.update(pairs).add_(pairs)).permute(0, 2, 3, 1)
+            views = merged.unflatten(0, (half, -1)).add_(better)
             if len(middle):
                 views = torch.cat([views, middle])
         return views[0].permute(0, 3, 1, 2)

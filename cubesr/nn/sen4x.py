@@ -51,6 +51,8 @@ class Sen4x(Network):
     def __init__(self, config: Sen4xConfig) -> None:
         super().__init__(config, config.width)
         self.size_multiple, self.normalise_contrast = config.window, config.normalise_contrast
+        if not config.normalise_contrast:
+            self.halo = 8  # the paper's overlap of 16 px, shared between two tiles
         self.revisits, self.late = 1 if config.fusion == "none" else 8, config.fusion == "late"
         view_features = contrast.VIEW_FEATURES_PER_BAND if config.normalise_contrast else 1
         self.shallow = conv3(view_features * config.bands, config.view_width)

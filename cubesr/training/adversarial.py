@@ -14,7 +14,7 @@ from cubesr.training.losses import Comparison, Loss
 
 # The share of the run with the pixel loss alone, and then the weights of the three losses.
 _PIXELS_FIRST = 0.5
-_PIXEL, _PERCEPTUAL, _ADVERSARIAL = 1.0, 1.0, 0.1
+_PIXEL, _PERCEPTUAL, _ADVERSARIAL = 1.0, 0.2, 0.005
 # The convolutions of VGG-16 as torchvision and timm number them. A gap of 3 holds a pooling.
 _VGG16 = (0, 2, 5, 7, 10, 12, 14, 17, 19, 21, 24, 26, 28)
 _IMAGENET_MEAN, _IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -68,8 +68,10 @@ class AdversarialLoss(Loss):
         frozen = {name: parameter.detach() for name, parameter in self.critic.named_parameters()}
         of_real, of_fake = self.critic(real), torch.func.functional_call(self.critic, frozen, fake)
         critic = _relativistic(of_real, self.critic(fake.detach()))
+        # Neither VGG nor the critic minds a drift of colour, and users who measure do.
+        drift = F.avg_pool2d(fake - real, 4 * seen.sample.scale).abs().mean()
         return (
-            _PIXEL * F.l1_loss(fake, real)
+            _PIXEL * (F.l1_loss(fake, real) + drift)
             + _PERCEPTUAL * self._perceptual(fake, real)
             + _ADVERSARIAL * (_relativistic(of_fake, of_real.detach()) + critic)
         )

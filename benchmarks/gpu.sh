@@ -1,8 +1,8 @@
 #!/usr/bin/env bash
-# On a machine with a GPU: the CUDA tests, the speed benchmark, then training, which resumes if run again.
+# On a machine with a GPU: the CUDA tests, the speed benchmarks, then training, which resumes if run again.
 #   benchmarks/gpu.sh IMAGERY OUT [options of cubesr.training.recipe]
 # IMAGERY is a folder of imagery or a packed imagery.safetensors. Training needs only torch, numpy,
-# xarray and safetensors, so it goes ahead where the first two steps cannot run.
+# xarray and safetensors, so it goes ahead where the first steps cannot run.
 set -uo pipefail
 imagery=$(realpath "$1") out=$(realpath -m "$2")
 shift 2
@@ -10,6 +10,8 @@ cd "$(dirname "$0")/.."
 mkdir -p "$out"
 status=0
 python -m pytest -k cuda | tee "$out/tests.txt" || status=1
-PYTHONPATH=. python benchmarks/speed.py memory | tee "$out/speed.txt" || status=1
+for what in patch models paper; do
+  PYTHONPATH=. python benchmarks/speed.py "$what" | tee "$out/$what.txt" || status=1
+done
 python -m cubesr.training.recipe "$imagery" "$out" "$@" || status=1
 exit $status

@@ -1,9 +1,10 @@
-"""Whole jobs, from local COGs to Zarr: python benchmarks/jobs.py {baseline,dates,memory,workers,series} FOLDER
+"""Whole jobs, from local COGs to Zarr: python benchmarks/jobs.py {baseline,dates,memory,workers,series,train} FOLDER
 
 Each job is a process of its own. FOLDER keeps the synthetic COGs between runs.
 
 baseline: beside stackstac, map_overlap and SEN2SRLite (--peer). dates: 146 dates beside 24. memory: the peak
 at several sizes. workers: one and two processes of a LocalCluster. series: twelve targets at once and one by one.
+train: the peak memory of preparing real pairs and training on them.
 """
 
 import argparse
@@ -48,6 +49,10 @@ def job(catalog: str, *, side: int | None = None, workers: int = 0, peer: str = 
         cubesr.open_sentinel2, cubesr.upscale, cubesr.to_zarr  # noqa: B018
         start = time.perf_counter()
         cube = cubesr.open_sentinel2(catalog).isel(x=slice(side), y=slice(side))
+        if "steps" in options:
+            archive = cube.sr.upscale("bicubic", target=[TARGET], revisits=1)
+            cubesr.train(cube, archive, out=folder, progress=False, **options)
+            return {"seconds": time.perf_counter() - start, "GB": peak_gb()}
         cube.sr.upscale(**{"model": "sen4x-lite", "target": TARGET} | options).sr.to_zarr(folder, progress=False)
         seconds, memory = time.perf_counter() - start, max(client.run(peak_gb).values()) if workers else peak_gb()
         sample = xr.open_zarr(folder).isel(x=slice(0, 4000, 8), y=slice(0, 4000, 8))
@@ -55,9 +60,10 @@ def job(catalog: str, *, side: int | None = None, workers: int = 0, peer: str = 
         return {"seconds": seconds, "GB": memory} | {name: float(value) for name, value in seen.items()}
 
 
-def timed(label: str, catalog: Path, **options: Any) -> float:
+def timed(label: str, catalog: Path, runs: int = 1, **options: Any) -> float:
+    """The seconds of the fastest run."""
     command = [sys.executable, __file__, "job", json.dumps({"catalog": str(catalog)} | options)]
-    result = json.loads(subprocess.check_output(command))
+    result = min((json.loads(subprocess.check_output(command)) for _ in range(runs)), key=lambda r: r["seconds"])
     print(f"{label}: " + ", ".join(f"{value:.3g} {name}" for name, value in result.items()), flush=True)
     return result["seconds"]
 
@@ -66,22 +72,28 @@ def main(argv: list[str] | None = None) -> None:
     from scenes import catalog
 
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=["baseline", "dates", "memory", "workers", "series"])
+    parser.add_argument("what", choices=["baseline", "dates", "memory", "workers", "series", "train"])
     parser.add_argument("folder", type=Path)
     parser.add_argument("--peer", help="the folder of SEN2SRLite's weights")
     parser.add_argument("--side", type=int, nargs="+", help="in 10 m pixels")
     parser.add_argument("--model", default="sen4x-lite")
     args = parser.parse_args(argv)
-    sides = args.side or {"memory": [1000, 3162, 5796], "series": [1000], "workers": [3162]}.get(args.what, [2016])
+    sides = args.side or {
+        "memory": [1000, 3162, 5796],
+        "series": [1000],
+        "dates": [1000],
+        "train": [474, 1422],
+        "workers": [3162],
+    }.get(args.what, [2016])
     side, model = max(sides), {"model": args.model}
 
     if args.what == "baseline":
         cogs = catalog(args.folder, side, 24)
         print(f"{timed('by hand', cogs, peer=args.peer) / timed('cubesr', cogs, **model):.2f}x as fast")
     elif args.what == "dates":
-        few = timed("24 dates", catalog(args.folder, side, 24), **model)
-        many = timed("146 dates", catalog(args.folder, side, 146), **model)
-        overcast = timed("146 dates, 90% overcast", catalog(args.folder, side, 146, overcast=0.9), **model)
+        few = timed("24 dates", catalog(args.folder, side, 24), 3, **model)
+        many = timed("146 dates", catalog(args.folder, side, 146), 3, **model)
+        overcast = timed("146 dates, 90% overcast", catalog(args.folder, side, 146, overcast=0.9), 3, **model)
         print(f"{many / few:.2f}x and {overcast / few:.2f}x the time")
     elif args.what == "memory":
         for each in sides:
@@ -91,6 +103,9 @@ def main(argv: list[str] | None = None) -> None:
     elif args.what == "workers":
         one, two = (timed(f"{n} worker(s)", catalog(args.folder, side, 16), workers=n, **model) for n in (1, 2))
         print(f"{one / two:.2f}x as fast")
+    elif args.what == "train":
+        for each in sides:
+            timed(f"{each**2 / 1e4:.0f} km2", catalog(args.folder, 2016, 24), side=each, steps=50, **model)
     else:
         cogs = catalog(args.folder, side, 73)
         together = timed("12 targets", cogs, target=MONTHS, **model)

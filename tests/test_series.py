@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter
+from itertools import pairwise
 
 import dask
 import numpy as np
@@ -51,6 +52,20 @@ def test_a_series_stands_still():
     assert np.abs(positions(geometry="own") - shifts).max() < 0.05
     assert np.abs(positions() - shifts[6]).max() < 0.05
     assert np.abs(positions(geometry=MONTHS[1]) - shifts[1]).max() < 0.05
+
+
+def test_a_real_series_stands_still_through_the_seasons(real_data):
+    data = np.load(real_data / "sentinel2/flanders.npz")
+    clear = np.isin(data["scl"], [2, 4, 5, 6, 7]).mean((1, 2)) > 0.995
+    cube = as_cube((data["rgbn"][clear] / 1e4).astype("f4")).assign_coords(time=pd.to_datetime(data["time"][clear]))
+
+    def jitter_m(geometry):
+        red = cube.sr.upscale("sen4x-lite", target=cube.time.values[::4], geometry=geometry).red.values.clip(0, 0.25)
+        detail = (red - ndimage.gaussian_filter(red, (0, 4, 4))) * np.outer(*[np.hanning(256)] * 2)
+        steps = [phase_cross_correlation(*two, upsample_factor=50, normalization=None)[0] for two in pairwise(detail)]
+        return 2.5 * np.sqrt(np.square(steps).sum(1).mean())
+
+    assert jitter_m("auto") < 1 < 5 < jitter_m("own")
 
 
 def test_a_date_upscaled_later_can_join_the_geometry():

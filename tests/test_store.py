@@ -135,6 +135,11 @@ def test_a_store_can_replace_its_own_source(fine, tmp_path):
     assert np.array_equal(xr.open_zarr(tmp_path / "a.zarr").red, fine.red[:, 100:])
 
 
+def test_a_zip_file_is_refused(fine, tmp_path):
+    with pytest.raises(InputError, match="Write a folder"):
+        fine.sr.to_zarr(zarr.storage.ZipStore(tmp_path / "a.zip", mode="w"))
+
+
 def test_cog(fine, tmp_path):
     fine.sr.to_cog(tmp_path / "a.tif")
     with rasterio.open(tmp_path / "a.tif") as file:

@@ -20,6 +20,7 @@ from cubesr import models
 from cubesr.cli import main
 from cubesr.demo.town import draw_town
 from cubesr.errors import InputError, ModelError, OutputExistsError
+from cubesr.stac import reader
 from cubesr.training import adversarial, harmonise, split
 from cubesr.training.losses import Comparison, Sample
 from cubesr.training.sensor import Acquisition, observe
@@ -118,6 +119,22 @@ def test_the_split_is_by_place():
     assert all(max(place) < 5 or min(place) >= 15 for place, part in parts.items() if part == "test")
     train, validation = (np.mean([texture[p] for p in parts if parts[p] == part]) for part in ("train", "validation"))
     assert validation == pytest.approx(train, rel=0.05)
+
+
+def test_an_archive_of_part_of_the_cube(cube, archive, tmp_path):
+    cubesr.train(cube, archive.isel(x=slice(42, None), y=slice(81, 470)), out=tmp_path, **QUICK)
+    assert np.abs([entry["shift_px"] for entry in read(tmp_path, "tiles.json")]).max() < 0.1
+    assert read(tmp_path, "report.json")["test_db"] > 1
+
+
+def test_a_slice_of_a_stac_cube_reads_only_the_chosen_dates(town, tmp_path, monkeypatch):
+    cube = cubesr.open_sentinel2(town).isel(x=slice(9, 120), y=slice(5, 100))
+    archive = cubesr.open_archive(photograph(tmp_path, corner=(499_980, 6_100_020)), like=cube)
+    days, read_file = set(), reader.read_file
+    monkeypatch.setattr(reader, "read_file", lambda scene, *rest: days.add(scene.id) or read_file(scene, *rest))
+    cubesr.train(cube, archive.isel(x=slice(8, None)), out=tmp_path / "run", **QUICK | {"model": "swin2sr", "steps": 1})
+    assert len(days) < 9
+    assert np.abs([entry["shift_px"] for entry in read(tmp_path / "run", "tiles.json")]).max() < 0.2
 
 
 def test_all_years_of_a_place_share_a_part(cube, tmp_path):

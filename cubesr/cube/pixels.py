@@ -27,6 +27,9 @@ class Reader(Protocol):
     def behind(self, cube: xr.Dataset, names: Sequence[str]) -> "Reader | None":
         """The reader of exactly these variables' pixels, or None if the cube has been altered."""
 
+    def part(self, name: str, index: Sequence[slice]) -> da.Array:
+        """A (time, y, x) slice of one variable, in a form that ``behind`` recognises."""
+
 
 class Pixels(Protocol):
     """The part of a Dask graph that feeds tasks their windows."""
@@ -110,9 +113,20 @@ def _bind_pieces(names: Sequence[str], pieces: list[list[list[NDArray[Any]]]], i
     return lambda name, step: np.block([[piece[step] for piece in row] for row in pieces[names.index(name)]])[inside]
 
 
+def _reader_of(cube: xr.Dataset, names: Sequence[str]) -> Reader | None:
+    reader: Reader | None = cube.encoding.get(READER_KEY)
+    return reader and reader.behind(cube, names)
+
+
+def sliced(cube: xr.Dataset, names: Sequence[str], steps: slice, window: Window) -> xr.Dataset:
+    """As ``isel``, but still read on demand if ``cube`` is a slice already. The slices must have both ends."""
+    part = cube.isel(time=steps, y=window[0], x=window[1])
+    if reader := _reader_of(cube, names):
+        for name in names:
+            part[name] = part[name].copy(data=reader.part(name, (steps, *window)))
+    return part
+
+
 def pixels_of(cube: xr.Dataset, names: Sequence[str], dim: str, margin: int) -> Pixels:
     """The cheapest way to feed ``names`` to tasks that look ``margin`` pixels beyond their block."""
-    reader: Reader | None = cube.encoding.get(READER_KEY)
-    if reader is not None and (reader := reader.behind(cube, names)) is not None:
-        return OnDemand(reader)
-    return FromChunks(cube, names, dim, margin)
+    return OnDemand(reader) if (reader := _reader_of(cube, names)) else FromChunks(cube, names, dim, margin)

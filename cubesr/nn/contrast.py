@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from cubesr.nn.upsample import constant
+
 # Reflectance contrast that is about the sensor's noise; flatter ground is not amplified further.
 _NOISE_FLOOR = 1e-3
 # Mean squared difference of normalised detail at which a revisit counts half.
@@ -31,11 +33,9 @@ class Normalised(NamedTuple):
 
 def _smooth(image: Tensor, taps: tuple[int, ...]) -> Tensor:
     """A separable weighted mean. Near the edge it is darkened, which the halo of a tile absorbs."""
-    kernel = torch.tensor(taps, device=image.device) / sum(taps)
+    kernel = constant([[row * column / sum(taps) ** 2 for column in taps] for row in taps], image)
     channels = image.shape[1]
-    return F.conv2d(
-        image, kernel.outer(kernel).to(image.dtype).repeat(channels, 1, 1, 1), padding=len(taps) // 2, groups=channels
-    )
+    return F.conv2d(image, kernel.repeat(channels, 1, 1, 1), padding=len(taps) // 2, groups=channels)
 
 
 def _local_mean(image: Tensor, taps: tuple[int, ...]) -> Tensor:

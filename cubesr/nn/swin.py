@@ -89,7 +89,7 @@ class SwinLayer(nn.Module):
         step = max(_CACHED_VALUES // (batch * channels * self.window**2), 1) if in_cache else len(order)
         for pixels, sides in zip(order.split(step), region.split(step), strict=True):
             windows = tokens.index_select(1, pixels.flatten()).unflatten(1, pixels.shape)
-            wraps = self.shift and sides.any()  # only the last row and column of windows do
+            wraps = self.shift and (not in_cache or sides.any())  # only the last row and column of windows do
             mask = (
                 bias + (sides[:, None, :, None] != sides[:, None, None, :]).to(bias.dtype) * _MASKED if wraps else bias
             )

@@ -1,12 +1,19 @@
 """Fixed resampling as convolutions, which on a CPU are ten times as fast as ``F.interpolate``."""
 
+from collections.abc import Sequence
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 _REACH = 2
+
+
+def constant(values: Sequence[Any], like: Tensor) -> Tensor:
+    """As ``new_tensor``, which would make the host wait for all that a GPU has queued."""
+    return torch.tensor(values, dtype=like.dtype).to(like.device, non_blocking=like.is_cuda)
 
 
 @cache
@@ -22,7 +29,7 @@ def _kernels(scale: int, mode: str) -> list[list[list[float]]]:
 def subpixels(image: Tensor, scale: int, mode: str) -> Tensor:
     """Interpolate (batch, band, y, x), and give what ``pixel_shuffle`` turns into the finer image."""
     bands = image.shape[1]
-    kernels = image.new_tensor(_kernels(scale, mode)).repeat(bands, 1, 1)[:, None]
+    kernels = constant(_kernels(scale, mode), image).repeat(bands, 1, 1)[:, None]
     padded = F.pad(image, (_REACH,) * 4, mode="replicate").contiguous(memory_format=torch.channels_last)
     return F.conv2d(padded, kernels, groups=bands)
 
@@ -38,7 +45,7 @@ def _sensor_kernels(scale: int, psf_sigma: tuple[float, ...]) -> list[list[list[
 
 def as_sensed(fine: Tensor, scale: int, psf_sigma: tuple[float, ...]) -> Tensor:
     """What a sensor with a Gaussian point spread records of an image in the layout of ``subpixels``."""
-    kernels = fine.new_tensor(_sensor_kernels(scale, psf_sigma))[:, None]
+    kernels = constant(_sensor_kernels(scale, psf_sigma), fine)[:, None]
     spread = F.conv2d(fine, kernels, padding=_REACH, groups=len(kernels))
     # Near the edge, part of the point spread falls outside the image.
     inside = F.conv2d(torch.ones_like(fine[:1, :1]), kernels.unflatten(0, (len(psf_sigma), -1)).sum(1), padding=_REACH)

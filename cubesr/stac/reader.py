@@ -56,6 +56,11 @@ class SceneReader:
             return None
         return replace(self, origin=(time, y, x))
 
+    def part(self, name: str, index: Sequence[slice]) -> da.Array:
+        absolute = tuple(slice(s.start + first, s.stop + first) for s, first in zip(index, self.origin, strict=True))
+        array: da.Array = self.array(name)[absolute]
+        return array
+
     def read(self, window: Window, name: str, step: int) -> NDArray[Any]:
         """A day's mosaic. A pixel belongs, in all bands and the SCL, to the first scene that has red there."""
         window = moved(window, *self.origin[1:])

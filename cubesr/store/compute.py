@@ -41,7 +41,7 @@ def check_workers_reach(store: Store) -> None:
         raise InputError("Dask workers cannot write into this process's memory. Give a path or a URL.")
     if not isinstance(store, LocalStore):
         return
-    folder = next(path for path in store.root.parents if path.is_dir())
+    folder = next(path for path in (store.root, *store.root.parents) if path.is_dir())
     with tempfile.NamedTemporaryFile(suffix=".partial", dir=folder) as probe:
         seen = client.run(os.path.exists, probe.name)
     if not all(seen.values()):

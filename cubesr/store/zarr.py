@@ -104,6 +104,8 @@ def _as_store(place: Place, storage_options: dict[str, Any] | None) -> Store:
             return FsspecStore.from_url(place, {"use_listings_cache": False} | (storage_options or {}))
         place = path
     if isinstance(place, Store) and not isinstance(place, LocalStore):
+        if place.read_only or not place.supports_deletes:
+            raise InputError(f"This {type(place).__name__} does not let its contents change. Write a folder or a URL.")
         return place
     root = local(place.root if isinstance(place, LocalStore) else place)
     check_overwrite(root, False, taken=root.is_file(), replaceable=False)

@@ -10,8 +10,9 @@ import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
 
-from cubesr.cube.conventions import as_cube, as_dataset
+from cubesr.cube.conventions import SCL, as_cube, as_dataset
 from cubesr.cube.grid import Grid, Window, moved, overlap, scaled, shape_of
+from cubesr.cube.pixels import sliced
 from cubesr.cube.sensor import BANDS, PIXEL_M
 from cubesr.errors import InputError
 from cubesr.revisits.impute import inpaint
@@ -99,7 +100,7 @@ class Pairs(Archive):
         self.scale, inside, corner = _nesting(Grid.of(cube), self.grid)
         ys, xs = moved(scaled(inside, self.scale), *corner)
         self.archive = self.archive.isel(y=ys, x=xs)
-        self.cube, self.shape = cube.isel(y=inside[0], x=inside[1]), shape_of(inside)
+        self.cube, self.shape, self._origin = cube, shape_of(inside), (inside[0].start, inside[1].start)
         self._limits = cache(self._scene_limits)
 
     @cached_property
@@ -133,8 +134,9 @@ class Pairs(Archive):
 
     def _frames(self, near: NDArray[np.int_], window: Window, day: np.datetime64) -> Image:
         """The best revisits. A plain slice of a STAC cube reads only the dates that it chooses."""
-        steps = slice(near[0], near[-1] + 1) if near[-1] - near[0] < len(near) else near
-        cube = self.cube.isel(time=steps, y=window[0], x=window[1])
+        names, steps = [*self.bands, *[SCL] * (SCL in self.cube)], slice(int(near[0]), int(near[-1]) + 1)
+        cube = sliced(self.cube, names, steps, moved(window, *self._origin))
+        cube = cube if cube.sizes["time"] == len(near) else cube.isel(time=near - near[0])
         frames, chosen = self._select(cube, day)
         if self.settings.clip and chosen:
             limits = np.array([self._limits(int(near[step])) for step in chosen], np.float32)

@@ -39,6 +39,15 @@ def test_modules_that_differ_only_in_a_setting_are_told_apart():
     assert np.allclose(two / one, 2)
 
 
+def test_a_notebook_s_module_is_known_again_by_its_code():
+    def token(factor):
+        source = f"class Mine(torch.nn.Module):\n    def forward(self, image):\n        return {factor} * image"
+        exec(source, names := {"torch": torch, "__name__": "__main__"})
+        return models.wrap(names["Mine"](), scale=1).token
+
+    assert token(1) == token(1) != token(2)
+
+
 def test_wrap_says_how_a_module_is_fed():
     class Last(Nearest):
         def forward(self, frames):

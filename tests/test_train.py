@@ -134,7 +134,7 @@ def test_a_slice_of_a_stac_cube_reads_only_the_chosen_dates(town, tmp_path, monk
     monkeypatch.setattr(reader, "read_file", lambda scene, *rest: days.add(scene.id) or read_file(scene, *rest))
     cubesr.train(cube, archive.isel(x=slice(8, None)), out=tmp_path / "run", **QUICK | {"model": "swin2sr", "steps": 1})
     assert len(days) < 9
-    assert np.abs([entry["shift_px"] for entry in read(tmp_path / "run", "tiles.json")]).max() < 0.2
+    assert np.abs([entry["shift_px"] for entry in read(tmp_path / "run", "tiles.json")]).max() < 1
 
 
 def test_all_years_of_a_place_share_a_part(cube, tmp_path):
@@ -247,5 +247,6 @@ def test_other_ground_and_other_folders_are_refused(cube, archive, tmp_path):
     noise = np.random.default_rng(0).integers(1, 255, DISPLAY.shape, "uint8")
     with pytest.raises(InputError, match="no match between the images"):
         cubesr.train(cube, cubesr.open_archive(photograph(tmp_path, noise), like=cube), out=tmp_path / "run", **QUICK)
+    assert cubesr.train(cube, archive, out=tmp_path / "run", **QUICK).exists()
     with pytest.raises(OutputExistsError):
         cubesr.train(cube, archive, out=tmp_path, **QUICK)

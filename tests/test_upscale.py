@@ -17,7 +17,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import cubesr
-from cubesr.cube.pixels import FromChunks
+from cubesr.cube.pixels import InMemory
 from cubesr.errors import InputError, ModelError
 from cubesr.inference import resources, runner, tiling
 
@@ -68,7 +68,7 @@ def test_chunking_changes_nothing(cloudy, time, y, x):
 
 
 def test_block_size_changes_nothing(cloudy, monkeypatch):
-    monkeypatch.setattr(FromChunks, "block_px", 1024)
+    monkeypatch.setattr(InMemory, "block_px", 1024)
     xr.testing.assert_allclose(upscale(cloudy[0], revisits=3), cloudy[1], rtol=0, atol=1e-6)
 
 
@@ -134,6 +134,20 @@ def test_building_the_graph_computes_nothing_and_holds_no_weights():
         results = [big.sr.upscale(), big.sr.upscale(target=[TARGET]), big.sr.select_revisits().sr.upscale()]
         repr(results)
     assert len(pickle.dumps(dict(results[0].__dask_graph__()))) < 500_000  # the weights are 1.8 MB
+
+
+def test_an_unchunked_store_stays_on_disk_until_computed(tmp_path):
+    cube = as_cube(revisits(2, 40, 40))
+    cube.to_zarr(tmp_path, zarr_format=2)
+    stored = xr.open_dataset(tmp_path, engine="zarr", decode_coords="all")
+    fine = stored.sr.upscale("bicubic", target=TARGET)
+    assert not stored.red.variable._in_memory
+    assert np.array_equal(pixels(fine), pixels(cube.sr.upscale("bicubic", target=TARGET)))
+
+
+def test_results_can_be_edited():
+    for frames in (revisits(1, 4, 4), np.full((1, 4, 4, 4), np.nan, "float32")):
+        assert all(layer.values.flags.writeable for layer in upscale(as_cube(frames)).values())
 
 
 def test_torch_is_imported_only_to_run(town):

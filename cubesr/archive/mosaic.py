@@ -85,14 +85,14 @@ def _warp_file(
         stored, valid = _read(file, layers, inside, nodata)
         transform, crs = file.transform * Affine.translation(xs.start, ys.start) * Affine.scale(step), file.crs
 
-    padded = np.zeros(shape_of((ys, xs)), np.result_type(stored, np.uint8))
-    source = []
-    for plane in (*stored, valid):
-        padded[within(inside, (ys, xs))] = np.where(valid, plane, 0)
-        rows = padded.reshape(-1, step, padded.shape[1]).sum(1, dtype=np.float32)
-        source.append(sum(rows[:, column::step] for column in range(step)) / step**2)
+    source = np.zeros((len(output), *shape_of((ys, xs))), stored.dtype)
+    np.copyto(source[:-1, *within(inside, (ys, xs))], stored, where=valid.all() or valid)
+    source[-1, *within(inside, (ys, xs))] = valid
+    if step > 1:
+        rows = source.reshape(len(source), -1, step, source.shape[2]).sum(2, dtype=np.float32)
+        source = np.sum([rows[..., column::step] for column in range(step)], 0) / np.float32(step**2)
     reproject(
-        np.stack(source),
+        source.astype(np.float32, copy=False),
         output,
         src_transform=transform,
         src_crs=crs,

@@ -196,6 +196,7 @@ def _lazy(mosaics: Mosaics, days: Sequence[np.datetime64]) -> xr.Dataset:
         *(da.arange(len(days), chunks=1), "t"),
         *(da.arange(height, chunks=CELL_PX), "y"),
         *(da.arange(width, chunks=CELL_PX), "x"),
+        align_arrays=False,
         new_axes={"b": len(mosaics.bands)},
         name=f"archive-{tokenize(identity, mosaics.grid, mosaics.nodata)}",
         meta=np.empty((0, 0, 0, 0), np.float32),

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from itertools import chain
 from typing import Any, Protocol
 
 import dask.array as da
@@ -61,6 +62,33 @@ def _bind_reader(reader: Reader, window: Window) -> Read:
     return partial(reader.read, window)
 
 
+def _along(array: xr.DataArray, dim: str) -> xr.DataArray:
+    return (array if dim in array.dims else array.expand_dims(dim)).transpose(dim, "y", "x")
+
+
+class InMemory:
+    """Tasks are handed views, so dates that selection does not want are never copied."""
+
+    block_px = 512
+
+    def __init__(self, cube: xr.Dataset, names: Sequence[str], dim: str) -> None:
+        self.values = {name: _along(cube[name], dim).values for name in names}
+        self.arrays: list[da.Array] = []
+        self.nodes: Mapping[str, Any] = {}
+        # By content, so that a write can be resumed. Dask's own naming would copy the arrays.
+        digest = xxhash.xxh3_128(repr([(n, v.shape, v.dtype) for n, v in self.values.items()]).encode())
+        for plane in chain(*self.values.values()):
+            digest.update(np.ascontiguousarray(plane).data)
+        self.token = digest.hexdigest()
+
+    def task(self, window: Window) -> Task:
+        return Task(None, partial(_bind_views, {name: values[:, *window] for name, values in self.values.items()}))
+
+
+def _bind_views(views: Mapping[str, NDArray[Any]]) -> Read:
+    return lambda name, step: views[name][step]
+
+
 class FromChunks:
     """Tasks are handed all dates of the chunks that their window touches.
 
@@ -76,12 +104,9 @@ class FromChunks:
         self.names = tuple(names)
         self.arrays: list[da.Array] = []
         for name in names:
-            array = cube[name] if dim in cube[name].dims else cube[name].expand_dims(dim)
-            if array.chunks is None:
-                array = array.chunk({dim: -1} | chunks, token=_digest(array.values))
-            else:
-                array = array.chunk({dim: -1, "y": self.block_px, "x": self.block_px}).chunk(chunks)
-            self.arrays.append(array.transpose(dim, "y", "x").data)
+            array = _along(cube[name], dim)
+            array = array.chunk({dim: -1, "y": self.block_px, "x": self.block_px}).chunk(chunks)
+            self.arrays.append(array.data)
         self.nodes: Mapping[str, Any] = {}
         self.token = tokenize([array.name for array in self.arrays])
 
@@ -99,14 +124,6 @@ class FromChunks:
         )
         top, left = int(self.edges[0][rows[0]]), int(self.edges[1][columns[0]])
         return Task(None, _bind_pieces, self.names, List(*pieces), moved(window, -top, -left))
-
-
-def _digest(values: NDArray[Any]) -> str:
-    """A name that is the same in every run, so that a write can be resumed. Dask's own would copy the array."""
-    digest = xxhash.xxh3_128(repr((values.shape, values.dtype)).encode())
-    for plane in values:
-        digest.update(np.ascontiguousarray(plane).data)
-    return digest.hexdigest()
 
 
 def _bind_pieces(names: Sequence[str], pieces: list[list[list[NDArray[Any]]]], inside: Window) -> Read:
@@ -129,4 +146,8 @@ def sliced(cube: xr.Dataset, names: Sequence[str], steps: slice, window: Window)
 
 def pixels_of(cube: xr.Dataset, names: Sequence[str], dim: str, margin: int) -> Pixels:
     """The cheapest way to feed ``names`` to tasks that look ``margin`` pixels beyond their block."""
-    return OnDemand(reader) if (reader := _reader_of(cube, names)) else FromChunks(cube, names, dim, margin)
+    if reader := _reader_of(cube, names):
+        return OnDemand(reader)
+    # An unchunked array may still be on disk, and then must stay there.
+    in_memory = all(cube[name].chunks is None and cube.variables[name]._in_memory for name in names)
+    return InMemory(cube, names, dim) if in_memory else FromChunks(cube, names, dim, margin)

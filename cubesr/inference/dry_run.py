@@ -12,7 +12,7 @@ import xarray as xr
 from cubesr.cube.area import in_pixels, part_in
 from cubesr.cube.conventions import SCL, as_dataset
 from cubesr.cube.grid import Grid, blocks, grow, shape_of
-from cubesr.cube.pixels import OnDemand, pixels_of
+from cubesr.cube.pixels import FromChunks, pixels_of
 from cubesr.inference.tiling import TILE_PX, run_tiled
 from cubesr.inference.upscale import upscale
 from cubesr.models.registry import Model, resolve
@@ -76,7 +76,7 @@ def dry_run(cube: xr.Dataset | xr.DataArray, model: ModelLike = "sen4x", **optio
         return [window for _, window in blocks(grid.shape, side) if area is None or part_in(area, window).area]
 
     windows = [np.prod(shape_of(grow(block, MARGIN_PX, grid.shape))) for block in wanted(source.block_px)]
-    dates_read = min(revisits * targets, dates) if isinstance(source, OnDemand) else dates
+    dates_read = min(revisits * targets, dates) if not isinstance(source, FromChunks) else dates
     pixels = np.prod(grid.shape) if area is None else area.area
     computed = targets * sum(np.prod(shape_of(tile)) for tile in wanted(TILE_PX)) / 1e6
     rate = _seconds_a_megapixel(found, revisits, options) + revisits * _SECONDS_A_REVISIT + _SECONDS_TO_WRITE

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import hashlib
+import inspect
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
@@ -87,9 +88,16 @@ def wrap(
         }
         for layer in module.modules()
     ]
-    classes = list(dict.fromkeys(type(layer) for layer in module.modules()))
+    # Dask names a class of a notebook differently in each process, but not its methods.
+    classes = dict.fromkeys(base for layer in module.modules() for base in type(layer).__mro__)
+    methods = [
+        method
+        for base in classes
+        for name, method in vars(base).items()
+        if inspect.isfunction(method) and name != "__init__" and not base.__module__.startswith("torch.")
+    ]
     spec = ModelSpec(
         FORMAT_VERSION, "module", {}, list(bands), reflectance_scale, scale, revisits, halo, 1, "unspecified"
     )
-    token = tokenize(digest.hexdigest(), str(module), classes, settings, spec, patch_px)
+    token = tokenize(digest.hexdigest(), str(module), methods, settings, spec, patch_px)
     return Wrapped(type(module).__name__, digest.hexdigest(), token, spec, patch_px, module)

@@ -25,8 +25,6 @@ class Round(NamedTuple):
     reuse: float
 
 
-# Tiles with this much context differ from one untiled pass by about 0.0001 at most.
-_COMPACT_HALO = 12
 ROUNDS = {
     "sen4x": [Round(45_000, 1.5e-3, 10), Round(18_000, 8e-4, 10)],
     "sen4x-lite": [Round(30_000, 2e-3, 16), Round(28_000, 1.2e-3, 16)],
@@ -61,8 +59,7 @@ def train(
             validation=lambda: scenes,
             on_step=_print_new_line,
         )
-    halo = _COMPACT_HALO if size == "compact" else None
-    return models.save(network, out / f"{model}.safetensors", halo=halo, license="Apache-2.0", overwrite=True)
+    return models.save(network, out / f"{model}.safetensors", license="Apache-2.0", overwrite=True)
 
 
 def _print_new_line(step: int, line: Record) -> None:

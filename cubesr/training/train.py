@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import shutil
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict
@@ -175,16 +176,22 @@ def _loss(settings: Settings, bands: int) -> Loss:
 
 
 def _claim(folder: Path, identity: dict[str, Any]) -> None:
-    """Take an empty folder, or one that holds this same run."""
+    """Take an empty folder, one that holds this same run, or one whose run never got to training."""
     path = folder / "run.json"
-    if path.exists():
+    if (folder / "state.safetensors").exists() and path.exists():
         state.check_same_run(folder, json.loads(path.read_text()), identity)
-    elif folder.exists() and (folder.is_file() or {p.name for p in folder.iterdir()} - {"run.partial"}):
+    elif folder.exists() and (folder.is_file() or {p.name for p in folder.iterdir()} - _before_training(path)):
         raise OutputExistsError(f"{folder} holds something else than a training run. Choose another folder.")
-    else:
+    elif not path.exists() or json.loads(path.read_text()) != identity:
+        shutil.rmtree(folder / "tiles", ignore_errors=True)
         folder.mkdir(parents=True, exist_ok=True)
         path.with_suffix(".partial").write_text(json.dumps(identity, indent=2))
         path.with_suffix(".partial").replace(path)
+
+
+def _before_training(claim: Path) -> set[str]:
+    ours = claim.exists() and "starting weights" in claim.read_text()
+    return {"run.partial", *(("run.json", "tiles", "state.partial") if ours else ())}
 
 
 def _simulated(patches: Patches, settings: Settings) -> Batches:

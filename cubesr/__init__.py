@@ -8,6 +8,7 @@ from cubesr import accessor, errors
 if TYPE_CHECKING:
     from cubesr import models
     from cubesr.archive.open import open_archive
+    from cubesr.crossyear.stable import stable_mask
     from cubesr.inference.dry_run import dry_run
     from cubesr.inference.upscale import upscale
     from cubesr.revisits.select import select_revisits
@@ -24,6 +25,7 @@ __all__ = [
     "open_archive",
     "open_sentinel2",
     "select_revisits",
+    "stable_mask",
     "to_cog",
     "to_zarr",
     "train",
@@ -36,6 +38,7 @@ _HOMES = {
     "open_archive": "archive.open",
     "open_sentinel2": "stac.sentinel2",
     "select_revisits": "revisits.select",
+    "stable_mask": "crossyear.stable",
     "to_cog": "store.cog",
     "to_zarr": "store.zarr",
     "train": "training.train",

@@ -65,6 +65,14 @@ class SuperResolution(Generic[Cube]):
             resources=resources,
         )
 
+    def stable_mask(
+        self, *, window: int = 8, stride: int = 4, threshold: float | Literal["adaptive"] = 0.5, align: bool = False
+    ) -> xr.DataArray:
+        """Where each pair of dates shows the same structure, lazily. See :func:`cubesr.stable_mask`."""
+        from cubesr.crossyear.stable import stable_mask
+
+        return stable_mask(self._cube, window=window, stride=stride, threshold=threshold, align=align)
+
     def dry_run(self, model: ModelLike = "sen4x", **options: Any) -> Estimate:
         """What ``upscale`` with these options would read, write and take. See :func:`cubesr.dry_run`."""
         from cubesr.inference.dry_run import dry_run

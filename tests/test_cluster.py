@@ -47,6 +47,8 @@ def test_it_runs_unchanged(client, town, tmp_path, s3):
     for name, source in [("stac", cube), ("persisted", cube.persist())]:
         source.sr.upscale().sr.to_zarr(tmp_path / name)
         same(tmp_path / name, cube.sr.upscale())
+    cube.persist().isel(time=slice(2)).sr.stable_mask().sr.to_zarr(tmp_path / "mask")
+    same(tmp_path / "mask", cube.isel(time=slice(2)).sr.stable_mask().to_dataset())
     series = cube.sr.upscale("sen4x-lite", target=[TARGET, "2023-06-20"])
     series.sr.to_zarr("s3://cubes/cluster.zarr", storage_options=s3, overviews=True)
     same("s3://cubes/cluster.zarr", series, storage_options=s3)

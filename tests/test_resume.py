@@ -212,7 +212,7 @@ def test_appending_to_format_1(tmp_path):
 
 
 def test_what_does_not_belong_is_not_appended(tmp_path, fail_cell):
-    write(result(target=DAYS[:2]), tmp_path / "series")
+    write(result(target=DAYS[:2], geometry="own"), tmp_path / "series")
     write(result(), tmp_path / "single")
     before, later = files_of(tmp_path), {"target": DAYS[2]}
     for image, message in [
@@ -234,8 +234,14 @@ def test_what_does_not_belong_is_not_appended(tmp_path, fail_cell):
     with pytest.raises(OutputExistsError, match="unfinished"):
         write(result(**later), tmp_path / "series", append=True)
     write(result(**later), tmp_path / "series", append=True, overwrite=True)
-    expected = xr.concat([result(target=DAYS[:2]), result(target=[DAYS[2]])], "time")
+    expected = xr.concat([result(target=DAYS[:2], geometry="own"), result(target=[DAYS[2]])], "time")
     xr.testing.assert_equal(xr.open_zarr(tmp_path / "series"), expected)
+
+
+def test_dates_on_another_geometry_are_appended_with_a_warning(tmp_path):
+    write(result(target=DAYS[:2]), tmp_path)
+    with pytest.warns(UserWarning, match="geometry='2023-06-20'"):
+        write(result(target=DAYS[2]), tmp_path, append=True)
 
 
 def test_object_storage(s3, fail_cell):

@@ -25,10 +25,15 @@ class Graph:
         self._layers: dict[str, Any] = {}
         self._needs: dict[str, set[str]] = {}
         for array in pixels.arrays:
-            self._layers |= array.dask.layers
-            self._needs |= array.dask.dependencies
+            self.use(array)
         if pixels.nodes:
             self._layers[pixels.token], self._needs[pixels.token] = pixels.nodes, set()
+
+    def use(self, array: da.Array) -> TaskRef:
+        """Let tasks depend on an array, and refer to its first chunk."""
+        self._layers |= array.dask.layers
+        self._needs |= array.dask.dependencies
+        return TaskRef((array.name, *[0] * array.ndim))
 
     def constant(self, label: str, value: object) -> TaskRef:
         """Hold a large value once, however many tasks use it."""

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import xarray as xr
+from dask.utils import format_bytes
 
 from cubesr.cube.area import in_pixels, part_in
 from cubesr.cube.conventions import SCL, as_dataset
@@ -43,7 +44,7 @@ class Estimate:
     def __repr__(self) -> str:
         minutes = self.seconds / 60
         duration = (
-            f"{self.seconds:.0f} s"
+            f"{max(self.seconds, 1):.0f} s"
             if minutes < 2
             else f"{minutes:.0f} min"
             if minutes < 120
@@ -51,9 +52,9 @@ class Estimate:
         )
         return (
             f"Area:   {self.area_km2:,.1f} km2, {self.targets} target(s) from {self.dates} dates\n"
-            f"Reads:  {self.least_reads:,} windows ({self.least_read_bytes / 1e9:,.2f} GB) under a clear sky, "
+            f"Reads:  {self.least_reads:,} windows ({format_bytes(self.least_read_bytes)}) under a clear sky, "
             f"at most {self.most_reads:,}\n"
-            f"Output: {self.shape[1]:,} x {self.shape[0]:,} px, {self.output_bytes / 1e9:,.2f} GB before compression\n"
+            f"Output: {self.shape[1]:,} x {self.shape[0]:,} px, {format_bytes(self.output_bytes)} before compression\n"
             f"Time:   roughly {duration} on {self.cores} core(s) like this machine's, and the downloads"
         )
 

@@ -14,6 +14,11 @@ _LOCAL_LIMIT = 0.15
 _FULL_SUPPORT = 0.05
 
 
+def known_in(image: NDArray[np.float32]) -> NDArray[np.bool_]:
+    """The pixels of (band, y, x) that have data in every band."""
+    return np.asarray(np.isfinite(image).all(0))
+
+
 def inpaint(values: NDArray[np.float32], known: NDArray[np.bool_]) -> NDArray[np.float32]:
     """Continue (channel, y, x) smoothly into the pixels that are not ``known``; zeros if none is."""
     if known.all():

@@ -7,7 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import fft, ndimage
 
-from cubesr.revisits.resample import lanczos
+from cubesr.revisits.impute import inpaint, known_in
+from cubesr.revisits.resample import lanczos, translate
 
 Shift = tuple[float, float]
 # Level-2A revisits agree within about 1.2 pixels, and cloudy ones can be worse.
@@ -42,6 +43,18 @@ def detail_of(image: NDArray[np.float32], clear: NDArray[np.bool_]) -> Detail | 
     height, width = (fft.next_fast_len(max(n, len(_LAGS)), real=True) for n in clear.shape)
     spectrum = fft.rfft2(np.tanh(detail), (height, width), norm="ortho") * _low_pass(height, width)
     return Detail(spectrum, (height, width), 2 * float(np.square(spectrum.view(np.float32)).sum()) / count, usable)
+
+
+def shift_between(reference: NDArray[np.float32], moving: NDArray[np.float32]) -> Shift | None:
+    """``find_shift`` for two images (band, y, x) with NaN for no data."""
+    return find_shift(*(detail_of(np.nan_to_num(image), known_in(image)) for image in (reference, moving)))
+
+
+def translate_known(image: NDArray[np.float32], shift: Shift) -> NDArray[np.float32]:
+    """``translate`` for (band, y, x) with NaN for no data. What comes from beyond the edges is NaN too."""
+    known = known_in(image)
+    inside = ndimage.shift(known, [-round(distance) for distance in shift], order=0)
+    return np.where(inside, translate(inpaint(image, known), shift), np.nan)
 
 
 @lru_cache(maxsize=32)

@@ -98,7 +98,10 @@ def to_zarr(
 
 def _as_store(place: Place, storage_options: dict[str, Any] | None) -> Store:
     if isinstance(place, str) and "://" in place:
-        filesystem, path = fsspec.url_to_fs(place, **storage_options or {})
+        try:
+            filesystem, path = fsspec.url_to_fs(place, **storage_options or {})
+        except ImportError as error:
+            raise InputError(f"A package is missing for {place.partition(':')[0]}:// addresses: {error}") from None
         if not isinstance(filesystem, LocalFileSystem):
             # Workers write behind the back of any cached listing.
             return FsspecStore.from_url(place, {"use_listings_cache": False} | (storage_options or {}))

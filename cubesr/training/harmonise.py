@@ -7,27 +7,22 @@ from scipy import ndimage
 
 from cubesr.cube.sensor import PSF_SIGMA_PX
 from cubesr.nn.upsample import as_sensed, shuffle, subpixels
-from cubesr.revisits.impute import inpaint
-from cubesr.revisits.register import detail_of, find_shift
-from cubesr.revisits.resample import translate
+from cubesr.revisits.impute import inpaint, known_in
+from cubesr.revisits.register import shift_between, translate_known
 
 Image = NDArray[np.float32]  # (band, y, x), NaN for no data
 # In coarse pixels. Contrast is compared between these sizes: finer depends on the optics, coarser on the season.
 _FINEST, _COARSEST = 0.7, 3.0
 
 
-def _known(image: Image) -> NDArray[np.bool_]:
-    return np.asarray(np.isfinite(image).all(0))
-
-
 def wholly_known(sharp: Image, scale: int) -> NDArray[np.bool_]:
     """The coarse pixels that have data all over."""
-    return np.asarray(_known(sharp).reshape(-1, scale, sharp.shape[2] // scale, scale).all((1, 3)))
+    return np.asarray(known_in(sharp).reshape(-1, scale, sharp.shape[2] // scale, scale).all((1, 3)))
 
 
 def coarsen(sharp: Image, scale: int) -> Image:
     """As Sentinel-2 would see it."""
-    cells = torch.pixel_unshuffle(torch.from_numpy(inpaint(sharp, _known(sharp)))[None], scale)
+    cells = torch.pixel_unshuffle(torch.from_numpy(inpaint(sharp, known_in(sharp)))[None], scale)
     seen = as_sensed(cells, scale, (float(np.mean(PSF_SIGMA_PX)),) * len(sharp))[0].numpy()
     return np.where(wholly_known(sharp, scale), seen, np.nan)
 
@@ -35,19 +30,16 @@ def coarsen(sharp: Image, scale: int) -> Image:
 def align(sharp: Image, coarse: Image) -> tuple[Image, tuple[float, float]] | None:
     """``sharp`` moved onto ``coarse``, and how many coarse pixels off it lay. None if they do not match."""
     scale = sharp.shape[-1] // coarse.shape[-1]
-    shift = find_shift(*(detail_of(np.nan_to_num(image), _known(image)) for image in (coarse, coarsen(sharp, scale))))
-    if shift is None:
+    if (shift := shift_between(coarse, coarsen(sharp, scale))) is None:
         return None
-    known, (dy, dx) = _known(sharp), scale * np.array(shift)
-    moved = translate(inpaint(sharp, known), (dy, dx))
-    return np.where(ndimage.shift(known, (-round(dy), -round(dx)), order=0), moved, np.nan), shift
+    return translate_known(sharp, (scale * shift[0], scale * shift[1])), shift
 
 
 def match_histogram(sharp: Image, coarse: Image) -> Image:
     """The paper's way: each band takes the distribution of the coarse band, and so loses its extremes."""
     scale = sharp.shape[-1] // coarse.shape[-1]
-    known = _known(sharp)
-    shared = known[scale // 2 :: scale, scale // 2 :: scale] & _known(coarse)
+    known = known_in(sharp)
+    shared = known[scale // 2 :: scale, scale // 2 :: scale] & known_in(coarse)
     matched = np.full_like(sharp, np.nan)
     for band, reference, output in zip(sharp, coarse, matched, strict=True):
         _, where, counts = np.unique(band[known], return_inverse=True, return_counts=True)
@@ -64,7 +56,7 @@ def match_sensor(sharp: Image, coarse: Image) -> Image:
     scale = sharp.shape[-1] // coarse.shape[-1]
     unit = (sharp - np.nanmean(sharp, (1, 2), keepdims=True)) / (np.nanstd(sharp, (1, 2), keepdims=True) + 1e-12)
     linear, square = coarsen(unit, scale), coarsen(unit**2, scale)
-    shared = _known(linear) & _known(coarse)
+    shared = known_in(linear) & known_in(coarse)
 
     def blur(image: Image, sigma: float) -> Image:
         return ndimage.gaussian_filter(inpaint(image, shared), (0, sigma, sigma))

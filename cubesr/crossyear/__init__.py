@@ -1,0 +1,1 @@
+"""Comparing the years of an archive."""

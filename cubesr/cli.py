@@ -10,8 +10,8 @@ from cubesr.errors import CubesrError, InputError
 
 _UPSCALING = ("model", "revisits", "area", "geometry", "uncertainty", "device", "precision")
 _ARCHIVE = ("resolution", "datetime", "collection", "asset", "dates", "nodata")
-_TRAINING = ("model", "size", "pretrained", "recipe", "device", "steps", "batch", "seed", "learning_rate", "loss")
-_TRAINING += ("perceptual", "max_days", "align", "tile_px")  # type: ignore[assignment]
+_MODEL = ("model", "size", "pretrained", "recipe", "device")
+_SETTINGS = ("steps", "batch", "seed", "learning_rate", "loss", "perceptual", "max_days", "align", "tile_px")
 
 
 def _upscale(args: argparse.Namespace) -> None:
@@ -45,13 +45,15 @@ def _upscale(args: argparse.Namespace) -> None:
 def _train(args: argparse.Namespace) -> None:
     import pandas as pd
 
-    given = {name: value for name in _TRAINING if (value := getattr(args, name)) is not None}
+    from cubesr.training.settings import Settings
+
+    given = {name: value for name in (*_MODEL, *_SETTINGS) if (value := getattr(args, name)) is not None}
     options = {name: getattr(args, name) for name in _ARCHIVE}
     options["bands"] = args.bands and [None if band == "-" else band for band in args.bands]
     source = args.archive[0] if len(args.archive) == 1 else args.archive
     cube, archive = None, cubesr.open_archive(source, bbox=args.bbox, **options)
     if args.sentinel2:
-        reach, taken = pd.Timedelta(days=given.get("max_days", 730)), archive.indexes["time"]
+        reach, taken = pd.Timedelta(days=given.get("max_days", Settings.max_days)), archive.indexes["time"]
         period = (taken.min() - reach).date(), (taken.max() + reach).date()
         area = args.bbox or archive.rio.transform_bounds("EPSG:4326")
         cube = cubesr.open_sentinel2(args.sentinel2, bbox=area, datetime=period)

@@ -72,7 +72,9 @@ def test_a_date_upscaled_later_can_join_the_geometry():
     cube = as_cube(np.stack([shifted(texture(30, 30), (0.2 * step, 0)) for step in range(4)]))
     series = cube.sr.upscale("sen4x-lite", target=[TARGET, "2023-06-20", "2023-06-30"])
     day = json.loads(series.attrs["cubesr_options"])["geometry"]
-    assert np.array_equal(pixels(cube.sr.upscale("sen4x-lite", target=TARGET, geometry=day)), pixels(series)[:, 0])
+    assert np.array_equal(
+        pixels(cube.sr.upscale("sen4x-lite", target=TARGET, geometry=np.datetime64(day))), pixels(series)[:, 0]
+    )
 
 
 @pytest.mark.parametrize("scheduler", ["sync", "threads"])

@@ -37,7 +37,7 @@ def again_after(arrays: Sequence[da.Array], statistic: da.Array) -> list[da.Arra
 
     def copy_of(array: da.Array) -> da.Array:
         name = f"again-{tokenize(array.name, token)}"
-        layer = {(name, *key[1:]): Alias((name, *key[1:]), renamed(key)) for key in flatten(array.__dask_keys__())}
+        layer: Any = {(name, *key[1:]): Alias((name, *key[1:]), renamed(key)) for key in flatten(array.__dask_keys__())}
         graph = HighLevelGraph({**base.layers, name: layer}, {**base.dependencies, name: {token}})
         return da.Array(graph, name, array.chunks, meta=array._meta)
 

@@ -8,6 +8,7 @@ from cubesr import accessor, errors
 if TYPE_CHECKING:
     from cubesr import models
     from cubesr.archive.open import open_archive
+    from cubesr.crossyear.fill import fill_gaps
     from cubesr.crossyear.stable import stable_mask
     from cubesr.inference.dry_run import dry_run
     from cubesr.inference.upscale import upscale
@@ -21,6 +22,7 @@ __all__ = [
     "accessor",
     "dry_run",
     "errors",
+    "fill_gaps",
     "models",
     "open_archive",
     "open_sentinel2",
@@ -35,6 +37,7 @@ __all__ = [
 # Loaded on first use, so that importing is quick and training needs no geospatial library.
 _HOMES = {
     "dry_run": "inference.dry_run",
+    "fill_gaps": "crossyear.fill",
     "open_archive": "archive.open",
     "open_sentinel2": "stac.sentinel2",
     "select_revisits": "revisits.select",

@@ -38,16 +38,19 @@ class Mosaics:
         return [[window_of(image.grid, self.grid) for image in day] for day in self.days]
 
     def read(self, steps: NDArray[np.int_], rows: NDArray[np.int_], columns: NDArray[np.int_]) -> NDArray[np.float32]:
-        """(1, band, y, x). Earlier images win, and a pixel that is less than half covered is NaN."""
-        cell = slice(rows[0], rows[-1] + 1), slice(columns[0], columns[-1] + 1)
+        """The (1, band, y, x) chunk of a Dask array."""
+        return self.cell(steps[0], (slice(rows[0], rows[-1] + 1), slice(columns[0], columns[-1] + 1)))[None]
+
+    def cell(self, step: int, cell: Window) -> NDArray[np.float32]:
+        """(band, y, x). Earlier images win, and a pixel that is less than half covered is NaN."""
         total, covered = np.zeros((len(self.bands), *shape_of(cell)), np.float32), np.zeros(shape_of(cell), np.float32)
-        for image, extent in zip(self.days[steps[0]], self._extents[steps[0]], strict=True):
+        for image, extent in zip(self.days[step], self._extents[step], strict=True):
             if all(shape_of(overlap(extent, cell))) and covered.min() < 1:
                 values, share = self._warped(image, self.grid[cell])
                 taken = np.minimum(share, 1 - covered)
                 total += taken * values
                 covered += taken
-        return np.where(covered >= 0.5, total / covered.clip(0.5), np.nan)[None]
+        return np.where(covered >= 0.5, total / covered.clip(0.5), np.nan)
 
     def _warped(self, image: Image, cell: GeoBox) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
         """The mean of the image's data in each pixel of ``cell``, and the share of the pixel that has any."""

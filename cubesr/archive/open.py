@@ -10,7 +10,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import dask.array as da
 import numpy as np
 import pandas as pd
 import xarray as xr
@@ -21,10 +20,12 @@ from odc.geo.geobox import GeoBox
 
 from cubesr.archive.image import BandOrder, Image, inspect_file, mid_year
 from cubesr.archive.items import parse_item
-from cubesr.archive.mosaic import CELL_PX, Mosaics
+from cubesr.archive.mosaic import Mosaics
+from cubesr.archive.reader import ArchiveReader
 from cubesr.cube.conventions import as_dataset
 from cubesr.cube.dates import Date, Period, parse_date
 from cubesr.cube.grid import Grid, overlap, shape_of
+from cubesr.cube.pixels import READER_KEY
 from cubesr.cube.secrets import redact
 from cubesr.cube.sensor import BANDS
 from cubesr.errors import InputError, SourceError
@@ -189,17 +190,8 @@ def _own_grid(images: Sequence[Image], bbox: Sequence[float] | None, resolution:
 def _lazy(mosaics: Mosaics, days: Sequence[np.datetime64]) -> xr.Dataset:
     layers = [[image.layers[band] for image in day for band in mosaics.bands] for day in mosaics.days]
     identity = json.dumps([[(fingerprint(layer.href), *layer[1:]) for layer in day] for day in layers])
-    height, width = mosaics.grid.shape.yx
-    data = da.blockwise(
-        mosaics.read,
-        "tbyx",
-        *(da.arange(len(days), chunks=1), "t"),
-        *(da.arange(height, chunks=CELL_PX), "y"),
-        *(da.arange(width, chunks=CELL_PX), "x"),
-        align_arrays=False,
-        new_axes={"b": len(mosaics.bands)},
-        name=f"archive-{tokenize(identity, mosaics.grid, mosaics.nodata)}",
-        meta=np.empty((0, 0, 0, 0), np.float32),
-    )
-    variables = {band: (("time", "y", "x"), data[:, index]) for index, band in enumerate(mosaics.bands)}
-    return Grid.from_geobox(mosaics.grid).label(xr.Dataset(variables, {"time": np.array(days, "M8[ns]")}))
+    reader = ArchiveReader(mosaics, np.array(days, "M8[ns]"), tokenize(identity, mosaics.grid, mosaics.nodata))
+    variables = {band: (("time", "y", "x"), reader.array(band)) for band in mosaics.bands}
+    archive = Grid.from_geobox(mosaics.grid).label(xr.Dataset(variables, {"time": reader.times}))
+    archive.encoding[READER_KEY] = reader
+    return archive

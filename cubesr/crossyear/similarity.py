@@ -1,4 +1,4 @@
-"""Which pixels of two images show the same structure, by SSIM in sliding windows."""
+"""Which pixels of two images, each from 0 to 1, show the same structure, by SSIM in sliding windows."""
 
 import math
 from dataclasses import dataclass
@@ -7,10 +7,10 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from cubesr.crossyear.scenes import Image
 from cubesr.revisits.impute import known_in
 from cubesr.revisits.register import shift_between, translate_known
 
-Image = NDArray[np.float32]  # (band, y, x) from 0 to 1, NaN for no data
 _C1, _C2 = 0.01**2, 0.03**2
 # The adaptive threshold lets this share of unrelated ground pass. Even ground is alike everywhere, so it has a ceiling.
 _BY_CHANCE, _HIGHEST_THRESHOLD = 0.05, 0.9

@@ -10,12 +10,12 @@ from typing import Any, Literal
 import dask.array as da
 import numpy as np
 import xarray as xr
-from dask.task_spec import List
 from numpy.typing import NDArray
 
-from cubesr.crossyear.similarity import Image, Test
+from cubesr.crossyear.scenes import Markers, markers_of, read_image, scene_limits
+from cubesr.crossyear.similarity import Test
 from cubesr.cube.again import again_after
-from cubesr.cube.conventions import LAYERS, SCL, SHOWS_GROUND, as_dataset
+from cubesr.cube.conventions import as_dataset
 from cubesr.cube.graph import Call, Graph
 from cubesr.cube.grid import Grid, Window, blocks, grow, moved, shape_of, spans, within
 from cubesr.cube.pixels import Read, pixels_of
@@ -24,7 +24,6 @@ from cubesr.errors import InputError
 MAX_DATES, MAX_WINDOW_PX = 64, 64
 # Each tile has a shift and an adaptive threshold of its own, judged with this margin.
 TILE_PX, _CONTEXT_PX = 128, 32
-Markers = dict[str, float | None]  # each variable's no-data value
 
 
 def stable_mask(
@@ -67,16 +66,10 @@ def stable_mask(
     dataset = as_dataset(cube)
     if not 2 <= (dates := dataset.sizes.get("time", 1)) <= MAX_DATES:
         raise InputError(f"The cube has {dates} date(s) along 'time', and 2 to {MAX_DATES} are needed. Select some.")
-    markers: Markers = {
-        str(name): array.rio.nodata
-        for name, array in dataset.items()
-        if set(array.dims) == {"time", "y", "x"} and name not in LAYERS
-    }
-    if not set(markers) - {SCL}:
-        raise InputError(f"None of {list(dataset)} is a band with the dimensions (time, y, x).")
+    markers = markers_of(dataset)
     grid, test = Grid.of(dataset), Test(int(window), int(stride), threshold, align)
     margin = window + stride + _CONTEXT_PX
-    limits = _limits(dataset, markers, grid.shape)
+    limits = scene_limits(dataset)
     pixels = pixels_of(dataset, list(markers), "time", margin)
     if pixels.arrays:
         pixels.arrays = again_after(pixels.arrays, limits)
@@ -102,44 +95,11 @@ def stable_mask(
     return grid.label(result)["stable"]
 
 
-def _image(read: Read, markers: Markers, step: int) -> Image:
-    bands = {name: read(name, step) for name in markers}
-    classes = bands.pop(SCL, None)
-    image = np.stack(list(bands.values()), dtype=np.float32)
-    empty = ~np.isfinite(image).all(0)
-    empty |= np.all([values == markers[name] for name, values in bands.items()], 0)
-    if classes is not None:
-        empty |= ~SHOWS_GROUND.take(np.nan_to_num(classes).astype(np.uint8))
-    np.copyto(image, np.nan, where=empty)
-    return image
-
-
-def _limits(dataset: xr.Dataset, markers: Markers, shape: tuple[int, int]) -> da.Array:
-    """The minimum and the maximum of each date, as (time, 2) in one chunk."""
-    pixels, dates = pixels_of(dataset, list(markers), "time", 0), dataset.sizes["time"]
-    graph = Graph(pixels, markers)
-    calls: dict[tuple[int, ...], Call] = {
-        index: (_extremes, pixels.task(block), markers, dates) for index, block in blocks(shape, pixels.block_px)
-    }
-    return graph.array(
-        "limits", {(0, 0): (_overall, List(*graph.add("extremes", calls).values()))}, [[dates], [2]], "f4"
-    )
-
-
-def _extremes(read: Read, markers: Markers, dates: int) -> NDArray[np.float32]:
-    images = (_image(read, markers, step) for step in range(dates))
-    return np.array([(np.fmin.reduce(image, None), np.fmax.reduce(image, None)) for image in images])
-
-
-def _overall(parts: Sequence[NDArray[np.float32]]) -> NDArray[np.float32]:
-    return np.stack([np.fmin.reduce(parts)[:, 0], np.fmax.reduce(parts)[:, 1]], 1)
-
-
 def _compare(
     read: Read, region: Window, block: Window, pair: Sequence[int], markers: Markers, limits: Any, test: Test
 ) -> tuple[NDArray[np.bool_], NDArray[np.int64], NDArray[np.int64]]:
     """The mask of ``block``, and how many of its pixels are stable and known. ``read`` gives ``region``."""
-    first, second = ((_image(read, markers, step) - limits[step, 0]) / (np.ptp(limits[step]) or 1) for step in pair)
+    first, second = ((read_image(read, markers, step) - limits[step, 0]) / (np.ptp(limits[step]) or 1) for step in pair)
     stable, known = np.empty((2, 1, *shape_of(block)), bool)
     context = test.window + _CONTEXT_PX * (test.align or test.threshold == "adaptive")
     for _, part in blocks(shape_of(block), TILE_PX):

@@ -24,14 +24,17 @@ QUALITY = {
     "days_from_target": (np.float32, "days from the target to the observation that this pixel shows"),
 }
 UNCERTAINTY = "uncertainty"
+# Where the detail of a gap-filled pixel comes from. A borrowed one holds the year that lent it.
+SOURCE = "source"
+MISSING, OBSERVED, INFERRED = 0, 1, 2
 # What a result holds beside its bands.
-LAYERS = (*QUALITY, UNCERTAINTY)
+LAYERS = (*QUALITY, UNCERTAINTY, SOURCE)
 # Level-2A can store -0.1 to 6.55.
 _LOWEST_REFLECTANCE, _HIGHEST_REFLECTANCE = -1, 7
 _SCALE_REMEDY = (
     "Convert to float reflectance first: `cube[bands].where(cube[bands] > 0) / 10000`, less 0.1 where the "
     "processing baseline is 04.00 or later and the provider has not removed that offset. "
-    "cubesr.open_sentinel2 does this for you."
+    "cubesr.open_sentinel2 does this for you. To fill_gaps, give the value of white instead: white=255 (--white)."
 )
 
 Cube = TypeVar("Cube", xr.Dataset, xr.DataArray)
@@ -109,6 +112,15 @@ def as_cube(image: xr.Dataset | xr.DataArray, bands: Sequence[str]) -> xr.Datase
     if "time" in cube.coords and cube["time"].ndim == 0:
         cube = cube.expand_dims("time")
     check_bands(cube, bands, ("time", "y", "x"))
+    return dated(cube)
+
+
+def dated(cube: xr.Dataset) -> xr.Dataset:
+    """With a time dimension of dates in UTC."""
+    if "time" not in cube.coords:
+        raise InputError("The images have no dates. Set them: `cube.expand_dims(time=[numpy.datetime64(day)])`.")
+    if cube["time"].ndim == 0:
+        cube = cube.expand_dims("time")
     if getattr(cube.indexes.get("time"), "tz", None) is not None:
         cube = cube.assign_coords(time=cube.indexes["time"].tz_convert(None))
     if cube["time"].dtype.kind != "M" or cube["time"].isnull().any():

@@ -24,6 +24,10 @@ class Graph:
         self._token = tokenize(pixels.token, *options)
         self._layers: dict[str, Any] = {}
         self._needs: dict[str, set[str]] = {}
+        self.read_from(pixels)
+
+    def read_from(self, pixels: Pixels) -> None:
+        """Let tasks read these pixels. The token of any but the first must be among the options."""
         for array in pixels.arrays:
             self.use(array)
         if pixels.nodes:

@@ -50,6 +50,15 @@ class Grid:
     def from_geobox(cls, geobox: "GeoBox") -> "Grid":
         return cls(geobox.shape.yx, geobox.transform, CRS.from_user_input(str(geobox.crs)))
 
+    @property
+    def pixel_m(self) -> float | None:
+        """A pixel's width on the ground. None if it is in degrees."""
+        return abs(self.transform.a) * self.crs.linear_units_factor[1] if self.crs.is_projected else None
+
+    @property
+    def is_sentinel2(self) -> bool:
+        return abs((self.pixel_m or 0) / PIXEL_M - 1) < 0.01
+
     def finer(self, scale: int) -> "Grid":
         """The grid that splits every pixel into ``scale`` x ``scale``."""
         dx, _, left, _, dy, top = self.transform[:6]
@@ -61,6 +70,9 @@ class Grid:
         shape = -(-self.shape[0] // scale), -(-self.shape[1] // scale)
         return Grid(shape, self.transform * Affine.scale(scale), self.crs)
 
+    def part(self, window: Window) -> "Grid":
+        return Grid(shape_of(window), self.transform * Affine.translation(window[1].start, window[0].start), self.crs)
+
     def label(self, data: xr.Dataset) -> xr.Dataset:
         """Give ``data`` this grid's coordinates and CRS."""
         y = self.transform.f + self.transform.e * (np.arange(self.shape[0]) + 0.5)
@@ -70,6 +82,21 @@ class Grid:
         labelled.rio.write_transform(self.transform, grid_mapping_name="spatial_ref", inplace=True)
         labelled.rio.write_coordinate_system(inplace=True)
         return labelled
+
+
+def nesting(coarse: Grid, fine: Grid) -> tuple[int, tuple[int, int]]:
+    """The scale between a cube's grid and an archive's, and the fine pixel at the coarse grid's corner."""
+    to_fine = np.array((~fine.transform * coarse.transform)[:6])
+    scale, _, column, _, scale_y, row = to_fine.round().astype(int).tolist()
+    off = np.abs(to_fine - to_fine.round()) * [coarse.shape[1], 1, 1, 1, coarse.shape[0], 1]
+    if coarse.crs != fine.crs or off.max() > 0.02 or scale != scale_y or scale < 2:
+        raise InputError(
+            "The archive's grid is not nested in the cube's. Open it with cubesr.open_archive(..., like=cube)."
+        )
+    sides = zip((row, column), coarse.shape, fine.shape, strict=True)
+    if any(at + scale > size or at + scale * (pixels - 1) < 0 for at, pixels, size in sides):
+        raise InputError("The archive and the cube show different ground. Open it with like=cube.")
+    return scale, (row, column)
 
 
 def _step(centres: np.ndarray, dim: str) -> float:

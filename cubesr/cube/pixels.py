@@ -23,13 +23,32 @@ READER_KEY = "cubesr_reader"
 class Reader(Protocol):
     """A source that can read any window of any date by itself. A cube carries it in ``encoding[READER_KEY]``."""
 
-    def read(self, window: Window, name: str, step: int) -> NDArray[Any]: ...
+    @property
+    def origin(self) -> tuple[int, int, int]:
+        """Where a slice starts in the whole cube."""
+
+    def open(self, window: Window) -> Read: ...
+
+    def array(self, name: str) -> da.Array:
+        """One variable of the whole cube."""
 
     def behind(self, cube: xr.Dataset, names: Sequence[str]) -> "Reader | None":
         """The reader of exactly these variables' pixels, or None if the cube has been altered."""
 
-    def part(self, name: str, index: Sequence[slice]) -> da.Array:
-        """A (time, y, x) slice of one variable, in a form that ``behind`` recognises."""
+
+def origin_in(
+    reader: Reader, times: NDArray[Any], grid: Any, cube: xr.Dataset, names: Sequence[str]
+) -> tuple[int, int, int] | None:
+    """Dask names an array by how it was made, so equal names prove that a cube is a plain slice of a reader's."""
+    axes = {"time": times, "y": grid.coords["y"].values, "x": grid.coords["x"].values}
+    if (
+        any(cube[name].dims != tuple(axes) or cube[name].chunks is None for name in names)
+        or cube["time"].dtype.kind != "M"
+    ):
+        return None
+    time, y, x = (int(np.abs(values - cube[dim].values[0]).argmin()) for dim, values in axes.items())
+    index = tuple(slice(start, start + cube.sizes[dim]) for start, dim in zip((time, y, x), axes, strict=True))
+    return (time, y, x) if all(reader.array(name)[index].name == cube[name].data.name for name in names) else None
 
 
 class Pixels(Protocol):
@@ -59,7 +78,7 @@ class OnDemand:
 
 
 def _bind_reader(reader: Reader, window: Window) -> Read:
-    return partial(reader.read, window)
+    return reader.open(window)
 
 
 def _along(array: xr.DataArray, dim: str) -> xr.DataArray:
@@ -96,9 +115,8 @@ class FromChunks:
     of its neighbours alive.
     """
 
-    block_px = 512
-
-    def __init__(self, cube: xr.Dataset, names: Sequence[str], dim: str, margin: int) -> None:
+    def __init__(self, cube: xr.Dataset, names: Sequence[str], dim: str, margin: int, block_px: int) -> None:
+        self.block_px = block_px
         self.edges = [self._edges(cube.sizes[axis], margin) for axis in ("y", "x")]
         chunks = {"y": tuple(np.diff(self.edges[0]).tolist()), "x": tuple(np.diff(self.edges[1]).tolist())}
         self.names = tuple(names)
@@ -135,19 +153,23 @@ def _reader_of(cube: xr.Dataset, names: Sequence[str]) -> Reader | None:
     return reader and reader.behind(cube, names)
 
 
-def sliced(cube: xr.Dataset, names: Sequence[str], steps: slice, window: Window) -> xr.Dataset:
-    """As ``isel``, but still read on demand if ``cube`` is a slice already. The slices must have both ends."""
-    part = cube.isel(time=steps, y=window[0], x=window[1])
+def sliced(cube: xr.Dataset, names: Sequence[str], steps: Sequence[int], window: Window) -> xr.Dataset:
+    """As ``isel`` with ascending ``steps``, but still read on demand if they are a run of them."""
+    if steps[-1] - steps[0] >= len(steps):
+        return cube.isel(time=steps, y=window[0], x=window[1])
+    index = slice(int(steps[0]), int(steps[-1]) + 1), *window
+    part = cube.isel(dict(zip(("time", "y", "x"), index, strict=True)))
     if reader := _reader_of(cube, names):
+        absolute = tuple(slice(s.start + first, s.stop + first) for s, first in zip(index, reader.origin, strict=True))
         for name in names:
-            part[name] = part[name].copy(data=reader.part(name, (steps, *window)))
+            part[name] = part[name].copy(data=reader.array(name)[absolute])
     return part
 
 
-def pixels_of(cube: xr.Dataset, names: Sequence[str], dim: str, margin: int) -> Pixels:
+def pixels_of(cube: xr.Dataset, names: Sequence[str], dim: str, margin: int, block_px: int = 512) -> Pixels:
     """The cheapest way to feed ``names`` to tasks that look ``margin`` pixels beyond their block."""
     if reader := _reader_of(cube, names):
         return OnDemand(reader)
     # An unchunked array may still be on disk, and then must stay there.
     in_memory = all(cube[name].chunks is None and cube.variables[name]._in_memory for name in names)
-    return InMemory(cube, names, dim) if in_memory else FromChunks(cube, names, dim, margin)
+    return InMemory(cube, names, dim) if in_memory else FromChunks(cube, names, dim, margin, block_px)

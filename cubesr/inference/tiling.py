@@ -20,7 +20,12 @@ TILE_PX = 256
 
 
 def run_tiled(
-    runner: Runner, images: NDArray[np.float32], chunk: Window, wanted: NDArray[np.bool_], with_error: bool = False
+    runner: Runner,
+    images: NDArray[np.float32],
+    chunk: Window,
+    wanted: NDArray[np.bool_],
+    with_error: bool = False,
+    tile_px: int = TILE_PX,
 ) -> list[NDArray[np.float32]]:
     """Upscale ``chunk`` of (revisit, band, y, x) to one (1, Y, X) array a band, NaN where it is not ``wanted``.
 
@@ -28,7 +33,7 @@ def run_tiled(
     """
     model, (height, width) = runner.model, shape_of(chunk)
     scale, halo = model.spec.scale, model.spec.halo
-    tile_px = model.patch_px - 2 * halo if isinstance(model, Wrapped) else TILE_PX
+    tile_px = model.patch_px - 2 * halo if isinstance(model, Wrapped) else tile_px
     multiple = tile_px if isinstance(model, Wrapped) else model.spec.size_multiple
     output = [np.empty((height, scale, width, scale), np.float32) for _ in range(len(model.spec.bands) + with_error)]
     by_shape: dict[tuple[int, int], list[Window]] = defaultdict(list)

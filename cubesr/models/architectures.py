@@ -27,7 +27,12 @@ FAMILIES = {
     "lite": Family("lite", "Lite", "LiteConfig"),
     "highresnet": Family("highresnet", "HighResNet", "HighResNetConfig"),
     "esrgan": Family("esrgan", "Esrgan", "EsrganConfig"),
+    "espcn": Family("classic", "Espcn", "EspcnConfig"),
+    "drcn": Family("classic", "Drcn", "DrcnConfig"),
+    "edsr": Family("classic", "Edsr", "EdsrConfig"),
+    "rdn": Family("rdn", "Rdn", "RdnConfig"),
     "bicubic": Family("bicubic", "Bicubic", "Config"),
+    "borrow": Family("borrow", "Borrow", "BorrowConfig"),
 }
 _SHIPPED_EXTRAS = {"psf_sigma": PSF_SIGMA_PX, "error_width": 16}
 # docs/model.md gives the reasons for these departures from the paper.
@@ -44,6 +49,7 @@ _COMPACT_SEN4X = _SHIPPED_EXTRAS | {
     "normalise_contrast": True,
     "extra_projections": 1,
 }
+_COMPACT_RDN = {"width": 32, "growth": 16, "blocks": 3, "layers": 3, "stepwise": False}
 # Each name's family, and for each size what differs from the family's defaults.
 ARCHITECTURES: dict[str, tuple[str, dict[str, dict[str, Any]]]] = {
     "sen4x": ("sen4x", {"paper": {}, "compact": _COMPACT_SEN4X}),
@@ -52,6 +58,11 @@ ARCHITECTURES: dict[str, tuple[str, dict[str, dict[str, Any]]]] = {
     "swin2sr": ("sen4x", {"paper": {"fusion": "none"}, "compact": _COMPACT_SEN4X | {"fusion": "none"}}),
     "highresnet": ("highresnet", {"paper": {}, "compact": {"width": 24}}),
     "esrgan": ("esrgan", {"paper": {}, "compact": {"width": 32, "growth": 16, "blocks": 2}}),
+    "espcn": ("espcn", {"paper": {}, "compact": {}}),
+    "drcn": ("drcn", {"paper": {}, "compact": {"width": 32, "recursions": 4, "interpolate_first": False}}),
+    "edsr": ("edsr", {"paper": {}, "compact": {"width": 32, "blocks": 4, "branch_weight": 1.0, "stepwise": False}}),
+    "rdn": ("rdn", {"paper": {}, "compact": _COMPACT_RDN}),
+    "rdn2": ("rdn", {"paper": {"attention": True}, "compact": _COMPACT_RDN | {"attention": True}}),
     "bicubic": ("bicubic", {"paper": {}, "compact": {}}),
 }
 
@@ -62,10 +73,10 @@ def build(name: str = "sen4x", *, size: str = "compact", **changes: Any) -> Netw
     Parameters
     ----------
     name
-        ``"sen4x"``, ``"sen4x-lite"``, ``"sen4x-late"``, ``"swin2sr"``, ``"highresnet"``, ``"esrgan"`` or
-        ``"bicubic"``.
+        ``"sen4x"``, ``"sen4x-lite"``, ``"sen4x-late"``, ``"swin2sr"``, ``"highresnet"`` or ``"esrgan"``;
+        ``"espcn"``, ``"drcn"``, ``"edsr"``, ``"rdn"`` or ``"rdn2"``, of the cross-year paper; or ``"bicubic"``.
     size
-        ``"paper"``, as in Table 4 of the Sen4X paper, or ``"compact"``, which a CPU can train.
+        ``"paper"``, as published, or ``"compact"``, which a CPU can train.
     **changes
         Any field of the network's ``config``, such as ``width=96`` or ``scale=2``.
     """

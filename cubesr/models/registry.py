@@ -22,7 +22,7 @@ Model = Checkpoint | Wrapped
 
 def shipped() -> list[str]:
     """The names that come with weights."""
-    return sorted(path.stem for path in SHIPPED.glob("*.safetensors"))
+    return sorted(path.stem for path in SHIPPED.glob("*.safetensors") if path.stem in ARCHITECTURES)
 
 
 def find(model: str | os.PathLike[str]) -> Checkpoint:
@@ -53,8 +53,8 @@ def resolve(model: ModelLike, scale: int | None = None, revisits: int | None = N
             given = snapshot(given)
         elif (scale := scale or getattr(given, "scale", None)) is None:
             raise ModelError(
-                f"How much does this {type(given).__name__} enlarge? Pass scale=4, for example. If it does not take "
-                "red, green, blue and nir reflectance, describe it with cubesr.models.wrap."
+                f"How much does this {type(given).__name__} enlarge? Pass scale=4 to upscale, for example, "
+                "or give its scale, bands and units to cubesr.models.wrap."
             )
         else:
             given = wrap(given, scale=scale, revisits=revisits or 1)

@@ -38,7 +38,7 @@ def _smooth(image: Tensor, taps: tuple[int, ...]) -> Tensor:
     return F.conv2d(image, kernel.repeat(channels, 1, 1, 1), padding=len(taps) // 2, groups=channels)
 
 
-def _local_mean(image: Tensor, taps: tuple[int, ...]) -> Tensor:
+def local_mean(image: Tensor, taps: tuple[int, ...]) -> Tensor:
     return _smooth(image, taps).div_(_smooth(torch.ones_like(image[:1, :1]), taps))
 
 
@@ -70,7 +70,7 @@ def normalise(frames: Tensor, dtype: torch.dtype) -> Normalised:
 def _normalised_detail(stacked: Tensor, bands: int, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
     """The detail of every channel in units of its contrast, and the local mean and variance of the first bands."""
     detail = stacked.contiguous(memory_format=torch.channels_last)
-    level = _local_mean(detail, (1, 3, 4, 3, 1))
+    level = local_mean(detail, (1, 3, 4, 3, 1))
     detail, level = detail - level, level[:, :bands].contiguous()
     variance = _smooth(detail * detail, (1, 3, 5, 6, 5, 3, 1))
     target_variance = variance[:, :bands].clone(memory_format=torch.contiguous_format)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from cubesr.nn.upsample import as_sensed, subpixels
+from cubesr.nn.upsample import as_sensed, doublings, subpixels
 
 # Around a saturated glint the input itself is wrong, and must not be projected onto its neighbours.
 _MAX_CORRECTION = 0.02
@@ -31,6 +31,16 @@ class Prediction(NamedTuple):
 def conv3(inputs: int, outputs: int) -> nn.Conv2d:
     """A 3 x 3 convolution that keeps the image's size."""
     return nn.Conv2d(inputs, outputs, 3, padding=1)
+
+
+def subpixel_head(width: int, config: Config, stepwise: bool) -> nn.Sequential:
+    """Features to the sub-pixels of each band: by doubling their size, as the papers do, or in one cheap step."""
+    if not stepwise:
+        return nn.Sequential(conv3(width, config.bands * config.scale**2))
+    head = nn.Sequential()
+    for _ in range(doublings(config.scale)):
+        head.extend([conv3(width, 4 * width), nn.PixelShuffle(2)])
+    return head.extend([conv3(width, config.bands), nn.PixelUnshuffle(config.scale)])
 
 
 class ErrorHead(nn.Module):

@@ -11,9 +11,8 @@ from torch import Tensor, nn
 
 from cubesr.nn import contrast
 from cubesr.nn.fusion import RecursiveFusion
-from cubesr.nn.network import Config, Network, Prediction, conv3
+from cubesr.nn.network import Config, Network, Prediction, conv3, subpixel_head
 from cubesr.nn.swin import ResidualSwinBlock
-from cubesr.nn.upsample import doublings
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,11 +37,8 @@ def _head(config: Sen4xConfig) -> nn.Sequential:
     """Features to the residual, as one channel for each sub-pixel of each band."""
     width = config.head_width
     if not width:
-        return nn.Sequential(conv3(config.width, config.bands * config.scale**2))
-    layers: list[nn.Module] = [conv3(config.width, width), nn.LeakyReLU()]
-    for _ in range(doublings(config.scale)):
-        layers += [conv3(width, 4 * width), nn.PixelShuffle(2)]
-    return nn.Sequential(*layers, conv3(width, config.bands), nn.PixelUnshuffle(config.scale))
+        return subpixel_head(config.width, config, stepwise=False)
+    return nn.Sequential(conv3(config.width, width), nn.LeakyReLU(), *subpixel_head(width, config, stepwise=True))
 
 
 class Sen4x(Network):

@@ -19,6 +19,11 @@ def known_in(image: NDArray[np.float32]) -> NDArray[np.bool_]:
     return np.asarray(np.isfinite(image).all(0))
 
 
+def wholly(mask: NDArray[np.bool_], scale: int) -> NDArray[np.bool_]:
+    """The pixels of a grid ``scale`` times coarser that lie wholly in ``mask``."""
+    return np.asarray(mask.reshape(-1, scale, mask.shape[1]).all(1).reshape(len(mask) // scale, -1, scale).all(2))
+
+
 def inpaint(values: NDArray[np.float32], known: NDArray[np.bool_]) -> NDArray[np.float32]:
     """Continue (channel, y, x) smoothly into the pixels that are not ``known``; zeros if none is."""
     if known.all():

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import dask.array as da
@@ -13,6 +13,7 @@ from odc.geo.geobox import GeoBox
 
 from cubesr.cube.conventions import SCL, UNCLASSIFIED
 from cubesr.cube.grid import Window, blocks, moved, overlap, shape_of, within
+from cubesr.cube.pixels import Read, origin_in
 from cubesr.stac.evidence import offset_from_pixels
 from cubesr.stac.files import read_file
 from cubesr.stac.layout import window_of
@@ -46,20 +47,11 @@ class SceneReader:
         return array
 
     def behind(self, cube: xr.Dataset, names: Sequence[str]) -> "SceneReader | None":
-        """Dask names an array by how it was made, so equal names prove that a cube is a plain slice of ours."""
-        axes = {"time": self.times, "y": self.grid.coords["y"].values, "x": self.grid.coords["x"].values}
-        if any(cube[name].dims != tuple(axes) or cube[name].chunks is None for name in names):
-            return None
-        time, y, x = (int(np.abs(values - cube[dim].values[0]).argmin()) for dim, values in axes.items())
-        index = tuple(slice(start, start + cube.sizes[dim]) for start, dim in zip((time, y, x), axes, strict=True))
-        if any(self.array(name)[index].name != cube[name].data.name for name in names):
-            return None
-        return replace(self, origin=(time, y, x))
+        origin = origin_in(self, self.times, self.grid, cube, names)
+        return origin and replace(self, origin=origin)
 
-    def part(self, name: str, index: Sequence[slice]) -> da.Array:
-        absolute = tuple(slice(s.start + first, s.stop + first) for s, first in zip(index, self.origin, strict=True))
-        array: da.Array = self.array(name)[absolute]
-        return array
+    def open(self, window: Window) -> Read:
+        return partial(self.read, window)
 
     def read(self, window: Window, name: str, step: int) -> NDArray[Any]:
         """A day's mosaic. A pixel belongs, in all bands and the SCL, to the first scene that has red there."""

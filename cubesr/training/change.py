@@ -39,6 +39,14 @@ def add_objects(ground: Tensor, count: int, rng: np.random.Generator) -> None:
         view.lerp_(colour + rng.uniform(0, 0.25) ** 2 * view, cover)
 
 
+def transplant(ground: Tensor, donor: Tensor, count: int, rng: np.random.Generator) -> None:
+    """Replace plots of (band, y, x), in place, with ground of the same size from ``donor``, lighter or darker."""
+    for _ in range(count):
+        size = np.exp(rng.uniform(np.log(5), np.log(60)))
+        view, cover = _rectangle(ground, size, size * rng.uniform(0.4, 1), rng)
+        view.lerp_(donor[:, : cover.shape[0], : cover.shape[1]] * np.exp(rng.normal(0, 0.3)), cover)
+
+
 def add_glints(ground: Tensor, count: int, rng: np.random.Generator) -> None:
     """Add small mirrors, far brighter than 1, in place. Bands look from different angles, so some catch more."""
     for _ in range(count):

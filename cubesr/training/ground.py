@@ -44,7 +44,7 @@ def draw_ground(collection: Collection, side: int, dates: int, rng: np.random.Ge
     dates = min(dates, max(map(len, collection.sites))) if rng.random() < collection.real_change else 1
     factor = collection.pixels_per_output
     if rng.random() < 0.35:
-        ground = _as_reflectance(_mosaic(collection, side * factor, dates, rng), rng)
+        ground = as_reflectance(_mosaic(collection, side * factor, dates, rng), rng)
     else:
         zoom, turn = math.exp(rng.uniform(-0.4 if factor > 1 else 0, 0.45)), rotation(rng.uniform(0, 90))
         extent = math.ceil(side * factor * zoom * float(turn[0].abs().sum())) + 4
@@ -52,8 +52,8 @@ def draw_ground(collection: Collection, side: int, dates: int, rng: np.random.Ge
         positions = centred_grid(side * factor, side * factor) @ turn * (2 * zoom / extent)
         turned = F.grid_sample(mosaic.float().flatten(0, 1)[None], positions[None], "bicubic", align_corners=False)
         turned = turned[0].unflatten(0, (dates, -1))
-        ground = _as_reflectance(turned.clamp(0, 255).round().byte() if mosaic.dtype == torch.uint8 else turned, rng)
-    return _recolour(F.avg_pool2d(ground, factor), rng)
+        ground = as_reflectance(turned.clamp(0, 255).round().byte() if mosaic.dtype == torch.uint8 else turned, rng)
+    return recolour(F.avg_pool2d(ground, factor), rng)
 
 
 def _mosaic(collection: Collection, side: int, dates: int, rng: np.random.Generator) -> Tensor:
@@ -71,7 +71,7 @@ def _mosaic(collection: Collection, side: int, dates: int, rng: np.random.Genera
     return canvas[..., start[0] : start[0] + side, start[1] : start[1] + side]
 
 
-def _as_reflectance(image: Tensor, rng: np.random.Generator) -> Tensor:
+def as_reflectance(image: Tensor, rng: np.random.Generator) -> Tensor:
     """Undo an unknown display stretch with a random plausible one."""
     if image.dtype != torch.uint8:
         return image
@@ -84,7 +84,7 @@ def _as_reflectance(image: Tensor, rng: np.random.Generator) -> Tensor:
     return uniform(rng, -0.005, 0.04, 4, 1, 1) + peak * display.pow_(rng.uniform(1.3, 2.7))
 
 
-def _recolour(ground: Tensor, rng: np.random.Generator) -> Tensor:
+def recolour(ground: Tensor, rng: np.random.Generator) -> Tensor:
     mixing = torch.diag(normal(rng, 0.15, 4).exp()) + normal(rng, 0.04, 4, 4)
     if rng.random() < 0.3:  # lusher vegetation: nir takes less after the visible bands
         mixing[3] += rng.uniform(0, 0.7) * torch.tensor([-1.0, 0, 0, 1])

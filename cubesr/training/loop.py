@@ -3,8 +3,9 @@
 import json
 import math
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass
+from itertools import accumulate
 from pathlib import Path
 from typing import Any, Literal
 
@@ -20,6 +21,7 @@ from cubesr.training.optimiser import Optimiser
 Record = dict[str, Any]
 # Small, so that the error head has no say in how gradients are clipped.
 _CALIBRATION_WEIGHT = 0.01
+_FLAT_TO_HALVE, _FLAT_TO_STOP, _LOWEST_RATE = 3, 10, 1e-6
 
 
 @dataclass(frozen=True)
@@ -29,21 +31,37 @@ class Schedule:
     optimiser: Literal["muon", "adam"] = "muon"
     keep_best: bool = False  # end on the weights that validated best, not on the last
     save_every: int = 500
+    plateau: bool = False  # each save ends an epoch, and the validation loss sets the rate and the end
 
-    def rate_at(self, step: int) -> float:
+    def rate_at(self, step: int, log: Sequence[Record] = ()) -> float:
         """A linear warm-up; then a cosine for Adam, or a plateau and a straight line to zero for Muon."""
+        if self.plateau:
+            halvings = sum(flat > 0 and flat % _FLAT_TO_HALVE == 0 for flat in self.flat_epochs(log))
+            return max(self.learning_rate / 2**halvings, min(self.learning_rate, _LOWEST_RATE))
         done = (step + 0.5) / self.steps
         if self.optimiser == "adam":
             return self.learning_rate * min(done / 0.05, (1 + math.cos(math.pi * max(done - 0.05, 0) / 0.95)) / 2)
         return self.learning_rate * min(done / 0.01, 1, (1 - done) / 0.7)
 
+    def flat_epochs(self, log: Sequence[Record]) -> list[int]:
+        """For each line of the log, how many lines ago validation was at its best."""
+        errors = [line["validation_loss"] if self.plateau else -line["validation_db"] for line in log]
+        return [number - errors.index(best) for number, best in enumerate(accumulate(errors, min))]
+
+    def is_over(self, log: Sequence[Record]) -> bool:
+        return self.plateau and self.flat_epochs(log)[-1] >= _FLAT_TO_STOP
+
 
 @torch.no_grad()
+def _compared(network: nn.Module, batches: Iterable[Sample]) -> Iterator[Comparison]:
+    device = next(network.parameters()).device
+    for sample in (sample.to(device) for sample in batches):
+        yield Comparison(network(sample.frames), sample)
+
+
 def gain_db(network: nn.Module, batches: Iterable[Sample]) -> float:
     """Mean PSNR over bicubic."""
-    device = next(network.parameters()).device
-    on_device = (sample.to(device) for sample in batches)
-    return float(torch.cat([Comparison(network(sample.frames), sample).gain_db() for sample in on_device]).mean())
+    return float(torch.cat([seen.gain_db() for seen in _compared(network, batches)]).mean())
 
 
 def fit(
@@ -75,10 +93,13 @@ def fit(
     best: state.Tensors = {}
 
     def checkpoint(record: Record) -> None:
-        score = round(gain_db(network, validation()), 3)
-        if schedule.keep_best and all(score > line["validation_db"] for line in log):
+        log.append(record | {"validation_db": round(gain_db(network, validation()), 3)})
+        if schedule.plateau:
+            with torch.no_grad():
+                values = [float(loss(seen, 0)) for seen in _compared(network, validation())]
+            log[-1]["validation_loss"] = round(sum(values) / len(values), 6)
+        if schedule.keep_best and schedule.flat_epochs(log)[-1] == 0:
             best.update({name: value.clone() for name, value in network.state_dict().items()})
-        log.append(record | {"validation_db": score})
         parts = {"trained": trained.state_dict(), "optimiser": optimiser.state(), "best": best}
         state.save(path, parts, identity, {"log": log})
         (out / "log.jsonl").write_text("".join(json.dumps(line) + "\n" for line in log))
@@ -93,7 +114,9 @@ def fit(
 
     losses, started = [], time.monotonic()
     for step in range(log[-1]["step"], schedule.steps):
-        sample, rate = batches(step).to(device), schedule.rate_at(step)
+        if schedule.is_over(log):
+            break
+        sample, rate = batches(step).to(device), schedule.rate_at(step, log)
         with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
             output = network(sample.frames, with_error=network.error is not None)
         seen = Comparison(output[:, : network.config.bands], sample)

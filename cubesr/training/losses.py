@@ -11,6 +11,7 @@ from cubesr.nn.upsample import shuffle, subpixels
 
 # Input pixels at the edge of a crop, which lack context and are not scored.
 _BORDER_PX = 2
+_SSIM_PX = 7
 
 
 class Sample(NamedTuple):
@@ -83,6 +84,32 @@ class Loss(nn.Module):
     def forward(self, seen: Comparison, done: float) -> Tensor:
         """``done`` is the share of the run that lies behind."""
         return seen.error.abs().sum() / seen.known.sum().clamp(min=1)
+
+
+class StructuralLoss(Loss):
+    """The cross-year paper's: the mean squared error plus 1 - SSIM, with scikit-image's window and a range of 1."""
+
+    def forward(self, seen: Comparison, done: float) -> Tensor:
+        truth, error = seen.truth.contiguous(), seen.error.contiguous()
+
+        def mean(image: Tensor) -> Tensor:
+            rows, columns = (_window_means(size).to(image.device) for size in image.shape[2:])
+            return rows @ image @ columns.T
+
+        # SSIM of the truth and the truth plus an error, in the fewest filters that carry gradients.
+        level, bias, unbiased = mean(truth), mean(error), _SSIM_PX**2 / (_SSIM_PX**2 - 1)
+        noise = (mean(error.square()) - bias.square()) * unbiased
+        spread = 2 * unbiased * (mean(truth * (truth + error)) - level * (level + bias)) + 0.03**2
+        light = 2 * level * (level + bias) + 0.01**2
+        ssim = light * spread / ((light + bias.square()) * (spread + noise))
+        weight = mean(seen.known[:, :1].float()).expand_as(ssim)
+        squared = error.square().sum() / seen.known.sum().clamp(min=1)
+        return squared + ((1 - ssim) * weight).sum() / weight.sum().clamp(min=1)
+
+
+def _window_means(size: int) -> Tensor:
+    offset = torch.arange(size) - torch.arange(size - _SSIM_PX + 1)[:, None]
+    return ((offset >= 0) & (offset < _SSIM_PX)) / _SSIM_PX
 
 
 class RelativeLoss(Loss):

@@ -1,9 +1,14 @@
 """Adam, or Muon for the weight matrices and Adam for the rest."""
 
+from contextlib import nullcontext
+from typing import Any
+
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from cubesr.errors import ModelError
+from cubesr.nn.hardware import fast_dtype
 
 _MUON_WEIGHT_DECAY = 0.05
 
@@ -11,6 +16,13 @@ _MUON_WEIGHT_DECAY = 0.05
 def _as_matrix(tensor: Tensor) -> Tensor:
     """A view of a linear weight or a channels-last convolution kernel, one row an output."""
     return tensor.movedim(1, -1).reshape(len(tensor), -1)
+
+
+class _WithoutBfloat16(TorchFunctionMode):
+    """Muon always works in bfloat16. Where that is emulated, it takes longer than the backward pass."""
+
+    def __torch_function__(self, function: Any, _: object, args: Any = (), kwargs: Any = None) -> Any:
+        return args[0].clone() if function is Tensor.bfloat16 else function(*args, **kwargs or {})
 
 
 class Optimiser:
@@ -49,9 +61,10 @@ class Optimiser:
             gradient /= self.magnify * max(norm, 1)
         for name, weight in self.weights.items():
             self.matrices[name].grad = None if weight.grad is None else _as_matrix(weight.grad)
-        for part in self.parts.values():
-            part.param_groups[0]["lr"] = learning_rate
-            part.step()
+        with nullcontext() if fast_dtype(loss.device) == torch.bfloat16 else _WithoutBfloat16():
+            for part in self.parts.values():
+                part.param_groups[0]["lr"] = learning_rate
+                part.step()
 
     def state(self) -> dict[str, Tensor]:
         return {"magnify": torch.tensor(self.magnify)} | {

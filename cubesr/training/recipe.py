@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 import torch
 
 from cubesr import models
-from cubesr.training import imagery
+from cubesr.models.architectures import assemble
+from cubesr.training import imagery, lending
 from cubesr.training.loop import Record, Schedule, fit
 from cubesr.training.losses import RelativeLoss
 from cubesr.training.samples import Batches, held_out
@@ -22,12 +23,13 @@ class Round(NamedTuple):
 
     steps: int
     learning_rate: float
-    reuse: float
+    reuse: float = 0
 
 
 ROUNDS = {
     "sen4x": [Round(45_000, 1.5e-3, 10), Round(18_000, 8e-4, 10)],
     "sen4x-lite": [Round(30_000, 2e-3, 16), Round(28_000, 1.2e-3, 16)],
+    "borrow": [Round(16_000, 2e-3)],
 }
 
 
@@ -39,19 +41,22 @@ def train(
     With ``steps`` there is one round of that length. ``batches`` are options of ``Batches``.
     """
     out.mkdir(parents=True, exist_ok=True)
-    packed = source
+    packed, lends = source, model == "borrow"
     if source.is_dir():
         packed = out / "imagery.safetensors"
-        imagery.pack(source, packed)
+        imagery.pack(source, packed, lending=lends)
     torch.manual_seed(0)
-    network = models.build(model, size=size)
+    network = assemble(model, {}) if lends else models.build(model, size=size)
     network.start_as_bicubic()
-    collections, scenes = imagery.load(packed, validation=False), held_out(imagery.load(packed, validation=True))
+    collections, unseen = (imagery.load(packed, validation=part, lending=lends) for part in (False, True))
+    scenes = lending.held_out(unseen) if lends else held_out(unseen)
     rounds = ROUNDS[model] if steps is None else [ROUNDS[model][0]._replace(steps=steps)]
     for number, (length, learning_rate, reuse) in enumerate(rounds):
         fit(
             network,
-            Batches(collections, seed=number, reuse=reuse, **batches),
+            lending.Lending(collections, **batches)
+            if lends
+            else Batches(collections, seed=number, reuse=reuse, **batches),
             RelativeLoss(),
             Schedule(length, learning_rate),
             out=out / f"round-{number + 1}" if number else out,

@@ -1,6 +1,7 @@
-"""The choices of a training run, and the two recipes that make them."""
+"""The choices of a training run, and the recipes that make them."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
+from numbers import Integral
 from typing import Any, Literal, get_args, get_origin
 
 from cubesr.errors import InputError
@@ -14,8 +15,9 @@ class Settings:
     batch: int = 8
     seed: int = 0
     optimiser: Literal["muon", "adam"] = "muon"
+    plateau: bool = False
     learning_rate: float | None = None
-    loss: Literal["relative", "l1", "adversarial"] = "relative"
+    loss: Literal["relative", "l1", "mse+ssim", "adversarial"] = "relative"
     perceptual: str = "hf://timm/vgg16.tv_in1k"
     max_days: int = 730
     clip: bool = False
@@ -24,6 +26,13 @@ class Settings:
     tile_px: int | None = None
     patch_px: int = 32
     stride_px: int = 16
+    patch_m: float | None = None
+    stride_m: float | None = None
+    scale: int | None = None
+    stretch: bool = False
+    masked_pairs: bool = False
+    blank_unstable: bool = False
+    hold_out_year: int | None = None
 
     def __post_init__(self) -> None:
         for field in fields(self):
@@ -31,11 +40,26 @@ class Settings:
             if get_origin(field.type) is Literal and value not in get_args(field.type):
                 raise InputError(f"{field.name}={value!r} is unknown. Use one of {get_args(field.type)}.")
         least = {"steps": 1, "batch": 1, "seed": 0, "max_days": 0, "stride_px": 1, "patch_px": 16}
-        for name, minimum in (least | ({"tile_px": self.patch_px} if self.tile_px is not None else {})).items():
-            if not isinstance(value := getattr(self, name), int) or value < minimum:
+        optional = {"tile_px": self.patch_px, "scale": 2, "hold_out_year": 1900}
+        for name, minimum in (least | {k: v for k, v in optional.items() if getattr(self, k) is not None}).items():
+            if not isinstance(value := getattr(self, name), Integral) or value < minimum:
                 raise InputError(f"{name}={value!r} must be a whole number of at least {minimum}.")
-        if self.learning_rate is not None and not self.learning_rate > 0:
-            raise InputError(f"learning_rate={self.learning_rate!r} must be above zero.")
+            object.__setattr__(self, name, int(value))
+        for name in ("learning_rate", "patch_m", "stride_m"):
+            if (value := getattr(self, name)) is not None and not value > 0:
+                raise InputError(f"{name}={value!r} must be above zero.")
+
+    def for_pixels_of(self, pixel_m: float | None) -> "Settings":
+        """With the sizes that were given in metres as input pixels. A patch suits every attention window."""
+        if not (self.patch_m or self.stride_m):
+            return self
+        if pixel_m is None:
+            raise InputError("The cube's pixels have no size in metres. Give patch_px and stride_px.")
+        return replace(
+            self,
+            patch_px=max(8 * round(self.patch_m / pixel_m / 8), 16) if self.patch_m else self.patch_px,
+            stride_px=max(round(self.stride_m / pixel_m), 1) if self.stride_m else self.stride_px,
+        )
 
 
 RECIPES: dict[str, dict[str, Any]] = {
@@ -52,6 +76,18 @@ RECIPES: dict[str, dict[str, Any]] = {
         "patch_px": 64,
         "stride_px": 48,
     },
+    # Section 2 of the cross-year paper, which names no first learning rate.
+    "cross-year": {
+        "batch": 25,
+        "optimiser": "adam",
+        "plateau": True,
+        "learning_rate": 1e-3,
+        "loss": "mse+ssim",
+        "patch_m": 256,
+        "stride_m": 128,
+        "stretch": True,
+        "masked_pairs": True,
+    },
 }
 
 
@@ -61,4 +97,5 @@ def settings_of(recipe: str, changes: dict[str, Any]) -> Settings:
     known = [field.name for field in fields(Settings)]
     if unknown := [name for name in changes if name not in known]:
         raise InputError(f"There is no setting {unknown}. Use some of {known}.")
-    return Settings(**RECIPES[recipe] | changes)
+    in_pixels: dict[str, Any] = {f"{size}_m": None for size in ("patch", "stride") if f"{size}_px" in changes}
+    return Settings(**RECIPES[recipe] | in_pixels | changes)

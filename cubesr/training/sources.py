@@ -11,7 +11,7 @@ import xarray as xr
 from numpy.typing import NDArray
 
 from cubesr.cube.conventions import SCL, as_cube, as_dataset
-from cubesr.cube.grid import Grid, Window, moved, overlap, scaled, shape_of
+from cubesr.cube.grid import Grid, Window, moved, nesting, overlap, scaled, shape_of
 from cubesr.cube.pixels import sliced
 from cubesr.cube.sensor import BANDS, PIXEL_M
 from cubesr.errors import InputError
@@ -27,10 +27,19 @@ _HISTOGRAM = np.linspace(-1, 7, 80_001) - 0.5e-4  # one bin for each stored valu
 _MATCHERS = {"sensor": harmonise.match_sensor, "histogram": harmonise.match_histogram, "none": lambda sharp, _: sharp}
 
 
+class Step(NamedTuple):
+    """The archive's dates that a sample takes its input and its truth from."""
+
+    coarse: int
+    sharp: int
+
+
 class Tile(NamedTuple):
-    known: NDArray[np.bool_]  # coarse pixels with truth
+    known: NDArray[Any]  # the share of each coarse pixel that has truth
     arrays: dict[str, NDArray[Any]]
+    needed: float  # the share of a patch that must have truth
     shift_px: tuple[float, float] | None = None
+    placed: Image | None = None  # the sharp image after alignment, in its own radiometry
 
 
 # Gives the tile in a part of the window that was read, or why there is none.
@@ -40,14 +49,30 @@ Cutter = Callable[[Window], Tile | str]
 class Archive:
     """Sharp images, to be seen through the simulator. Windows are in coarse pixels."""
 
-    def __init__(self, archive: xr.Dataset | xr.DataArray) -> None:
-        self.archive = as_dataset(archive)
+    def __init__(self, archive: xr.Dataset | xr.DataArray, settings: Settings) -> None:
+        self.archive, self.settings = as_dataset(archive), settings
         if "time" not in self.archive.dims:
             self.archive = self.archive.expand_dims("time")
         self.grid, self.dates = Grid.of(self.archive), self.archive.sizes["time"]
         self.bands: Sequence[str] = [band for band in BANDS if band in self.archive]
         self.scale = SCALE
         self.shape = self.grid.shape[0] // SCALE, self.grid.shape[1] // SCALE
+
+    @cached_property
+    def held_out(self) -> list[int]:
+        """The dates that are only tested on."""
+        if (year := self.settings.hold_out_year) is None:
+            return []
+        years = self.archive["time"].dt.year.values.tolist() if self.archive["time"].dtype.kind == "M" else []
+        if year not in years or set(years) == {year}:
+            raise InputError(f"hold_out_year={year} must be one of several years, and the archive is of {years}.")
+        return [step for step, taken in enumerate(years) if taken == year]
+
+    def steps(self) -> list[Step]:
+        return [Step(step, step) for step in range(self.dates)]
+
+    def report(self) -> dict[str, Any]:
+        return {}
 
     def check(self) -> None:
         if list(self.bands[:3]) != list(BANDS[:3]):
@@ -66,14 +91,15 @@ class Archive:
         part = self.archive[list(self.bands)].isel(time=step, y=ys, x=xs)
         return part.to_dataarray().transpose(..., "y", "x").values.astype(np.float32)
 
-    def read(self, step: int, window: Window) -> Cutter:
-        sharp = self.sharp(step, window)
+    def read(self, step: Step, window: Window) -> Cutter:
+        sharp = self.sharp(step.sharp, window)
 
         def cut(part: Window) -> Tile | str:
             image = sharp[:, *scaled(part, self.scale)]
             if not (known := wholly_known(image, self.scale)).any():
                 return "no data"
-            return Tile(known, {"truth": _for_simulator(np.nan_to_num(image))})
+            # The simulator cannot leave out pixels, as the loss does for real pairs.
+            return Tile(known, {"truth": _for_simulator(np.nan_to_num(image))}, needed=1)
 
         return cut
 
@@ -91,13 +117,18 @@ class Pairs(Archive):
     """Sharp images beside the real revisits of their day."""
 
     def __init__(self, cube: xr.Dataset | xr.DataArray, archive: xr.Dataset | xr.DataArray, settings: Settings) -> None:
-        super().__init__(archive)
-        self.settings, self.revisits = settings, 8
+        super().__init__(archive, settings)
+        self.revisits = 8
         self.bands = [band for band in self.bands if band in as_dataset(cube)]
         if not self.bands:
             raise InputError(f"The cube and the archive share none of the bands {list(BANDS)}. Rename them.")
         cube = as_cube(cube, self.bands)
-        self.scale, inside, corner = _nesting(Grid.of(cube), self.grid)
+        coarse = Grid.of(cube)
+        self.scale, corner = nesting(coarse, self.grid)
+        ys, xs = (
+            slice(-(at // self.scale), (n - at) // self.scale) for at, n in zip(corner, self.grid.shape, strict=True)
+        )
+        inside = overlap((ys, xs), np.s_[0 : coarse.shape[0], 0 : coarse.shape[1]])
         ys, xs = moved(scaled(inside, self.scale), *corner)
         self.archive = self.archive.isel(y=ys, x=xs)
         self.cube, self.shape, self._origin = cube, shape_of(inside), (inside[0].start, inside[1].start)
@@ -105,9 +136,11 @@ class Pairs(Archive):
 
     @cached_property
     def _near(self) -> list[NDArray[np.int_]]:
-        """For each sharp image, the cube's steps within reach."""
+        """For each sharp image, the cube's steps within reach. Training sees none of a year that is held out."""
         days = np.abs(self.cube["time"].values - self.archive["time"].values[:, None]) / np.timedelta64(1, "D")
-        return [np.flatnonzero(row < self.settings.max_days + 1) for row in days]
+        allowed = self.cube["time"].dt.year.values != self.settings.hold_out_year
+        near = enumerate(days < self.settings.max_days + 1)
+        return [np.flatnonzero(row & (allowed | (step in self.held_out))) for step, row in near]
 
     def check(self) -> None:
         if self.archive["time"].dtype.kind != "M":
@@ -123,20 +156,19 @@ class Pairs(Archive):
     def inputs(self) -> list[xr.Dataset]:
         return [self.cube, self.archive]
 
-    def read(self, step: int, window: Window) -> Cutter:
-        if not len(near := self._near[step]):
+    def read(self, step: Step, window: Window) -> Cutter:
+        if not len(near := self._near[step.coarse]):
             return lambda _: "no revisit near its date"
-        sharp = self.sharp(step, window)
+        sharp = self.sharp(step.sharp, window)
         if np.isnan(sharp).all():
             return lambda _: "no data"
-        frames = self._frames(near, window, self.archive["time"].values[step])
+        frames = self._frames(near, window, self.archive["time"].values[step.coarse])
         return lambda part: self._pair(frames[..., *part], sharp[:, *scaled(part, self.scale)])
 
     def _frames(self, near: NDArray[np.int_], window: Window, day: np.datetime64) -> Image:
         """The best revisits. A plain slice of a STAC cube reads only the dates that it chooses."""
-        names, steps = [*self.bands, *[SCL] * (SCL in self.cube)], slice(int(near[0]), int(near[-1]) + 1)
-        cube = sliced(self.cube, names, steps, moved(window, *self._origin))
-        cube = cube if cube.sizes["time"] == len(near) else cube.isel(time=near - near[0])
+        names = [*self.bands, *[SCL] * (SCL in self.cube)]
+        cube = sliced(self.cube, names, near.tolist(), moved(window, *self._origin))
         frames, chosen = self._select(cube, day)
         if self.settings.clip and chosen:
             limits = np.array([self._limits(int(near[step])) for step in chosen], np.float32)
@@ -161,34 +193,22 @@ class Pairs(Archive):
             _HISTOGRAM[np.searchsorted(h.cumsum(), np.multiply(_CLIP_SHARES, h.sum()))] + 0.5e-4 for h in histograms
         ]
 
+    def placed(self, sharp: Image, coarse: Image) -> tuple[Image, tuple[float, float] | None] | None:
+        """``sharp`` where ``coarse`` shows its ground, and how far off it lay. None if they do not match."""
+        return harmonise.align(sharp, coarse) if self.settings.align else (sharp, None)
+
     def _pair(self, frames: Image, sharp: Image) -> Tile | str:
-        seen, shift = np.isfinite(frames[0]).all(0), None
+        seen = np.isfinite(frames[0]).all(0)
         if not (wholly_known(sharp, self.scale) & seen).any():
             return "no clear revisit" if np.isfinite(sharp).any() else "no data"
-        if self.settings.align:
-            if (aligned := harmonise.align(sharp, frames[0])) is None:
-                return "no match between the images"
-            sharp, shift = aligned
+        if (placed := self.placed(sharp, frames[0])) is None:
+            return "no match between the images"
+        sharp, shift = placed
         sharp = np.where(seen.repeat(self.scale, 0).repeat(self.scale, 1), sharp, np.nan)
         if (known := wholly_known(sharp, self.scale)).sum() < self.settings.patch_px**2 / 2:
             return "no data"
         truth = _MATCHERS[self.settings.matching](sharp, frames[0])
         if self.settings.matching == "none" and np.nanmedian(truth) > 2:
             raise InputError("The archive is not in reflectance, so it cannot be used with matching='none'.")
-        return Tile(known, {"frames": np.stack([inpaint(frame, seen) for frame in frames]), "truth": truth}, shift)
-
-
-def _nesting(coarse: Grid, fine: Grid) -> tuple[int, Window, tuple[int, int]]:
-    """The scale, the coarse pixels that the fine grid covers, and the fine pixel at the coarse grid's corner."""
-    to_fine = np.array((~fine.transform * coarse.transform)[:6])
-    scale, _, column, _, scale_y, row = to_fine.round().astype(int).tolist()
-    off = np.abs(to_fine - to_fine.round()) * [coarse.shape[1], 1, 1, 1, coarse.shape[0], 1]
-    if coarse.crs != fine.crs or off.max() > 0.02 or scale != scale_y or scale < 2:
-        raise InputError(
-            "The archive's grid is not nested in the cube's. Open it with cubesr.open_archive(..., like=cube)."
-        )
-    ys, xs = (slice(-(at // scale), (size - at) // scale) for at, size in zip((row, column), fine.shape, strict=True))
-    inside = overlap((ys, xs), np.s_[0 : coarse.shape[0], 0 : coarse.shape[1]])
-    if not all(shape_of(inside)):
-        raise InputError("The archive and the cube show different ground. Open it with like=cube.")
-    return scale, inside, (row, column)
+        arrays = {"frames": np.stack([inpaint(frame, seen) for frame in frames]), "truth": truth}
+        return Tile(known, arrays, 0.5, shift, sharp)

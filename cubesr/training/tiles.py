@@ -19,7 +19,7 @@ from cubesr.errors import InputError
 from cubesr.training.augment import revisits_at, vary
 from cubesr.training.losses import Sample
 from cubesr.training.settings import Settings
-from cubesr.training.sources import Archive, Pairs
+from cubesr.training.sources import Archive
 from cubesr.training.split import patch_starts, split, tile_side
 
 Entry = dict[str, Any]
@@ -33,14 +33,13 @@ def prepare(source: Archive, settings: Settings, folder: Path, progress: bool) -
     side = settings.tile_px or tile_side(source.shape, settings.patch_px)
     if side > _GROUP_PX:
         raise InputError(f"Tiles of {side} px are too large. Keep tile_px and patch_px within {_GROUP_PX}.")
-    # The simulator cannot leave out pixels, as the loss does for real pairs.
-    needed = 0.5 if isinstance(source, Pairs) else 1.0
     across, patch = _GROUP_PX // side, settings.patch_px
-    groups = list(product(range(source.dates), blocks(source.shape, across * side)))
+    groups = list(product(source.steps(), blocks(source.shape, across * side)))
     folder.mkdir(parents=True, exist_ok=True)
     entries: list[Entry] = []
     for step, ((top, left), window) in tqdm(groups, "preparing", disable=not progress, unit="block"):
-        index = folder / f"{step}-{top}-{left}.json"
+        label = "-".join(map(str, dict.fromkeys(step)))
+        index = folder / f"{label}-{top}-{left}.json"
         if not index.exists():
             cut = source.read(step, window)
             found: list[Entry] = []
@@ -50,14 +49,14 @@ def prepare(source: Archive, settings: Settings, folder: Path, progress: bool) -
                 if isinstance(tile := cut(part), str):
                     found.append({"left_out": tile})
                 elif patches := [
-                    (y, x) for y, x in starts if tile.known[y : y + patch, x : x + patch].mean() >= needed
+                    (y, x) for y, x in starts if tile.known[y : y + patch, x : x + patch].mean() >= tile.needed
                 ]:
                     place = top * across + row, left * across + column
-                    name = "tile-{}-{}-{}.safetensors".format(step, *place)
+                    name = "tile-{}-{}-{}.safetensors".format(label, *place)
                     save_file({key: np.ascontiguousarray(a) for key, a in tile.arrays.items()}, folder / name)
                     texture = float(np.nanmean(np.abs(np.diff(tile.arrays["truth"].astype(np.float32)))))
                     found.append({"file": name, "place": place, "side": side, "texture": texture, "patches": patches})
-                    found[-1]["shift_px"] = tile.shift_px
+                    found[-1] |= {"shift_px": tile.shift_px, "input_date": step.coarse, "truth_date": step.sharp}
             index.with_suffix(".partial").write_text(json.dumps(found))
             index.with_suffix(".partial").replace(index)
         entries += json.loads(index.read_text())
@@ -69,8 +68,23 @@ def prepare(source: Archive, settings: Settings, folder: Path, progress: bool) -
             f"Too few tiles can be trained on; left out: {dict(left_out)}. Check that the archive and the cube show "
             "the same ground, within 3 of the cube's pixels, and that the cube has clear dates."
         )
-    parts = split({tuple(entry["place"]): entry["texture"] for entry in entries})
-    return [entry | {"split": parts[tuple(entry["place"])]} for entry in entries], dict(left_out)
+    return _with_split(entries, source.held_out), dict(left_out)
+
+
+def _with_split(entries: list[Entry], held_out: Sequence[int]) -> list[Entry]:
+    """With dates held out, all their tiles are the test. Masked pairs are only trained on."""
+    plain = [entry for entry in entries if entry["input_date"] == entry["truth_date"] not in held_out]
+    parts = split({tuple(entry["place"]): entry["texture"] for entry in plain})
+    kept = []
+    for entry in entries:
+        part = parts.get(tuple(entry["place"]), "train")
+        if held_out:
+            part = "test" if entry["truth_date"] in held_out else part.replace("test", "train")
+        if part == "train" or entry["input_date"] == entry["truth_date"]:
+            kept.append(entry | {"split": part})
+    if not any(entry["split"] == "test" for entry in kept):
+        raise InputError("No tile of the year that is held out can be scored. Check that the cube has dates near it.")
+    return kept
 
 
 class Patches(Sequence[Tensor]):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import os
 import shutil
 from collections import Counter
@@ -17,6 +18,8 @@ from dask.base import tokenize
 from tqdm.auto import tqdm
 
 from cubesr import models
+from cubesr.cube.conventions import as_dataset
+from cubesr.cube.grid import Grid
 from cubesr.cube.sensor import BANDS, PSF_SIGMA_PX
 from cubesr.errors import InputError, ModelError, OutputExistsError
 from cubesr.models import hub
@@ -29,14 +32,16 @@ from cubesr.training import state
 from cubesr.training.adversarial import AdversarialLoss
 from cubesr.training.ground import Collection
 from cubesr.training.loop import Schedule, fit, gain_db
-from cubesr.training.losses import Loss, RelativeLoss, Sample
-from cubesr.training.samples import SCENE_PX, Batches, held_out
+from cubesr.training.losses import Loss, RelativeLoss, Sample, StructuralLoss
+from cubesr.training.samples import SCALE, SCENE_PX, Batches, held_out
 from cubesr.training.settings import Settings, settings_of
 from cubesr.training.sources import Archive, Pairs
 from cubesr.training.tiles import Patches, prepare
+from cubesr.training.years import MaskedPairs, downsampled
 
 _RATES = {"muon": 1.5e-3, "adam": 1e-4}
 _FINE_TUNING_SLOWDOWN = 5
+_BACK_PROJECTING = ("sen4x", "lite", "highresnet", "esrgan")
 
 
 def train(
@@ -57,7 +62,8 @@ def train(
     Parameters
     ----------
     cube
-        Sentinel-2 reflectance over the archive's ground. With None, revisits are simulated from the archive.
+        Reflectance over the archive's ground. With None, Sentinel-2 revisits are simulated from the archive;
+        with ``scale`` or ``masked_pairs``, the archive is downsampled instead.
     archive
         High-resolution images from ``open_archive``: with ``like=cube``, or alone at ``resolution=2.5``.
     out
@@ -67,22 +73,35 @@ def train(
     pretrained
         Whether a name starts from its shipped weights. By default it does, if they fit the bands and the scale.
     recipe
-        ``"cubesr"``, or ``"paper"`` for the preparation and the optimiser of the Sen4X paper.
+        ``"cubesr"``; ``"paper"``, the Sen4X paper's preparation and optimiser; or ``"cross-year"``, that paper's.
     device
         A torch device. By default CUDA, else MPS, else the CPU.
     **settings
-        Changes to the recipe, such as ``steps=10_000``, ``batch=16`` or ``seed=1``. docs/training.md lists them.
+        Changes to the recipe, such as ``steps=10_000``, ``masked_pairs=True`` or ``hold_out_year=2020``.
+        docs/training.md lists them.
     """
     if archive is None:
         raise InputError("Training needs high-resolution imagery. Pass archive=; the cube may be None.")
     chosen = settings_of(recipe, ({"loss": "adversarial"} if model == "esrgan" else {}) | settings)
     folder, hardware = Path(out).expanduser().resolve(), device_named(device)
-    source = Archive(archive) if cube is None else Pairs(cube, archive, chosen)
+    made = cube is None and bool(chosen.scale or chosen.masked_pairs)
+    if made:
+        cube, archive = downsampled(archive, chosen.scale or SCALE, chosen.stretch)
+    grid = Grid.of(as_dataset(archive)).coarser(SCALE) if cube is None else Grid.of(as_dataset(cube))
+    chosen = chosen.for_pixels_of(grid.pixel_m)
+    kind = MaskedPairs if chosen.masked_pairs else Pairs
+    source = Archive(archive, chosen) if cube is None else kind(cube, archive, chosen)
+    if chosen.scale not in (None, source.scale):
+        raise InputError(
+            f"scale={chosen.scale} was asked for, and the archive is {source.scale} times as fine as the cube."
+        )
     source.check()
     bands = source.bands if isinstance(source, Pairs) else BANDS
     with torch.random.fork_rng([]):
         torch.manual_seed(chosen.seed)
-        network, start = _starting_point(model, size, pretrained, bands, source.scale)
+        network, start = _starting_point(
+            model, size, pretrained, bands, source.scale, cube is None or grid.is_sentinel2
+        )
         loss = _loss(chosen, len(bands))
     if chosen.patch_px % network.size_multiple or (cube is None and chosen.patch_px > SCENE_PX):
         raise InputError(
@@ -101,7 +120,9 @@ def train(
     )
     real = isinstance(source, Pairs)
     rate = chosen.learning_rate or _RATES[chosen.optimiser] / (1 if start == "scratch" else _FINE_TUNING_SLOWDOWN)
-    every = min(max(chosen.steps // 10, 1), 200)
+    every = math.ceil(len(training) / chosen.batch) if chosen.plateau else min(max(chosen.steps // 10, 1), 200)
+    # The adversarial loss does not aim at PSNR, so PSNR cannot choose its checkpoint.
+    schedule = Schedule(chosen.steps, rate, chosen.optimiser, chosen.loss != "adversarial", every, chosen.plateau)
     with tqdm(desc="training", total=chosen.steps, unit="step", disable=not progress) as bar:
 
         def show(step: int, line: dict[str, Any]) -> None:
@@ -112,8 +133,7 @@ def train(
             network,
             training.batch if real else _simulated(training, chosen),
             loss,
-            # The adversarial loss does not aim at PSNR, so PSNR cannot choose its checkpoint.
-            Schedule(chosen.steps, rate, chosen.optimiser, keep_best=chosen.loss != "adversarial", save_every=every),
+            schedule,
             out=folder,
             identity={},
             validation=_scored(validation, real),
@@ -122,12 +142,13 @@ def train(
         )
     report = {
         "started_from": start,
-        "revisits": "real" if real else "simulated",
+        "revisits": "downsampled" if made else "real" if real else "simulated",
         "validation_db": round(gain_db(network, _scored(validation, real)()), 3),
         "test_db": round(gain_db(network, _scored(test, real)()), 3),
         "tiles": Counter(entry["split"] for entry in entries),
+        "masked_tiles": sum(entry["input_date"] != entry["truth_date"] for entry in entries),
         "left_out": left_out,
-    }
+    } | source.report()
     (folder / "report.json").write_text(json.dumps(report, indent=2))
     (folder / "tiles.json").write_text(json.dumps(entries))
     if progress:
@@ -138,17 +159,22 @@ def train(
 
 
 def _starting_point(
-    model: str | os.PathLike[str] | Network, size: str, pretrained: bool | None, bands: Sequence[str], scale: int
+    model: str | os.PathLike[str] | Network,
+    size: str,
+    pretrained: bool | None,
+    bands: Sequence[str],
+    scale: int,
+    sentinel2: bool,
 ) -> tuple[Network, str]:
     """The network to train, and in words what it starts from."""
     if model == "bicubic":
         raise ModelError("'bicubic' has nothing to learn. Pass it to upscale as it is.")
     if isinstance(model, str) and model in ARCHITECTURES:
         fits = model in shipped() and (size, tuple(bands), scale) == ("compact", BANDS, 4)
-        if not pretrained and not (fits and pretrained is None):
-            optics = tuple(PSF_SIGMA_PX[BANDS.index(band)] for band in bands)
-            extras: dict[str, Any] = {"psf_sigma": optics} if size == "compact" else {}
-            network = models.build(model, size=size, bands=len(bands), scale=scale, **extras, error_width=16)
+        if not pretrained and not (fits and sentinel2 and pretrained is None):
+            projects = ARCHITECTURES[model][0] in _BACK_PROJECTING
+            optics = [PSF_SIGMA_PX[BANDS.index(band)] for band in bands if sentinel2 and projects and size == "compact"]
+            network = models.build(model, size=size, bands=len(bands), scale=scale, psf_sigma=optics, error_width=16)
             network.start_as_bicubic()
             return network, "scratch"
         if not fits:
@@ -169,7 +195,7 @@ def _starting_point(
 
 def _loss(settings: Settings, bands: int) -> Loss:
     if settings.loss != "adversarial":
-        return RelativeLoss() if settings.loss == "relative" else Loss()
+        return {"relative": RelativeLoss, "l1": Loss, "mse+ssim": StructuralLoss}[settings.loss]()
     if (vgg := hub.locate(settings.perceptual)) is None:
         raise ModelError(f"perceptual={settings.perceptual!r} is no file or Hugging Face repository of VGG-16.")
     return AdversarialLoss(bands, vgg)

@@ -1,0 +1,53 @@
+"""Write one sharp image a year to Zarr, from coarse images and an archive with gaps. Run it again to resume."""
+
+import argparse
+import sys
+import warnings
+
+import cubesr
+from cubesr.cli.options import STORING, add_archive, add_common, add_storing, archive_of, bands_of, source_of
+
+_FINEST_BY_DEFAULT = 8
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add, one_of = parser.add_argument, parser.add_mutually_exclusive_group(required=True).add_argument
+    add("--out", required=True, help="a Zarr store's path or URL")
+    one_of("--sentinel2", metavar="SOURCE", help="where to find Sentinel-2, as for upscale")
+    one_of("--coarse", nargs="+", metavar="FILE", help="other coarse images: dated raster files, a folder or a pattern")
+    add("--coarse-bands", nargs="+", metavar="BAND", help="their bands in order, if they do not say")
+    add("--white", type=float, help="their value of white, such as 255, if they are not reflectance")
+    add("--years", nargs=2, type=int, metavar=("FIRST", "LAST"), help="(default: those of --coarse, else the archive)")
+    add("--day", metavar="MM-DD", help="the day to show of a year with no sharp image (default: the archive's usual)")
+    add("--resolution", type=float, metavar="METRES", help="of the output (default: the archive's, at most 8x)")
+    add("--model", default="auto", help="a name or a checkpoint, or none (default: sen4x for Sentinel-2, else none)")
+    add_common(parser)
+    add_archive(parser)
+    add_storing(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    native = cubesr.open_archive(bbox=args.bbox, **archive_of(args))
+    years = args.years and range(args.years[0], args.years[1] + 1)
+    if args.sentinel2:
+        first, last = args.years or native.indexes["time"].year[[0, -1]]
+        years, area = range(first, last + 1), args.bbox or native.rio.transform_bounds("EPSG:4326")
+        cube = cubesr.open_sentinel2(args.sentinel2, bbox=area, datetime=f"{first}/{last}")
+    else:
+        cube = cubesr.open_archive(source_of(args.coarse), bbox=args.bbox, bands=bands_of(args.coarse_bands))
+    coarse_m, sharp_m = (abs(image.rio.resolution()[0]) for image in (cube, native))
+    usual = coarse_m / min(max(round(coarse_m / sharp_m), 1), _FINEST_BY_DEFAULT)
+    resolution = usual if args.resolution is None else args.resolution
+    archive = cubesr.open_archive(like=cube, resolution=resolution, **archive_of(args))
+    model = None if args.model == "none" else args.model
+    with warnings.catch_warnings(record=True) as caught:
+        series = cubesr.fill_gaps(
+            cube, archive, model=model, years=years, day=args.day, white=args.white, device=args.device
+        )
+    for warning in caught:
+        print(f"cubesr: {warning.message}", file=sys.stderr)
+    storing = {name: getattr(args, name) for name in STORING}
+    cubesr.to_zarr(series, args.out, overwrite=args.overwrite, progress=not args.quiet, **storing)
+    if not args.quiet:
+        sizes = series.sizes
+        print(f"Wrote {sizes['time']} years of {sizes['x']} x {sizes['y']} pixels of {resolution:g} m.")

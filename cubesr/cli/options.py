@@ -1,0 +1,46 @@
+"""Options that several commands share."""
+
+from argparse import ArgumentParser, Namespace
+from typing import Any
+
+STORING = ("append", "pack", "overviews")
+
+
+def add_common(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--bbox", nargs=4, type=float, metavar=("WEST", "SOUTH", "EAST", "NORTH"), help="in degrees")
+    add("--device", help="a torch device (default: cuda, else mps, else cpu)")
+    add("--quiet", action="store_true", help="print nothing but errors")
+
+
+def add_storing(parser: ArgumentParser) -> None:
+    add = parser.add_argument_group("the output").add_argument
+    add("--overwrite", action="store_true", help="replace the output if it holds something else")
+    add("--append", action="store_true", help="add the dates to a series")
+    add("--pack", action="store_true", help="store the bands in 16 bits")
+    add("--overviews", action="store_true", help="add coarser levels to the store")
+
+
+def add_archive(parser: ArgumentParser) -> None:
+    add = parser.add_argument_group("the archive").add_argument
+    add("archive", nargs="+", help="sharp images: raster files, a folder, a pattern or a STAC source")
+    add("--datetime", help="use only the images of this period")
+    add("--collection", help="the STAC collection")
+    add("--asset", help="the STAC asset")
+    add("--bands", nargs="+", help="the files' bands in order, such as blue green red nir; - skips one")
+    add("--dates", metavar="DAY", help="when the files were taken, if they do not say")
+    add("--nodata", type=float, help="the value of empty pixels, if the files do not say")
+
+
+def archive_of(args: Namespace) -> dict[str, Any]:
+    """Arguments of ``open_archive``."""
+    plain = {name: getattr(args, name) for name in ("datetime", "collection", "asset", "dates", "nodata")}
+    return plain | {"source": source_of(args.archive), "bands": bands_of(args.bands)}
+
+
+def source_of(places: list[str]) -> str | list[str]:
+    return places[0] if len(places) == 1 else places
+
+
+def bands_of(names: list[str] | None) -> list[str | None] | None:
+    return [None if name == "-" else name for name in names] if names else None

@@ -1,0 +1,59 @@
+"""Upscale an area from STAC to Zarr or a COG. Run it again to resume."""
+
+import argparse
+from typing import Any
+
+import cubesr
+from cubesr.cli.options import STORING, add_common, add_storing
+from cubesr.errors import InputError
+
+_UPSCALING = ("model", "revisits", "area", "geometry", "uncertainty", "device", "precision")
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("source", help="earth-search, planetary-computer, copernicus, a STAC API's URL, a catalog or an item file")
+    add("output", help="a Zarr store's path or URL, or a .tif path for a COG")
+    add("--area", metavar="GEOJSON", help="a polygon; nothing outside it is computed")
+    add("--datetime", help="the period to load, such as 2023 or 2023-04-01/2023-08-31")
+    add("--target", action="append", help="the day to show; repeat for several (default: a clear day near the middle)")
+    add("--model", default="sen4x", help="sen4x, sen4x-lite, a checkpoint's path or hf://owner/name (default: sen4x)")
+    add("--revisits", type=int, help="how many dates to fuse (default: the model's own)")
+    add("--geometry", default="auto", metavar="DAY", help="the day that a series is registered to, or own")
+    add("--uncertainty", action="store_true", help="add a layer of the expected error")
+    add("--collection", help="the STAC collection (default: the source's Level-2A)")
+    add("--max-cloud-cover", type=float, metavar="PERCENT", help="leave out cloudier items")
+    add("--crs", help="the output CRS (default: the items' UTM zone)")
+    add("--has-offset", action=argparse.BooleanOptionalAction, help="whether all items carry +1000 (default: by item)")
+    add("--precision", choices=["auto", "float32"], default="auto")
+    add("--dry-run", action="store_true", help="tell the area, reads, size and time, and stop")
+    add_common(parser)
+    add_storing(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    from cubesr.cube.area import polygon_of
+
+    as_cog = args.output.lower().endswith((".tif", ".tiff"))
+    storing = {name: True for name in STORING if getattr(args, name)}
+    if as_cog and storing:
+        raise InputError(f"--{next(iter(storing))} is for a Zarr store, and {args.output} would be a COG.")
+    cube = cubesr.open_sentinel2(
+        args.source,
+        bbox=args.bbox or (args.area and polygon_of(args.area).to_crs("EPSG:4326").boundingbox),
+        datetime=args.datetime,
+        collection=args.collection,
+        max_cloud_cover=args.max_cloud_cover,
+        crs=args.crs,
+        has_offset=args.has_offset,
+    )
+    target = args.target[0] if args.target and len(args.target) == 1 else args.target
+    options = {name: getattr(args, name) for name in _UPSCALING} | {"target": target}
+    if args.dry_run:
+        print(cubesr.dry_run(cube, **options))
+        return
+    fine = cubesr.upscale(cube, **options)
+    write: Any = cubesr.to_cog if as_cog else cubesr.to_zarr
+    write(fine, args.output, overwrite=args.overwrite, progress=not args.quiet, **storing)
+    if not args.quiet:
+        print(f"Wrote {fine.sizes['x']} x {fine.sizes['y']} pixels in {fine.rio.crs}, from {cube.sizes['time']} dates.")

@@ -1,0 +1,69 @@
+"""Which day stands for each year, and which sharp images serve it."""
+
+from collections.abc import Sequence
+from itertools import chain, zip_longest
+from numbers import Integral
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from cubesr.cube.dates import parse_date
+from cubesr.errors import InputError
+
+MAX_YEARS = 100
+
+
+class Year(NamedTuple):
+    day: np.datetime64
+    # The archive's dates, each as its step and its year, in the order of their use.
+    own: list[tuple[int, int]]
+    others: list[tuple[int, int]]
+    coarse_steps: list[int]
+    has_coarse: bool  # if not, those steps are of the nearest year, and give only the radiometry
+    coarse_day: np.datetime64
+
+
+def plan_years(
+    coarse: pd.DatetimeIndex, sharp: pd.DatetimeIndex, years: Sequence[int] | int | None, day: str | None
+) -> list[Year]:
+    listed = range(coarse.year.min(), coarse.year.max() + 1) if years is None else np.atleast_1d(years)  # type: ignore[arg-type]
+    if not 0 < len(listed) <= MAX_YEARS or not all(isinstance(y, Integral) and 1900 <= int(y) <= 2200 for y in listed):
+        raise InputError(f"The years are {listed}. Give 1 to {MAX_YEARS} whole years, such as years=[2019, 2021].")
+    season = _usual_day(sharp) if day is None else _month_and_day(day)
+    return [_plan_year(int(year), season, coarse, sharp) for year in sorted(set(listed))]
+
+
+def _month_and_day(day: str) -> pd.Timestamp:
+    try:
+        return pd.Timestamp(parse_date(f"2001-{day}"))
+    except InputError:
+        raise InputError(f"day={day!r} must be a month and a day of every year, such as '07-15'.") from None
+
+
+def _usual_day(sharp: pd.DatetimeIndex) -> pd.Timestamp:
+    """The archive's day of the year that is nearest to all its others."""
+    days = np.minimum(sharp.dayofyear.values - (sharp.is_leap_year & (sharp.month > 2)), 365)
+    apart = np.abs(days - days[:, None])
+    return pd.Timestamp("2000-12-31") + pd.Timedelta(days=days[np.minimum(apart, 365 - apart).sum(1).argmin()])
+
+
+def _plan_year(year: int, season: pd.Timestamp, coarse: pd.DatetimeIndex, sharp: pd.DatetimeIndex) -> Year:
+    day = season.replace(year=year)
+
+    def nearest_first(chosen: np.ndarray) -> list[tuple[int, int]]:
+        steps = sorted(np.flatnonzero(chosen).tolist(), key=lambda step: abs(sharp[step] - day))
+        return [(step, int(sharp.year[step])) for step in steps]
+
+    if own := nearest_first(sharp.year == year):
+        day = sharp[own[0][0]].normalize()
+    # What was built since the last sharp year is only in the next, so the two sides take turns.
+    sides = [side for side in (nearest_first(sharp.year < year), nearest_first(sharp.year > year)) if side]
+    sides.sort(key=lambda side: abs(sharp[side[0][0]] - day))
+    others = [date for date in chain(*zip_longest(*sides)) if date]
+    nearest = int(min(coarse.year, key=lambda other: (abs(other - year), other)))
+    days = coarse[coarse.year == nearest].normalize()
+    coarse_day = min(max(day + pd.DateOffset(years=nearest - year), days.min()), days.max())
+    shown = coarse_day if nearest == year and not own else day
+    steps = np.flatnonzero(coarse.year == nearest).tolist()
+    return Year(shown.to_datetime64(), own, others, steps, nearest == year, coarse_day.to_datetime64())

@@ -1,0 +1,193 @@
+"""``fill_gaps``: a lazy series of one sharp image a year."""
+
+from __future__ import annotations
+
+import operator
+import warnings
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Literal
+
+import dask.array as da
+import numpy as np
+import xarray as xr
+
+from cubesr.crossyear.calendar import Year, plan_years
+from cubesr.crossyear.job import MARGIN_PX, Job, fill_block
+from cubesr.crossyear.scenes import markers_of
+from cubesr.cube.conventions import (
+    BANDS,
+    INFERRED,
+    MISSING,
+    OBSERVED,
+    SCL,
+    SOURCE,
+    Cube,
+    as_cube,
+    as_dataset,
+    dated,
+    like,
+)
+from cubesr.cube.graph import Call
+from cubesr.cube.grid import Grid, blocks, grow, nesting, overlap, shape_of
+from cubesr.cube.pixels import Pixels, pixels_of, sliced
+from cubesr.cube.provenance import provenance
+from cubesr.errors import InputError, ModelError
+from cubesr.models.checkpoint import SHIPPED, describe
+from cubesr.models.registry import resolve
+from cubesr.revisits.plan import plan_selection
+
+if TYPE_CHECKING:
+    from cubesr.models.registry import ModelLike
+
+MAX_SCALE, MAX_DATES = 40, 256
+
+
+def fill_gaps(
+    cube: Cube,
+    archive: xr.Dataset | xr.DataArray,
+    *,
+    model: ModelLike | Literal["auto"] | None = "auto",
+    years: Sequence[int] | int | None = None,
+    day: str | None = None,
+    white: float | None = None,
+    device: str | None = None,
+) -> Cube:
+    """One sharp image a year, from coarse images of every year and sharp ones of some. Lazy.
+
+    Where a year has sharp pixels, they are brought to the cube's radiometry. Elsewhere, its coarse image is upscaled
+    with the detail of the nearest sharp years, as far as it shows their ground unchanged.
+
+    Parameters
+    ----------
+    cube
+        Coarse images (time, y, x), one a year or many. A year's result never shows another year's coarse image.
+    archive
+        Sharp images in any unit, on a grid nested in the cube's: ``open_archive(..., like=cube)``.
+    model
+        What upscales the ground that no sharp year fits: anything that ``upscale`` takes, or None for the built-in
+        network. By default ``"sen4x"`` for four bands at 10 m, and otherwise None.
+    years
+        By default, all from the cube's first to its last.
+    day
+        The month and day to show of a year that has no sharp image, such as ``"07-15"``. By default the archive's
+        usual one.
+    white
+        The cube's value of white, if it is not reflectance. It is 255 for a cube of bytes.
+    device
+        A torch device for the networks.
+
+    Returns
+    -------
+    The bands that both have, (time, y, x) on the archive's grid, as far as the cube covers it. The layer ``source``
+    is 1 where a pixel was observed, the lending year where it was borrowed, 2 where it was inferred, and 0 where it
+    is missing. A year with no coarse image has only what was observed, and is listed in the attribute
+    ``years_without_coarse_image``.
+    """
+    dataset: xr.Dataset = as_dataset(cube)
+    sharp: xr.Dataset = dated(as_dataset(archive))
+    bands: list[str] = [band for band in BANDS if band in dataset and band in sharp]
+    if not bands:
+        raise InputError(
+            f"The cube has {list(dataset)} and the archive {list(sharp)}. Name the bands of both {list(BANDS)}."
+        )
+    if sharp.sizes["time"] > MAX_DATES:
+        raise InputError(f"The archive has {sharp.sizes['time']} dates, and the limit is {MAX_DATES}. Select some.")
+    markers = markers_of(sharp[[*bands, *[SCL] * (SCL in sharp)]])
+    if flat := [band for band in bands if band not in markers]:
+        raise InputError(f"The archive's {flat} must have the dimensions (time, y, x).")
+    coarse, fine = Grid.of(dataset), Grid.of(sharp)
+    scale, corner = nesting(coarse, fine)
+    if scale > MAX_SCALE:
+        raise InputError(f"The archive is {scale} times as fine as the cube, and the limit is {MAX_SCALE}.")
+    if isinstance(model, str) and model == "auto":
+        model = "sen4x" if coarse.is_sentinel2 and set(BANDS) <= set(dataset) else None
+    base = None if model is None else resolve(model)
+    if base and (lacking := [band for band in bands if band not in base.spec.bands]):
+        raise ModelError(f"{base.name} does not upscale {lacking}. Drop them from the archive, or use another model.")
+    read_bands: list[str] = base.spec.bands if base else bands
+    dataset, white = _as_reflectance(dataset, read_bands, white)
+
+    ys, xs = (slice(-at // scale, -((at - size) // scale)) for at, size in zip(corner, fine.shape, strict=True))
+    covered = overlap((ys, xs), np.s_[0 : coarse.shape[0], 0 : coarse.shape[1]])
+    corner = corner[0] + scale * covered[0].start, corner[1] + scale * covered[1].start
+    borrower = describe(SHIPPED / "borrow.safetensors")
+    job = Job(bands, read_bands, markers, shape_of(covered), scale, corner, fine.shape, white, device, borrower, base)
+    pixels = pixels_of(sharp, list(markers), "time", scale * MARGIN_PX, block_px=scale * job.block_px)
+    plans = plan_years(dataset.indexes["time"], sharp.indexes["time"], years, day)
+    names = [*read_bands, *[SCL] * (SCL in dataset)]
+    steps = [_year(sliced(dataset, names, year.coarse_steps, covered), pixels, year, job) for year in plans]
+
+    days = np.array([year.day for year in plans], "M8[ns]")
+    options = {"model": base and base.name, "day": day, "target": np.datetime_as_string(days, "D").tolist()}
+    attrs = provenance(
+        dataset, options, model="borrow", model_sha256=borrower.sha256 + (f"+{base.sha256}" if base else "")
+    )
+    result = xr.Dataset(coords={"time": days}, attrs=attrs)
+    for number, name in enumerate([*bands, SOURCE]):
+        meaning = _source_attributes(sharp) if name == SOURCE else {"long_name": name}
+        result[name] = ("time", "y", "x"), da.concatenate([layers[number] for layers in steps]), meaning
+    if absent := [year.day.astype("M8[Y]").item().year for year in plans if not year.has_coarse]:
+        result.attrs["years_without_coarse_image"] = absent
+        warnings.warn(f"The cube has no image of {absent}, so only observed pixels are filled in.", stacklevel=3)
+    ys, xs = shown = job.inside(np.s_[0 : job.shape[0], 0 : job.shape[1]])
+    result = fine.part(shown).label(result)
+    result = result.assign_coords({d: result[d].copy(data=sharp[d].values[s]) for d, s in [("y", ys), ("x", xs)]})
+    return like(result, cube, bands)
+
+
+def _as_reflectance(cube: xr.Dataset, bands: Sequence[str], white: float | None) -> tuple[xr.Dataset, float]:
+    present = [band for band in bands if band in cube]
+    if white is None:
+        white = 255 if all(cube[band].dtype == np.uint8 for band in present) else 1
+    if not white > 0:
+        raise InputError(f"white={white!r} must be the cube's value of white, such as 255.")
+    if white != 1:
+        cube = cube.assign({band: cube[band].astype(np.float32) / np.float32(white) for band in present})
+    return as_cube(cube, bands), float(white)
+
+
+def _source_attributes(archive: xr.Dataset) -> dict[str, Any]:
+    meanings = {MISSING: "missing", OBSERVED: "observed", INFERRED: "inferred"}
+    meanings |= {year: f"borrowed_from_{year}" for year in sorted(archive["time"].dt.year.values.tolist())}
+    return {
+        "long_name": "where the detail comes from",
+        "flag_values": list(meanings),
+        "flag_meanings": " ".join(meanings.values()),
+    }
+
+
+def _year(cube: xr.Dataset, archive: Pixels, year: Year, job: Job) -> list[da.Array]:
+    """The bands and the source of one year, each (1, y, x)."""
+    revisits = job.model.spec.revisits if job.model and year.has_coarse else 1
+    key = archive.token, year, job
+    plan = plan_selection(cube, job.read_bands, n=revisits, targets=[year.coarse_day], halo=MARGIN_PX, key=key)
+    cores = dict(blocks(job.shape, job.block_px))
+    chunks = [
+        [1],
+        *(
+            [shape_of(job.inside(core))[axis] for index, core in cores.items() if not index[1 - axis]]
+            for axis in (0, 1)
+        ),
+    ]
+    kinds = [*[(np.nan, np.float32)] * len(job.bands), (MISSING, np.uint16)]
+    if not (year.has_coarse or year.own):
+        return [da.full(tuple(map(sum, chunks)), value, dtype=dtype, chunks=chunks) for value, dtype in kinds]
+    plan.graph.read_from(archive)
+    shared = plan.graph.constant("job", job)
+    calls: dict[tuple[int, ...], Call] = {
+        index: (
+            fill_block,
+            stack,
+            archive.task(job.inside(grow(core, MARGIN_PX, job.shape))),
+            core,
+            year,
+            len(cores),
+            shared,
+        )
+        for index, (stack, core) in plan.over_chunks(job.block_px).items()
+    }
+    filled = plan.graph.add("fill", calls)
+    return [
+        plan.graph.array(name, {i: (operator.getitem, ref, number) for i, ref in filled.items()}, chunks, dtype)
+        for number, (name, (_, dtype)) in enumerate(zip([*job.bands, SOURCE], kinds, strict=True))
+    ]

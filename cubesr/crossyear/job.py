@@ -1,0 +1,78 @@
+"""The task that fills one block of one year."""
+
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from cubesr.crossyear.calendar import Year
+from cubesr.crossyear.scenes import Image, Markers, read_image
+from cubesr.cube.grid import Window, grow, moved, overlap, scaled, shape_of, within
+from cubesr.cube.pixels import Read
+from cubesr.inference.tiling import run_tiled
+from cubesr.models.checkpoint import Checkpoint
+from cubesr.models.registry import Model
+from cubesr.revisits.mosaic import Stack
+
+# Coarse pixels around a block: half a node's square, and the reach of the filters.
+MARGIN_PX = 40
+
+
+@dataclass(frozen=True)
+class Job:
+    """All that the tasks share but the pixels."""
+
+    bands: list[str]
+    read_bands: list[str]  # of the cube, in the order of its stacks
+    markers: Markers
+    shape: tuple[int, int]  # of the cube
+    scale: int
+    corner: tuple[int, int]  # the archive's pixel at the cube's corner
+    archive_shape: tuple[int, int]
+    white: float
+    device: str | None
+    borrower: Checkpoint
+    model: Model | None
+
+    def __dask_tokenize__(self) -> object:
+        return list(vars(self).values())
+
+    @property
+    def block_px(self) -> int:
+        return 256 if self.scale <= 8 else 128 if self.scale <= 16 else 64
+
+    def in_archive(self, window: Window) -> Window:
+        """The archive's pixels under coarse ones. They may lie beyond its edges."""
+        return moved(scaled(window, self.scale), *self.corner)
+
+    def inside(self, window: Window) -> Window:
+        return overlap(self.in_archive(window), np.s_[0 : self.archive_shape[0], 0 : self.archive_shape[1]])
+
+
+def fill_block(stack: Stack, read: Read, core: Window, year: Year, tasks: int, job: Job) -> list[np.ndarray]:
+    from cubesr.crossyear.complete import complete  # only workers need torch
+    from cubesr.inference.resources import share_of_cores
+    from cubesr.inference.runner import runner_for
+
+    region, order = grow(core, MARGIN_PX, job.shape), [job.read_bands.index(band) for band in job.bands]
+    images = stack.images[..., *within(region, stack.window)]
+    whole = job.in_archive(region)
+
+    def sharp(step: int) -> Image:
+        image = read_image(read, job.markers, step)
+        np.copyto(image, np.nan, where=~image.any(0))
+        spans = zip(within(job.inside(region), whole), shape_of(whole), strict=True)
+        padding = [(0, 0), *((span.start, size - span.stop) for span, size in spans)]
+        return np.pad(image, padding, constant_values=np.nan) if np.any(padding) else image
+
+    def upscaled(model: Model, window: Window) -> Image:
+        runner, seen = runner_for(model, job.device, "auto"), np.isfinite(images[0, 0][window])
+        output = run_tiled(runner, images, window, seen, tile_px=max(shape_of(window)))
+        return np.concatenate([output[number] for number in order])
+
+    with share_of_cores(tasks):
+        runner = runner_for(job.borrower, job.device, "auto")
+        base = None if job.model is None else partial(upscaled, job.model)
+        image, source = complete(images[0, order], sharp, year, region, core, job.scale, runner, base)
+    ys, xs = within(job.inside(core), job.in_archive(core))
+    return [layer[None, ys, xs] for layer in (*(image if job.white == 1 else image * np.float32(job.white)), source)]

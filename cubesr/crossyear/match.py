@@ -1,0 +1,63 @@
+"""Sharp images of any year and sensor, brought to the place and the radiometry of one coarse image."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from cubesr.crossyear import optics, tone
+from cubesr.crossyear.flow import find_flow, warp
+from cubesr.crossyear.local import Nodes, resized
+from cubesr.crossyear.scenes import Image
+from cubesr.nn.borrow import SCALE
+from cubesr.revisits.impute import inpaint, known_in, wholly
+
+
+class Sharp(NamedTuple):
+    image: Tensor  # continued into its holes
+    has_data: Tensor  # (Y, X)
+    known: Tensor  # (y, x): 1 where it has data all over a coarse pixel
+
+    @classmethod
+    def of(cls, image: Image, scale: int) -> "Sharp | None":
+        """None if it has no data."""
+        if not (has_data := known_in(image)).any():
+            return None
+        known = torch.from_numpy(wholly(has_data, scale)).float()
+        return cls(torch.from_numpy(inpaint(image, has_data)), torch.from_numpy(has_data), known)
+
+
+class Match(NamedTuple):
+    flow: Tensor
+    curves: Tensor
+    sharp: Tensor  # aligned, through the curves, and SCALE times as fine as the coarse image
+    seen: Tensor  # what the sensor would make of that
+    known: Tensor  # (y, x): 1 where it has data all over a coarse pixel
+
+
+def filled(image: Image) -> tuple[Tensor, Tensor]:
+    """An image continued into its holes, and a mask that is 1 outside them."""
+    known = known_in(image)
+    return torch.from_numpy(inpaint(image, known)), torch.from_numpy(known).float()
+
+
+def match(coarse: Image, sharps: Sequence[Sharp], nodes: Nodes) -> tuple[list[Match], Tensor]:
+    """Each sharp image matched to ``coarse``, and the blur of ``coarse``."""
+    (target, clear), (_, height, width) = filled(coarse), coarse.shape
+    aligned = []
+    for image, _, known in sharps:
+        sharp = resized(image, (SCALE * height, SCALE * width))
+        flow = find_flow(target, sharp, known * clear, nodes)
+        known = (warp(known[None], flow, "bilinear")[0] > 0.9).float()
+        sharp = warp(sharp, flow)
+        aligned.append((flow, sharp, known, optics.views(sharp, SCALE)))
+    blur = optics.find_blur(target, [(views, known * clear) for _, _, known, views in aligned], nodes)
+    matches = []
+    for flow, sharp, known, views in aligned:
+        curves = tone.find_curves(
+            target, optics.mixed(views, blur), optics.sensed(sharp.square(), blur), known * clear, nodes
+        )
+        sharp = tone.curved(sharp, curves).nan_to_num_()
+        matches.append(Match(flow, curves, sharp, optics.sensed(sharp, blur), known * curves[0, 0].isfinite()))
+    return matches, blur

@@ -1,10 +1,10 @@
-"""Whole jobs, from local COGs to Zarr: python benchmarks/jobs.py {baseline,dates,memory,workers,series,train} FOLDER
+"""Whole jobs, from local COGs to Zarr: python benchmarks/jobs.py WHAT FOLDER
 
 Each job is a process of its own. FOLDER keeps the synthetic COGs between runs.
 
 baseline: beside stackstac, map_overlap and SEN2SRLite (--peer). dates: 146 dates beside 24. memory: the peak
 at several sizes. workers: one and two processes of a LocalCluster. series: twelve targets at once and one by one.
-train: the peak memory of preparing real pairs and training on them.
+train: the peak memory of preparing real pairs and training on them. gaps: a missing year at 8x, by area.
 """
 
 import argparse
@@ -48,6 +48,11 @@ def job(catalog: str, *, side: int | None = None, workers: int = 0, peer: str = 
             return {"seconds": time.perf_counter() - start, "GB": peak_gb()}
         cubesr.open_sentinel2, cubesr.upscale, cubesr.to_zarr  # noqa: B018
         start = time.perf_counter()
+        if "years" in options:
+            cube = cubesr.open_archive(f"{catalog}/coarse")
+            archive = cubesr.open_archive(f"{catalog}/sharp", like=cube, resolution=0.5)
+            cube.sr.fill_gaps(archive, white=255, **options).sr.to_zarr(folder, progress=False)
+            return {"seconds": time.perf_counter() - start, "GB": max(client.run(peak_gb).values())}
         cube = cubesr.open_sentinel2(catalog).isel(x=slice(side), y=slice(side))
         if "steps" in options:
             archive = cube.sr.upscale("bicubic", target=[TARGET], revisits=1)
@@ -69,13 +74,13 @@ def timed(label: str, catalog: Path, runs: int = 1, **options: Any) -> float:
 
 
 def main(argv: list[str] | None = None) -> None:
-    from scenes import catalog
+    from scenes import catalog, yearly
 
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=["baseline", "dates", "memory", "workers", "series", "train"])
+    parser.add_argument("what", choices=["baseline", "dates", "memory", "workers", "series", "train", "gaps"])
     parser.add_argument("folder", type=Path)
     parser.add_argument("--peer", help="the folder of SEN2SRLite's weights")
-    parser.add_argument("--side", type=int, nargs="+", help="in 10 m pixels")
+    parser.add_argument("--side", type=int, nargs="+", help="in coarse pixels")
     parser.add_argument("--model", default="sen4x-lite")
     args = parser.parse_args(argv)
     sides = args.side or {
@@ -84,6 +89,7 @@ def main(argv: list[str] | None = None) -> None:
         "dates": [1000],
         "train": [474, 1422],
         "workers": [3162],
+        "gaps": [560, 1770],
     }.get(args.what, [2016])
     side, model = max(sides), {"model": args.model}
 
@@ -103,6 +109,9 @@ def main(argv: list[str] | None = None) -> None:
     elif args.what == "workers":
         one, two = (timed(f"{n} worker(s)", catalog(args.folder, side, 16), workers=n, **model) for n in (1, 2))
         print(f"{one / two:.2f}x as fast")
+    elif args.what == "gaps":
+        for each in sides:
+            timed(f"{16 * each**2 / 1e6:.0f} km2 on two workers", yearly(args.folder, each), workers=2, years=[2017])
     elif args.what == "train":
         for each in sides:
             timed(f"{each**2 / 1e4:.0f} km2", catalog(args.folder, 2016, 24), side=each, steps=50, **model)

@@ -7,10 +7,12 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import rasterio
+from affine import Affine
 from scipy import ndimage
 
 from cubesr.demo.catalog import Pass, write_catalog
-from cubesr.demo.town import TARGET, observe_town
+from cubesr.demo.town import TARGET, draw_town, observe_town
 
 town = cache(lambda: list(observe_town()))
 
@@ -44,3 +46,21 @@ def catalog(folder: Path, side: int, dates: int, **options: float) -> Path:
     if not (folder / "catalog.json").exists():
         write_catalog(folder, passes(side, dates, **options), description="synthetic")
     return folder / "catalog.json"
+
+
+def yearly(folder: Path, side: int) -> Path:
+    """8-bit images, ``side`` px at 4 m of 2016 to 2018 in coarse/, and at 0.5 m of 2016 and 2018 in sharp/."""
+    folder, repeats = folder / f"years-{side}", side // 64 + 1
+    for year in [] if (folder / "coarse/2018.tif").exists() else [2016, 2017, 2018]:
+        rng = np.random.default_rng(year)
+        sharp = np.roll(draw_town(np.random.default_rng(4)), rng.integers(-2, 3, 2), (1, 2))
+        sharp = 500 * sharp + rng.normal(0, 3, sharp.shape)
+        for kind, scale in [("sharp", 8), ("coarse", 1)][year % 2 :]:
+            image = sharp.reshape(4, 64 * scale, -1, 64 * scale, 8 // scale).mean((2, 4)).clip(1, 255).astype("uint8")
+            image = np.tile(image, (1, repeats, repeats))[:, : scale * side, : scale * side]
+            (folder / kind).mkdir(parents=True, exist_ok=True)
+            grid = {"crs": "EPSG:32631", "transform": Affine(4 / scale, 0, 400_000, 0, -4 / scale, 5_000_000)}
+            options = {"dtype": "uint8", "tiled": True, "photometric": "minisblack"} | grid
+            with rasterio.open(folder / kind / f"{year}.tif", "w", "GTiff", *image.shape[::-1], **options) as file:
+                file.write(image)
+    return folder

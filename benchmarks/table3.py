@@ -19,7 +19,10 @@ RUNS = {
     for seed, names in enumerate([NETWORKS, ["rdn2"], ["rdn2"]])
     for name in names
     for masked in (True, False)
-} | {"rdn2_M blanked": {"model": "rdn2", "blank_unstable": True, "matching": "none", "align": False}}
+} | {
+    "rdn2_M blanked": {"model": "rdn2", "blank_unstable": True, "matching": "none", "align": False},
+    "rdn2_M long": {"model": "rdn2", "steps": 3000},
+}
 
 
 def main():

@@ -80,13 +80,16 @@ class SuperResolution(Generic[Cube]):
         model: ModelLike | None = "auto",
         years: Sequence[int] | int | None = None,
         day: str | None = None,
+        geometry: Literal["cube", "archive"] = "cube",
         white: float | None = None,
         device: str | None = None,
     ) -> Cube:
         """One sharp image a year, lazily. See :func:`cubesr.fill_gaps`."""
         from cubesr.crossyear.fill import fill_gaps
 
-        return fill_gaps(self._cube, archive, model=model, years=years, day=day, white=white, device=device)
+        return fill_gaps(
+            self._cube, archive, model=model, years=years, day=day, geometry=geometry, white=white, device=device
+        )
 
     def dry_run(self, model: ModelLike = "sen4x", **options: Any) -> Estimate:
         """What ``upscale`` with these options would read, write and take. See :func:`cubesr.dry_run`."""

@@ -53,7 +53,7 @@ def test_every_revisit_and_parameter_has_a_say(name, options, views):
     torch.manual_seed(0)
     network, frames = models.build(name, **options), torch.rand(2, views, 4, 8, 8, requires_grad=True)
     network(frames, with_error=network.error is not None).square().mean().backward()
-    used = {"swin2sr": 1, "esrgan": 8}.get(name, views)
+    used = 1 if network.revisits == 1 else {"esrgan": 8}.get(name, views)
     assert frames.grad.flatten(2).any(2).tolist() == [[view < used for view in range(views)]] * 2
     assert all(parameter.grad.any() for parameter in network.parameters())
 

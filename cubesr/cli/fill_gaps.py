@@ -19,6 +19,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--white", type=float, help="their value of white, such as 255, if they are not reflectance")
     add("--years", nargs=2, type=int, metavar=("FIRST", "LAST"), help="(default: those of --coarse, else the archive)")
     add("--day", metavar="MM-DD", help="the day to show of a year with no sharp image (default: the archive's usual)")
+    add("--geometry", choices=["cube", "archive"], default="cube", help="where filled years lie (default: cube)")
     add("--resolution", type=float, metavar="METRES", help="of the output (default: the archive's, at most 8x)")
     add("--model", default="auto", help="a name or a checkpoint, or none (default: sen4x for Sentinel-2, else none)")
     add_common(parser)
@@ -40,10 +41,9 @@ def run(args: argparse.Namespace) -> None:
     resolution = usual if args.resolution is None else args.resolution
     archive = cubesr.open_archive(like=cube, resolution=resolution, **archive_of(args))
     model = None if args.model == "none" else args.model
+    options = {name: getattr(args, name) for name in ("day", "geometry", "white", "device")}
     with warnings.catch_warnings(record=True) as caught:
-        series = cubesr.fill_gaps(
-            cube, archive, model=model, years=years, day=args.day, white=args.white, device=args.device
-        )
+        series = cubesr.fill_gaps(cube, archive, model=model, years=years, **options)
     for warning in caught:
         print(f"cubesr: {warning.message}", file=sys.stderr)
     storing = {name: getattr(args, name) for name in STORING}

@@ -36,7 +36,8 @@ def run(args: argparse.Namespace) -> None:
 
     given = {name: value for name in (*_MODEL, *_SETTINGS) if (value := getattr(args, name)) is not None}
     usual = None if args.scale and not args.sentinel2 else 10 / (args.scale or 4)
-    options = archive_of(args) | {"resolution": usual if args.resolution is None else args.resolution}
+    options = archive_of(args)
+    options["resolution"] = usual if args.resolution is None else args.resolution
     cube, archive = None, cubesr.open_archive(bbox=args.bbox, **options)
     if args.sentinel2:
         reach, taken = pd.Timedelta(days=given.get("max_days", Settings.max_days)), archive.indexes["time"]

@@ -16,6 +16,7 @@ from torch.nn import functional as F
 from cubesr.crossyear.flow import warp
 from cubesr.crossyear.local import repeated, resized, smooth
 from cubesr.crossyear.match import Match
+from cubesr.crossyear.optics import sensed
 from cubesr.crossyear.tone import curved
 from cubesr.inference.runner import Runner
 from cubesr.nn.borrow import SCALE, frames_of
@@ -24,7 +25,7 @@ from cubesr.nn.borrow import SCALE, frames_of
 # taken. From the second share on, all that it offers is.
 _CHANGED, _UNCHANGED = 0.1, 0.2
 # Offers are compared over this many coarse pixels, and each is taken to be this much its own.
-_MIX_SIGMA_PX, _RIDGE = 2.0, 0.05
+_MIX_SIGMA_PX, _RIDGE = 3.0, 0.05
 _MIRRORED_PX = 4
 
 
@@ -73,9 +74,9 @@ def borrow(
     return output, torch.where(most > 0, lender, -1)
 
 
-def _predict(runner: Runner, *inputs: Tensor) -> Tensor:
-    """The network's output for the arguments of ``frames_of``, mirrored beyond their edges."""
-    bands, height, width = inputs[0].shape
+def _predict(runner: Runner, coarse: Tensor, blur: Tensor, *lent: Tensor) -> Tensor:
+    """The network's output for the arguments of ``frames_of``, with what it misses of ``coarse`` added back."""
+    bands, height, width = coarse.shape
 
     def mirrored(image: Tensor) -> Tensor:
         margin = _MIRRORED_PX * image.shape[-1] // width
@@ -83,10 +84,11 @@ def _predict(runner: Runner, *inputs: Tensor) -> Tensor:
             np.pad(image.numpy(), [(0, 0)] * (image.ndim - 2) + [(margin, margin)] * 2, "symmetric")
         )
 
-    (cells,) = runner.map([frames_of(*map(mirrored, inputs)).numpy], with_error=False)
+    (cells,) = runner.map([frames_of(*map(mirrored, (coarse, blur, *lent))).numpy], with_error=False)
     inner = slice(_MIRRORED_PX, -_MIRRORED_PX)
     output = torch.stack([torch.from_numpy(band)[inner, :, inner] for band in cells[:bands]])
-    return output.reshape(bands, SCALE * height, SCALE * width)
+    output = output.reshape(bands, SCALE * height, SCALE * width)
+    return output.add_(resized(coarse - sensed(output, blur), (SCALE * height, SCALE * width)))
 
 
 def _local_product(first: Tensor, second: Tensor, sigma: float) -> Tensor:
@@ -102,7 +104,7 @@ def _offer(
 ) -> _Offer:
     flow, curves, sharp, seen, known = lender.match
     change = _predict(runner, coarse, blur, sharp, seen, known) - alone
-    whole = sharp + resized(coarse - seen, (sharp.shape[1], sharp.shape[2])) - alone
+    whole = sharp - resized(seen, (sharp.shape[1], sharp.shape[2]))
     carried = _share(change, whole, 0.8)
     taken = ((carried - _CHANGED) / (_UNCHANGED - _CHANGED)).clamp(0, 1)
     taken *= lender.usable * (2 * smooth(lender.usable, 1.0) - 1).clamp(min=0)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from itertools import chain, zip_longest
 from numbers import Integral
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -27,7 +27,8 @@ class Year(NamedTuple):
 def plan_years(
     coarse: pd.DatetimeIndex, sharp: pd.DatetimeIndex, years: Sequence[int] | int | None, day: str | None
 ) -> list[Year]:
-    listed = range(coarse.year.min(), coarse.year.max() + 1) if years is None else np.atleast_1d(years)  # type: ignore[arg-type]
+    listed: Any = range(coarse.year.min(), coarse.year.max() + 1) if years is None else years
+    listed = listed if isinstance(listed, range) else np.atleast_1d(listed)
     if not 0 < len(listed) <= MAX_YEARS or not all(isinstance(y, Integral) and 1900 <= int(y) <= 2200 for y in listed):
         raise InputError(f"The years are {listed}. Give 1 to {MAX_YEARS} whole years, such as years=[2019, 2021].")
     season = _usual_day(sharp) if day is None else _month_and_day(day)
@@ -43,7 +44,7 @@ def _month_and_day(day: str) -> pd.Timestamp:
 
 def _usual_day(sharp: pd.DatetimeIndex) -> pd.Timestamp:
     """The archive's day of the year that is nearest to all its others."""
-    days = np.minimum(sharp.dayofyear.values - (sharp.is_leap_year & (sharp.month > 2)), 365)
+    days = np.minimum(sharp.day_of_year.values - (sharp.is_leap_year & (sharp.month > 2)), 365)
     apart = np.abs(days - days[:, None])
     return pd.Timestamp("2000-12-31") + pd.Timedelta(days=days[np.minimum(apart, 365 - apart).sum(1).argmin()])
 

@@ -34,6 +34,7 @@ def complete(
     scale: int,
     runner: Runner,
     upscaled: Callable[[Window], Image] | None,
+    on_archive: bool,
 ) -> tuple[NDArray[np.float32], NDArray[np.uint16]]:
     """The bands and the source of ``core``. ``coarse`` and ``read`` give ``region``; ``upscaled`` a window in it."""
     target, clear = filled(coarse)
@@ -52,7 +53,6 @@ def complete(
     fine, inner = scaled(work, scale), within(within(core, region), work)
     image = torch.full((len(coarse), *shape_of(fine)), torch.nan)
     source = torch.full(shape_of(fine), MISSING, dtype=torch.int16)
-    offset, weight = torch.zeros(2, *shape_of(work)), torch.zeros(shape_of(work))
     for found, matched in zip(own, matches, strict=False):
         values = tone.curved(found.image[:, *fine], matched.curves[..., *work])
         if year.has_coarse:
@@ -60,8 +60,6 @@ def complete(
             values += resized(shading[:, *work], shape_of(fine))
         new = found.has_data[fine] & values[0].isfinite() & (source == MISSING)
         image, source = values.where(new, image), source.masked_fill_(new, OBSERVED)
-        share = found.known[work] * (1 - weight)
-        offset, weight = offset + matched.flow[:, *work] * share, weight + share
 
     if infers:
         lenders = [
@@ -70,8 +68,12 @@ def complete(
         ]
         base = upscaled and filled(upscaled(work))[0]
         guess, lender = borrow(runner, target[:, *work], blur[work], lenders, base, scale)
-        if weight.any():
-            guess = _joined(guess, image, offset, weight)
+        if anchors := [_cut(matched, work) for matched in (matches if on_archive else matches[: len(own)])]:
+            guess = _moved(guess, anchors)
+        if own:
+            step = resized((image - guess).nan_to_num_(), shape_of(work))
+            observed = torch.stack([found.known[work] for found in own]).amax(0)
+            guess += resized(_faded(step, observed, 0.8), shape_of(fine), "bilinear")
         codes = torch.tensor([*(taken for _, _, taken in others), INFERRED], dtype=torch.int16)
         new = (source == MISSING) & repeated(clear[work] > 0, scale)
         image, source = guess.where(new, image), repeated(codes[lender], scale).where(new, source)
@@ -102,15 +104,15 @@ def _cut(matched: Match, window: Window) -> Match:
     )
 
 
-def _joined(guess: Tensor, observed: Tensor, offset: Tensor, weight: Tensor) -> Tensor:
-    """``guess`` brought, near the edge of what was observed, to its position and then to its brightness.
+def _moved(guess: Tensor, anchors: Sequence[Match]) -> Tensor:
+    """``guess`` brought to where the first of these images with data shows the ground."""
+    offset, weight = torch.zeros_like(anchors[0].flow), torch.zeros_like(anchors[0].known)
+    for anchor in anchors:
+        share = anchor.known * (1 - weight)
+        offset, weight = offset + anchor.flow * share, weight + share
+    return warp(guess, -_faded(offset, weight, 3.0))
 
-    ``weight`` is 1 on the coarse pixels that were observed, and ``offset`` says how far they lie from the cube's.
-    """
 
-    def faded(values: Tensor, sigma: float) -> Tensor:
-        return smooth(values * weight, sigma) / smooth(weight, sigma).clamp(min=0.25)
-
-    guess = warp(guess, -faded(offset, 3.0))
-    step = resized((observed - guess).nan_to_num_(), (weight.shape[0], weight.shape[1]))
-    return guess + resized(faded(step, 0.8), (guess.shape[1], guess.shape[2]), "bilinear")
+def _faded(values: Tensor, weight: Tensor, sigma: float) -> Tensor:
+    """The local mean of the values that have ``weight``, which fades to zero beyond them."""
+    return smooth(values * weight, sigma) / smooth(weight, sigma).clamp(min=0.25)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 import warnings
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Literal
 
 import dask.array as da
 import numpy as np
@@ -40,6 +40,7 @@ if TYPE_CHECKING:
     from cubesr.models.registry import ModelLike
 
 MAX_SCALE, MAX_DATES = 40, 256
+_SOURCES = f"{MISSING}: missing; {OBSERVED}: observed; {INFERRED}: inferred; otherwise the year that lent the detail"
 
 
 def fill_gaps(
@@ -49,6 +50,7 @@ def fill_gaps(
     model: ModelLike | Literal["auto"] | None = "auto",
     years: Sequence[int] | int | None = None,
     day: str | None = None,
+    geometry: Literal["cube", "archive"] = "cube",
     white: float | None = None,
     device: str | None = None,
 ) -> Cube:
@@ -71,6 +73,9 @@ def fill_gaps(
     day
         The month and day to show of a year that has no sharp image, such as ``"07-15"``. By default the archive's
         usual one.
+    geometry
+        Where a filled year shows the ground if the two sources disagree: as its coarse image does, or as the
+        nearest sharp year does. Observed pixels are never moved.
     white
         The cube's value of white, if it is not reflectance. It is 255 for a cube of bytes.
     device
@@ -80,9 +85,11 @@ def fill_gaps(
     -------
     The bands that both have, (time, y, x) on the archive's grid, as far as the cube covers it. The layer ``source``
     is 1 where a pixel was observed, the lending year where it was borrowed, 2 where it was inferred, and 0 where it
-    is missing. A year with no coarse image has only what was observed, and is listed in the attribute
-    ``years_without_coarse_image``.
+    is missing. A year with no coarse image has only what was observed, and is False in the coordinate
+    ``has_coarse_image``.
     """
+    if geometry not in ("cube", "archive"):
+        raise InputError(f"geometry={geometry!r} is unknown. Use 'cube' or 'archive'.")
     dataset: xr.Dataset = as_dataset(cube)
     sharp: xr.Dataset = dated(as_dataset(archive))
     bands: list[str] = [band for band in BANDS if band in dataset and band in sharp]
@@ -111,23 +118,24 @@ def fill_gaps(
     covered = overlap((ys, xs), np.s_[0 : coarse.shape[0], 0 : coarse.shape[1]])
     corner = corner[0] + scale * covered[0].start, corner[1] + scale * covered[1].start
     borrower = describe(SHIPPED / "borrow.safetensors")
-    job = Job(bands, read_bands, markers, shape_of(covered), scale, corner, fine.shape, white, device, borrower, base)
+    layout = shape_of(covered), scale, corner, fine.shape
+    job = Job(bands, read_bands, markers, *layout, white, geometry == "archive", device, borrower, base)
     pixels = pixels_of(sharp, list(markers), "time", scale * MARGIN_PX, block_px=scale * job.block_px)
     plans = plan_years(dataset.indexes["time"], sharp.indexes["time"], years, day)
     names = [*read_bands, *[SCL] * (SCL in dataset)]
     steps = [_year(sliced(dataset, names, year.coarse_steps, covered), pixels, year, job) for year in plans]
 
     days = np.array([year.day for year in plans], "M8[ns]")
-    options = {"model": base and base.name, "day": day, "target": np.datetime_as_string(days, "D").tolist()}
+    targets = np.datetime_as_string(days, "D").tolist()
+    options = {"model": base and base.name, "day": day, "geometry": geometry, "target": targets}
     attrs = provenance(
         dataset, options, model="borrow", model_sha256=borrower.sha256 + (f"+{base.sha256}" if base else "")
     )
-    result = xr.Dataset(coords={"time": days}, attrs=attrs)
+    result = xr.Dataset({}, {"time": days, "has_coarse_image": ("time", [year.has_coarse for year in plans])}, attrs)
     for number, name in enumerate([*bands, SOURCE]):
-        meaning = _source_attributes(sharp) if name == SOURCE else {"long_name": name}
+        meaning = {"long_name": _SOURCES if name == SOURCE else name}
         result[name] = ("time", "y", "x"), da.concatenate([layers[number] for layers in steps]), meaning
     if absent := [year.day.astype("M8[Y]").item().year for year in plans if not year.has_coarse]:
-        result.attrs["years_without_coarse_image"] = absent
         warnings.warn(f"The cube has no image of {absent}, so only observed pixels are filled in.", stacklevel=3)
     ys, xs = shown = job.inside(np.s_[0 : job.shape[0], 0 : job.shape[1]])
     result = fine.part(shown).label(result)
@@ -144,16 +152,6 @@ def _as_reflectance(cube: xr.Dataset, bands: Sequence[str], white: float | None)
     if white != 1:
         cube = cube.assign({band: cube[band].astype(np.float32) / np.float32(white) for band in present})
     return as_cube(cube, bands), float(white)
-
-
-def _source_attributes(archive: xr.Dataset) -> dict[str, Any]:
-    meanings = {MISSING: "missing", OBSERVED: "observed", INFERRED: "inferred"}
-    meanings |= {year: f"borrowed_from_{year}" for year in sorted(archive["time"].dt.year.values.tolist())}
-    return {
-        "long_name": "where the detail comes from",
-        "flag_values": list(meanings),
-        "flag_meanings": " ".join(meanings.values()),
-    }
 
 
 def _year(cube: xr.Dataset, archive: Pixels, year: Year, job: Job) -> list[da.Array]:

@@ -9,7 +9,7 @@ from cubesr.cube.grid import Window
 from cubesr.revisits.register import shift_between
 
 # Each step of refinement: the size of its window, and how far it expects to move, in coarse pixels.
-_STEPS = ((4.0, 0.5), (2.0, 0.3), (1.5, 0.2))
+_STEPS = ((4.0, 0.5), (2.5, 0.15))
 # No pixel counts as if the images agreed better than this share of their contrast.
 _LEAST_MISFIT = 0.02
 _NUDGE_PX = 0.125

@@ -30,6 +30,7 @@ class Job:
     corner: tuple[int, int]  # the archive's pixel at the cube's corner
     archive_shape: tuple[int, int]
     white: float
+    on_archive: bool
     device: str | None
     borrower: Checkpoint
     model: Model | None
@@ -73,6 +74,6 @@ def fill_block(stack: Stack, read: Read, core: Window, year: Year, tasks: int, j
     with share_of_cores(tasks):
         runner = runner_for(job.borrower, job.device, "auto")
         base = None if job.model is None else partial(upscaled, job.model)
-        image, source = complete(images[0, order], sharp, year, region, core, job.scale, runner, base)
+        image, source = complete(images[0, order], sharp, year, region, core, job.scale, runner, base, job.on_archive)
     ys, xs = within(job.inside(core), job.in_archive(core))
     return [layer[None, ys, xs] for layer in (*(image if job.white == 1 else image * np.float32(job.white)), source)]

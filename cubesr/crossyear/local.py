@@ -60,8 +60,8 @@ def smooth(image: Tensor, sigma: float, weight: Tensor | None = None) -> Tensor:
 
 
 def repeated(image: Tensor, scale: int) -> Tensor:
-    """(y, x) with each pixel as ``scale`` x ``scale``."""
-    return image.repeat_interleave(scale, 1).repeat_interleave(scale, 0)
+    """(..., y, x) with each pixel as ``scale`` x ``scale``."""
+    return image.repeat_interleave(scale, -1).repeat_interleave(scale, -2)
 
 
 def resized(image: Tensor, shape: tuple[int, int], mode: str = "bicubic") -> Tensor:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from cubesr.crossyear import optics, tone
 from cubesr.crossyear.flow import find_flow, warp
-from cubesr.crossyear.local import Nodes, resized
+from cubesr.crossyear.local import Nodes, repeated, resized
 from cubesr.crossyear.scenes import Image
 from cubesr.nn.borrow import SCALE
 from cubesr.revisits.impute import inpaint, known_in, wholly
@@ -45,19 +45,22 @@ def filled(image: Image) -> tuple[Tensor, Tensor]:
 def match(coarse: Image, sharps: Sequence[Sharp], nodes: Nodes) -> tuple[list[Match], Tensor]:
     """Each sharp image matched to ``coarse``, and the blur of ``coarse``."""
     (target, clear), (_, height, width) = filled(coarse), coarse.shape
-    aligned = []
+    working, aligned = (SCALE * height, SCALE * width), []
     for image, _, known in sharps:
-        sharp = resized(image, (SCALE * height, SCALE * width))
+        sharp = resized(image, working)
         flow = find_flow(target, sharp, known * clear, nodes)
         known = (warp(known[None], flow, "bilinear")[0] > 0.9).float()
+        # A bent curve also shifts the mean of a pixel by the variance within it.
+        variance = torch.zeros(())
+        if image.shape[1] > sharp.shape[1]:
+            variance = warp(resized(image.square(), working) - sharp.square(), flow, "bilinear")
         sharp = warp(sharp, flow)
-        aligned.append((flow, sharp, known, optics.views(sharp, SCALE)))
-    blur = optics.find_blur(target, [(views, known * clear) for _, _, known, views in aligned], nodes)
+        aligned.append((flow, sharp, variance, known, optics.views(sharp, SCALE)))
+    blur = optics.find_blur(target, [(views, known * clear) for *_, known, views in aligned], nodes)
     matches = []
-    for flow, sharp, known, views in aligned:
-        curves = tone.find_curves(
-            target, optics.mixed(views, blur), optics.sensed(sharp.square(), blur), known * clear, nodes
-        )
-        sharp = tone.curved(sharp, curves).nan_to_num_()
+    for flow, sharp, variance, known, views in aligned:
+        square = optics.sensed(torch.addcmul(variance, sharp, sharp), blur)
+        curves = tone.find_curves(target, optics.mixed(views, blur), square, known * clear, nodes)
+        sharp = tone.curved(sharp, curves).addcmul_(repeated(curves[2], SCALE), variance).nan_to_num_()
         matches.append(Match(flow, curves, sharp, optics.sensed(sharp, blur), known * curves[0, 0].isfinite()))
     return matches, blur

@@ -11,15 +11,16 @@ from cubesr.nn.network import Config, Network, Prediction, conv3
 from cubesr.nn.upsample import subpixels
 
 SCALE, BANDS = 4, 4
-_CELL = SCALE**2
+_CELL, _GATES = SCALE**2, 4
 _NOISE_FLOOR = 1e-3
 _NEAR, _WIDE = (1, 2, 1), (1, 3, 5, 6, 5, 3, 1)
 
 
 @dataclass(frozen=True, kw_only=True)
 class BorrowConfig(Config):
-    width: int = 48
-    blocks: int = 4  # of two convolutions
+    width: int = 64
+    blocks: int = 5
+    fine_width: int = 32  # of the layers at twice the coarse size
 
 
 def frames_of(coarse: Tensor, blur: Tensor, sharp: Tensor, seen: Tensor, known: Tensor) -> Tensor:
@@ -33,45 +34,70 @@ def frames_of(coarse: Tensor, blur: Tensor, sharp: Tensor, seen: Tensor, known: 
     return torch.cat([planes, planes.mean(1, keepdim=True).expand(-1, BANDS - len(coarse), -1, -1)], 1)
 
 
+class _GatedBlock(nn.Module):
+    """Comparing two images takes products, which a gate gives and a ReLU does not."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.spread, self.project = conv3(width, 2 * width), nn.Conv2d(width, width, 1)
+
+    def forward(self, features: Tensor) -> Tensor:
+        normalised = F.layer_norm(features.movedim(1, -1), features.shape[1:2]).movedim(-1, 1)
+        gate, value = self.spread(normalised).chunk(2, 1)
+        return features + self.project(F.silu(gate) * value)
+
+
 class Borrow(Network):
     """It adds the other year's detail through gates, and a residual in units of the coarse image's own contrast.
 
     So on even ground, nothing but the gates can bring in an object, and with open gates unchanged ground is exact.
+    Each sub-pixel has four: for the detail, its finest part, and its two slopes, which move it a little.
     """
 
     revisits = 4 + _CELL
     halo = 8
 
     def __init__(self, config: BorrowConfig) -> None:
-        width = config.width
+        width, fine = config.width, config.fine_width
         super().__init__(config, width)
-        self.from_coarse, self.from_sharp = conv3(6 * BANDS + 4, width), nn.Conv2d(BANDS * _CELL, width, 1)
-        self.blocks = nn.ModuleList(
-            nn.Sequential(conv3(width, width), nn.ReLU(inplace=True), conv3(width, width)) for _ in range(config.blocks)
-        )
-        self.head = conv3(width, (BANDS + 2) * _CELL + 2 * BANDS)
+        self.from_coarse, self.from_sharp = conv3(7 * BANDS + 4, width), nn.Conv2d(BANDS * _CELL, width, 1)
+        self.blocks = nn.Sequential(*(_GatedBlock(width) for _ in range(config.blocks)))
+        self.head = conv3(width, (BANDS + _GATES) * _CELL + BANDS**2)
+        self.fine_from_sharp, self.fine_from_coarse = conv3(4 * BANDS, fine), nn.Conv2d(width, 4 * fine, 1)
+        self.refine = nn.Sequential(nn.ReLU(), conv3(fine, fine), nn.ReLU(), conv3(fine, fine), nn.ReLU())
+        self.fine_head = nn.Conv2d(fine, (BANDS + _GATES) * 4, 1)
+        for parameter in self.fine_head.parameters():
+            nn.init.zeros_(parameter)
 
     def predict(self, frames: Tensor) -> Prediction:
         dtype, known = self.head.weight.dtype, frames[:, 3, :1]
         with torch.autocast(frames.device.type, enabled=False):
             described, gain, unit = _describe(frames[:, 0], frames[:, 1], frames[:, 2, :1], known)
-            lent = frames[:, 4:].transpose(1, 2).flatten(1, 2) - subpixels(frames[:, 1], SCALE, "bicubic")
-            lent = (lent * known).unflatten(1, (BANDS, _CELL))
-            soft = local_mean(F.pixel_shuffle(lent.flatten(1, 2), SCALE), _NEAR)
-            finest = lent - F.pixel_unshuffle(soft, SCALE).unflatten(1, (BANDS, _CELL))
+            sharp = frames[:, 4:].transpose(1, 2).flatten(1, 2)
+            lent = ((sharp - subpixels(frames[:, 1], SCALE, "bicubic")) * known).unflatten(1, (BANDS, _CELL))
+            terms = [lent, *(term * known[:, :, None] for term in _derivatives(sharp))]
             shape = lent * unit[:, :, None]
-            shape = (shape * (1 + shape.square() / 16).rsqrt()).flatten(1, 2)
-        features = self.from_coarse(described.to(dtype)) + self.from_sharp(shape.to(dtype))
-        for block in self.blocks:
-            features = block(features).add_(features)
-        output = self.head(features).float().contiguous()
+            shape = (shape * (1 + shape.square() / 16).rsqrt()).flatten(1, 2).to(dtype)
+        features = self.blocks(self.from_coarse(described.to(dtype)) + self.from_sharp(shape))
+        halves = F.pixel_unshuffle(F.pixel_shuffle(shape, SCALE), 2).contiguous(memory_format=torch.channels_last)
+        fine = self.refine(self.fine_from_sharp(halves) + F.pixel_shuffle(self.fine_from_coarse(features), 2))
+        fine = F.pixel_unshuffle(F.pixel_shuffle(self.fine_head(fine), 2), SCALE).float().contiguous()
+        cells, colours = self.head(features).float().contiguous().split([fine.shape[1], BANDS**2], 1)
         with torch.autocast(frames.device.type, enabled=False):
-            own, gates, by_band = output.split([BANDS * _CELL, 2 * _CELL, 2 * BANDS], 1)
-            gate, finest_gate = gates.unflatten(1, (2, 1, _CELL)).unbind(1)
-            same_band, all_bands = by_band.unflatten(1, (2, BANDS, 1)).unbind(1)
-            residual = own.unflatten(1, (BANDS, _CELL)) * gain[:, :, None] + (gate + same_band / 4) * lent
-            residual = residual + finest_gate * finest + all_bands / 4 * lent.mean(1, keepdim=True)
+            own, gates = (cells + fine).unflatten(1, (-1, _CELL)).split([BANDS, _GATES], 1)
+            residual = own * gain[:, :, None]
+            weights = [*gates.split(1, 1), *(colours / 4).unflatten(1, (BANDS, BANDS, 1)).unbind(1)]
+            for weight, term in zip(weights, [*terms, *lent.split(1, 1)], strict=True):
+                residual = residual.addcmul(weight, term)
         return Prediction(features, residual.flatten(1, 2))
+
+
+def _derivatives(cells: Tensor) -> list[Tensor]:
+    """The curvature and the two slopes of an image that is given as sub-pixels, each (batch, band, cell, y, x)."""
+    image = F.pad(F.pixel_shuffle(cells, SCALE), (1, 1, 1, 1), "replicate")
+    left, right, up, down = image[..., 1:-1, :-2], image[..., 1:-1, 2:], image[..., :-2, 1:-1], image[..., 2:, 1:-1]
+    parts = [image[..., 1:-1, 1:-1] / 2 - (left + right + up + down) / 8, (right - left) / 2, (down - up) / 2]
+    return [F.pixel_unshuffle(part, SCALE).unflatten(1, (BANDS, _CELL)) for part in parts]
 
 
 def _describe(coarse: Tensor, seen: Tensor, blur: Tensor, known: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -91,6 +117,7 @@ def _describe(coarse: Tensor, seen: Tensor, blur: Tensor, known: Tensor) -> tupl
         2 * difference * unit,
         (near_misfit / power).log() / 3 * known,
         (own_power / power).log(),
+        torch.asinh((coarse - seen) * unit) / 2 * known,
         torch.asinh(10 * level[:, :BANDS]) - 1.5,
         (wide_misfit / power).mean(1, keepdim=True).log() / 3 * known,
         own_power.mean(1, keepdim=True).log() / 4 + 1.6,

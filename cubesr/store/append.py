@@ -44,7 +44,7 @@ def check_belongs(new: xr.Dataset, old: xr.Dataset) -> None:
     if len(twice := np.intersect1d(new["time"].values, old["time"].values)):
         raise InputError(f"The store has {np.datetime_as_string(twice, 'auto').tolist()} already. Leave them out.")
     if (day := options[1].get("geometry")) not in (None, options[0].get("geometry")):
-        warnings.warn(f"The new dates may jitter against the series. Upscale them with geometry={day!r}.", stacklevel=4)
+        warnings.warn(f"The new dates may jitter against the series. Make them with geometry={day!r}.", stacklevel=4)
 
 
 def _shapes(dataset: xr.Dataset) -> dict[Any, Any]:

@@ -50,12 +50,14 @@ def _coarse(truth: Tensor, rng: np.random.Generator) -> Tensor:
 
 
 def scene(collections: Sequence[Collection], rng: np.random.Generator) -> Scene:
-    """The other date runs from the very same ground to another year's, with plots built on and cleared."""
+    """The other date is the same ground, another year's or another place, with plots built on and cleared."""
     dates, kind = _two_dates(collections, rng), rng.random()
     if kind < 0.2:
         dates[1] = another_day(dates[0].clone(), rng.uniform(0, 1) ** 2, rng)
     elif kind < 0.27:
         dates[1] = dates[0].lerp(dates[1], rng.uniform(0, 0.8))
+    elif kind < 0.3:
+        dates[1] = dates[1].flip(1)
     add_objects(dates, rng.poisson(0.3), rng)
     if rng.random() < 0.6:
         for date in dates:

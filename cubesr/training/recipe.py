@@ -29,7 +29,7 @@ class Round(NamedTuple):
 ROUNDS = {
     "sen4x": [Round(45_000, 1.5e-3, 10), Round(18_000, 8e-4, 10)],
     "sen4x-lite": [Round(30_000, 2e-3, 16), Round(28_000, 1.2e-3, 16)],
-    "borrow": [Round(16_000, 2e-3)],
+    "borrow": [Round(24_000, 1.5e-3)],
 }
 
 

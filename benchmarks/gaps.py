@@ -1,4 +1,4 @@
-"""Gap filling on years/california: python benchmarks/gaps.py {quality,shifted,change} IMAGERY [--model RDN2_M]
+"""Gap filling on years/california: python benchmarks/gaps.py WHAT IMAGERY [--model RDN2_M]
 
 2020 is filled from its block means and the sharp images of 2016 and 2018. No shipped network saw it, and the one of
 gap filling saw no year of Riverside.
@@ -8,7 +8,9 @@ import argparse
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import years
+from quality import simulate
 from scipy import ndimage
 
 import cubesr
@@ -79,7 +81,7 @@ def change(named, _):
     """A gabled roof, light or dark, stands in the sharp years alone or in 2020 alone."""
     rng, sites = np.random.default_rng(0), list(named.values())[::3]
     plain = [filled(site) for site in sites]
-    print("| Side | Ghost of one pulled down | worst | Missing of one put up | with bicubic |\n|---|---|---|---|---|")
+    print("| Side | Ghost of an old one | worst | RMS | Missing of a new one | bicubic |\n|---|---|---|---|---|---|")
     bicubic = cubesr.models.build("bicubic", scale=8)
     for side in (8, 16, 24, 40):
         shares = []
@@ -93,14 +95,36 @@ def change(named, _):
             before[:2, *plot], after[2, *plot] = roof, roof
             shown = [filled(before) - without, filled(after) - site[2], upscaled(after, bicubic) - site[2]]
             shares.append([(image[plot] * contrast).sum() / (contrast**2).sum() for image in shown])
-        ghost, new, blurred = np.transpose(shares)
-        cells = (np.abs(ghost).mean(), np.abs(ghost).max(), 1 - new.mean(), 1 - blurred.mean())
+            # An outline has no mean, so it is measured between a light and a dark roof.
+            before[:2, *plot] = 0.94 - roof
+            outline = (shown[0] + without - filled(before))[:, y - 4 : y + side + 4, x - 4 : x + side + 4]
+            shares[-1].append(np.sqrt((outline**2).sum() / ((2 * roof - 0.94) ** 2).sum()))
+        ghost, new, blurred, rms = np.transpose(shares)
+        cells = (np.abs(ghost).mean(), np.abs(ghost).max(), rms.mean(), 1 - new.mean(), 1 - blurred.mean())
         print(f"| {side} px | {' | '.join(f'{cell:.1%}' for cell in cells)} |", flush=True)
+
+
+def sentinel2(named, _):
+    """The sites side by side at 2.4 m, taken for 2.5 m. 2020 is eight simulated revisits, and the archive is 8-bit."""
+    pooled = [site.reshape(3, 4, 64, -1, 64, site.shape[-1] // 64).mean((3, 5)) for site in named.values()]
+    across = int(len(pooled) ** 0.5)
+    display = years.mosaic(pooled[: across**2], across)
+    frames, truth = simulate([0.02 + 0.4 * display[2] ** 2] * 8)
+    cube = years.as_cube(frames, [2020] * 8, 10).assign_coords(time=pd.date_range("2020-07-01", periods=8, freq="5D"))
+    archive = years.as_cube((255 * display[:2]).round(), years.YEARS[:2], 2.5)
+    results = {
+        "bicubic": cube.sr.upscale("bicubic", target=["2020-07-01"]),
+        "sen4x": cube.sr.upscale(target=["2020-07-01"]),
+        "fill_gaps": cube.sr.fill_gaps(archive),
+        "fill_gaps(model=None)": cube.sr.fill_gaps(archive, model=None),
+    }
+    scores = {name: years.psnr(years.values(result)[:, 0], truth) for name, result in results.items()}
+    print(", ".join(f"{name} {psnr - scores['bicubic']:+.2f} dB" for name, psnr in scores.items()))
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=["quality", "shifted", "change"])
+    parser.add_argument("what", choices=["quality", "shifted", "change", "sentinel2"])
     parser.add_argument("imagery", type=Path)
     parser.add_argument("--model", help="an RDN_2_M of table3.py")
     args = parser.parse_args()

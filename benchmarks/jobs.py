@@ -87,7 +87,7 @@ def main(argv: list[str] | None = None) -> None:
         "memory": [1000, 3162, 5796],
         "series": [1000],
         "dates": [1000],
-        "train": [474, 1422],
+        "train": [1422, 3162],
         "workers": [3162],
         "gaps": [560, 1770],
     }.get(args.what, [2016])
@@ -114,7 +114,7 @@ def main(argv: list[str] | None = None) -> None:
             timed(f"{16 * each**2 / 1e6:.0f} km2 on two workers", yearly(args.folder, each), workers=2, years=[2017])
     elif args.what == "train":
         for each in sides:
-            timed(f"{each**2 / 1e4:.0f} km2", catalog(args.folder, 2016, 24), side=each, steps=50, **model)
+            timed(f"{each**2 / 1e4:.0f} km2", catalog(args.folder, side, 16), side=each, steps=50, **model)
     else:
         cogs = catalog(args.folder, side, 73)
         together = timed("12 targets", cogs, target=MONTHS, **model)

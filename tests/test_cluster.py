@@ -54,6 +54,14 @@ def test_it_runs_unchanged(client, town, tmp_path, s3):
     same("s3://cubes/cluster.zarr", series, storage_options=s3)
 
 
+def test_gaps_are_filled_on_it(client, town, tmp_path):
+    cube = cubesr.open_sentinel2(town).isel(x=slice(48), y=slice(48))
+    archive = cube.sr.upscale("sen4x-lite").assign_coords(time=np.datetime64("2021-06-15")).persist()
+    series = cube.sr.fill_gaps(archive)
+    series.sr.to_zarr(tmp_path / "years")
+    same(tmp_path / "years", cube.sr.fill_gaps(archive.compute()))
+
+
 def test_places_that_workers_cannot_reach_are_refused(client, town, tmp_path, monkeypatch):
     cube, store = cubesr.open_sentinel2(town), zarr.storage.MemoryStore()
     if sys.platform == "linux":  # each process has a working folder of its own

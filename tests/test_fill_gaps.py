@@ -245,7 +245,7 @@ def test_the_command_with_coarse_files(tmp_path, capsys):
     for year in (2017, 2019):
         write_raster(tmp_path / f"coarse/{year}.tif", sharp.reshape(4, 32, 8, 32, 8).mean((2, 4)).astype("uint8"), 4)
     command = ["fill-gaps", f"{tmp_path}/sharp", "--coarse", f"{tmp_path}/coarse", "--out", f"{tmp_path}/a.zarr"]
-    assert main([*command, "--white", "255"]) == 0
+    assert main(command) == 0
     assert "no image of [2018]" in capsys.readouterr().err
     stored = xr.open_zarr(tmp_path / "a.zarr")
     assert stored.rio.resolution() == (0.5, -0.5)

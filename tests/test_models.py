@@ -211,7 +211,7 @@ def test_foreign_and_future_files_are_refused(tmp_path):
             models.find(tmp_path / name)
 
 
-@pytest.mark.parametrize("options", [{"name": "edsr"}, {"size": "huge"}, {"name": "sen4x-lite", "size": "paper"}])
+@pytest.mark.parametrize("options", [{"name": "srcnn"}, {"size": "huge"}, {"name": "sen4x-lite", "size": "paper"}])
 def test_unknown_architecture_or_size(options):
     with pytest.raises(ModelError, match=r"Unknown.*Use"):
         models.build(**options)

@@ -75,8 +75,8 @@ def _warp_file(
         return window, min(inside / size for inside, size in zip(shape_of(window), cell.shape.yx, strict=True))
 
     with rasterio.open(address) as file:
-        _, fineness = locate(file)
-        level = sum(factor * _OVERSAMPLING <= fineness for factor in file.overviews(layers[0].index))
+        fineness = locate(file)[1] if (factors := file.overviews(layers[0].index)) else 0
+        level = sum(factor * _OVERSAMPLING <= fineness for factor in factors)
     with rasterio.open(address, **{"overview_level": level - 1} if level else {}) as file:
         wanted, fineness = locate(file)
         step = max(int(fineness / _OVERSAMPLING), 1)

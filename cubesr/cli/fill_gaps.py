@@ -3,9 +3,11 @@
 import argparse
 import sys
 import warnings
+from typing import Any
 
 import cubesr
 from cubesr.cli.options import STORING, add_archive, add_common, add_storing, archive_of, bands_of, source_of
+from cubesr.errors import InputError
 
 _FINEST_BY_DEFAULT = 8
 
@@ -16,7 +18,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     one_of("--sentinel2", metavar="SOURCE", help="where to find Sentinel-2, as for upscale")
     one_of("--coarse", nargs="+", metavar="FILE", help="other coarse images: dated raster files, a folder or a pattern")
     add("--coarse-bands", nargs="+", metavar="BAND", help="their bands in order, if they do not say")
-    add("--white", type=float, help="their value of white, such as 255, if they are not reflectance")
+    add("--white", type=float, help="their value of white, if they are neither reflectance nor 0 to 255")
     add("--years", nargs=2, type=int, metavar=("FIRST", "LAST"), help="(default: those of --coarse, else the archive)")
     add("--day", metavar="MM-DD", help="the day to show of a year with no sharp image (default: the archive's usual)")
     add("--geometry", choices=["cube", "archive"], default="cube", help="where filled years lie (default: cube)")
@@ -25,6 +27,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add_common(parser)
     add_archive(parser)
     add_storing(parser)
+
+
+def _white_of(cube: Any) -> float:
+    """It only sets the contrast that the networks see. The result keeps the files' unit."""
+    if (peak := float(cube.to_dataarray().max())) > 255:
+        raise InputError(f"The coarse images reach {peak:g}. Give their value of white, such as --white 10000.")
+    return 255 if peak > 7 else 1
 
 
 def run(args: argparse.Namespace) -> None:
@@ -36,6 +45,7 @@ def run(args: argparse.Namespace) -> None:
         cube = cubesr.open_sentinel2(args.sentinel2, bbox=area, datetime=f"{first}/{last}")
     else:
         cube = cubesr.open_archive(source_of(args.coarse), bbox=args.bbox, bands=bands_of(args.coarse_bands))
+        args.white = _white_of(cube) if args.white is None else args.white
     coarse_m, sharp_m = (abs(image.rio.resolution()[0]) for image in (cube, native))
     usual = coarse_m / min(max(round(coarse_m / sharp_m), 1), _FINEST_BY_DEFAULT)
     resolution = usual if args.resolution is None else args.resolution

@@ -34,7 +34,8 @@ def read_image(read: Read, markers: Markers, step: int) -> Image:
     classes = bands.pop(SCL, None)
     image = np.stack(list(bands.values()), dtype=np.float32)
     empty = ~np.isfinite(image).all(0)
-    empty |= np.all([values == markers[name] for name, values in bands.items()], 0)
+    if all(markers[name] is not None for name in bands):
+        empty |= np.all([values == markers[name] for name, values in bands.items()], 0)
     if classes is not None:
         empty |= ~SHOWS_GROUND.take(np.nan_to_num(classes).astype(np.uint8))
     np.copyto(image, np.nan, where=empty)

@@ -75,7 +75,6 @@ class Borrow(Network):
             described, gain, unit = _describe(frames[:, 0], frames[:, 1], frames[:, 2, :1], known)
             sharp = frames[:, 4:].transpose(1, 2).flatten(1, 2)
             lent = ((sharp - subpixels(frames[:, 1], SCALE, "bicubic")) * known).unflatten(1, (BANDS, _CELL))
-            terms = [lent, *(term * known[:, :, None] for term in _derivatives(sharp))]
             shape = lent * unit[:, :, None]
             shape = (shape * (1 + shape.square() / 16).rsqrt()).flatten(1, 2).to(dtype)
         features = self.blocks(self.from_coarse(described.to(dtype)) + self.from_sharp(shape))
@@ -86,17 +85,23 @@ class Borrow(Network):
         with torch.autocast(frames.device.type, enabled=False):
             own, gates = (cells + fine).unflatten(1, (-1, _CELL)).split([BANDS, _GATES], 1)
             residual = own * gain[:, :, None]
-            weights = [*gates.split(1, 1), *(colours / 4).unflatten(1, (BANDS, BANDS, 1)).unbind(1)]
-            for weight, term in zip(weights, [*terms, *lent.split(1, 1)], strict=True):
-                residual = residual.addcmul(weight, term)
+            if known.any():
+                colours = (colours / 4).unflatten(1, (BANDS, BANDS, 1))
+                weights = [*(gates * known[:, :, None]).split(1, 1), *colours.unbind(1)]
+                for weight, term in zip(weights, [lent, *_derivatives(sharp), *lent.split(1, 1)], strict=True):
+                    residual.addcmul_(weight, term)
         return Prediction(features, residual.flatten(1, 2))
 
 
 def _derivatives(cells: Tensor) -> list[Tensor]:
     """The curvature and the two slopes of an image that is given as sub-pixels, each (batch, band, cell, y, x)."""
-    image = F.pad(F.pixel_shuffle(cells, SCALE), (1, 1, 1, 1), "replicate")
+    image = F.pad(centre := F.pixel_shuffle(cells, SCALE), (1, 1, 1, 1), "replicate")
     left, right, up, down = image[..., 1:-1, :-2], image[..., 1:-1, 2:], image[..., :-2, 1:-1], image[..., 2:, 1:-1]
-    parts = [image[..., 1:-1, 1:-1] / 2 - (left + right + up + down) / 8, (right - left) / 2, (down - up) / 2]
+    parts = [
+        (left + right).add_(up).add_(down).sub_(centre, alpha=4).div_(-8),
+        (right - left).div_(2),
+        (down - up).div_(2),
+    ]
     return [F.pixel_unshuffle(part, SCALE).unflatten(1, (BANDS, _CELL)) for part in parts]
 
 

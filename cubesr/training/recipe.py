@@ -12,7 +12,7 @@ import torch
 
 from cubesr import models
 from cubesr.models.architectures import assemble
-from cubesr.training import imagery, lending
+from cubesr.training import imagery
 from cubesr.training.loop import Record, Schedule, fit
 from cubesr.training.losses import RelativeLoss
 from cubesr.training.samples import Batches, held_out
@@ -46,10 +46,14 @@ def train(
         packed = out / "imagery.safetensors"
         imagery.pack(source, packed, lending=lends)
     torch.manual_seed(0)
-    network = assemble(model, {}) if lends else models.build(model, size=size)
-    network.start_as_bicubic()
     collections, unseen = (imagery.load(packed, validation=part, lending=lends) for part in (False, True))
-    scenes = lending.held_out(unseen) if lends else held_out(unseen)
+    if lends:
+        from cubesr.training import lending  # the others train without the geospatial libraries
+
+        network, scenes = assemble(model, {}), lending.held_out(unseen)
+    else:
+        network, scenes = models.build(model, size=size), held_out(unseen)
+    network.start_as_bicubic()
     rounds = ROUNDS[model] if steps is None else [ROUNDS[model][0]._replace(steps=steps)]
     for number, (length, learning_rate, reuse) in enumerate(rounds):
         fit(

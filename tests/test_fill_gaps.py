@@ -127,6 +127,22 @@ def test_a_hole_in_the_coarse_image_stays_one():
     assert gain(values(series)[:, 0], GROUND) > 10
 
 
+def test_observed_pixels_outlast_an_empty_coarse_image():
+    series = fill({2018: GROUND, 2019: GROUND * np.nan, 2020: GROUND * np.nan}, {2019: display(GROUND)})
+    assert [np.unique(year).tolist() for year in series.source] == [[2019], [OBSERVED], [0]]
+    assert gain(values(series)[:, 1], GROUND) > 10
+
+
+@pytest.mark.parametrize(("marker", "declared"), [(0, False), (-9999, False), (65535, True)])
+def test_markers_of_no_data(marker, declared):
+    archive = sharp_cube(np.where(np.arange(256) < 100, display(GROUND), marker)[None], [2019]).to_dataarray("band")
+    series = coarse_cube(GROUND[None], [2019], 8).sr.fill_gaps(
+        archive.rio.write_nodata(marker) if declared else archive
+    )
+    assert (series.source[0, :, :100] == OBSERVED).all()
+    assert (series.source[0, :, 100:] == INFERRED).all()
+
+
 def test_blocks_and_chunks_leave_no_seam(monkeypatch):
     ground = TOWN[:, :, :400]
     cube = coarse_cube(np.stack([ground, 1.1 * ground]), [2018, 2019], 4)

@@ -14,14 +14,21 @@ from cubesr.errors import InputError
 MAX_YEARS = 100
 
 
+class Coarse(NamedTuple):
+    """The cube's images of one year, and the day to show of them."""
+
+    steps: list[int]
+    day: np.datetime64
+
+
 class Year(NamedTuple):
     day: np.datetime64
     # The archive's dates, each as its step and its year, in the order of their use.
     own: list[tuple[int, int]]
     others: list[tuple[int, int]]
-    coarse_steps: list[int]
-    has_coarse: bool  # if not, those steps are of the nearest year, and give only the radiometry
-    coarse_day: np.datetime64
+    has_coarse: bool
+    # Its own, then for observed pixels the nearest other years, which give only a radiometry where it has no data.
+    coarse: list[Coarse]
 
 
 def plan_years(
@@ -62,9 +69,12 @@ def _plan_year(year: int, season: pd.Timestamp, coarse: pd.DatetimeIndex, sharp:
     sides = [side for side in (nearest_first(sharp.year < year), nearest_first(sharp.year > year)) if side]
     sides.sort(key=lambda side: abs(sharp[side[0][0]] - day))
     others = [date for date in chain(*zip_longest(*sides)) if date]
-    nearest = int(min(coarse.year, key=lambda other: (abs(other - year), other)))
-    days = coarse[coarse.year == nearest].normalize()
-    coarse_day = min(max(day + pd.DateOffset(years=nearest - year), days.min()), days.max())
-    shown = coarse_day if nearest == year and not own else day
-    steps = np.flatnonzero(coarse.year == nearest).tolist()
-    return Year(shown.to_datetime64(), own, others, steps, nearest == year, coarse_day.to_datetime64())
+
+    def images_of(other: int) -> Coarse:
+        days = coarse[coarse.year == other].normalize()
+        nearest = min(max(day + pd.DateOffset(years=other - year), days.min()), days.max())
+        return Coarse(np.flatnonzero(coarse.year == other).tolist(), nearest.to_datetime64())
+
+    near = sorted(set(coarse.year.tolist()), key=lambda other: (abs(other - year), other))
+    images = [images_of(other) for other in near[: 2 if own else int(near[0] == year)]]
+    return Year(images[0].day if images and not own else day.to_datetime64(), own, others, near[0] == year, images)

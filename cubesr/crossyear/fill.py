@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Literal
 import dask.array as da
 import numpy as np
 import xarray as xr
+from dask.task_spec import List
 
 from cubesr.crossyear.calendar import Year, plan_years
 from cubesr.crossyear.job import MARGIN_PX, Job, fill_block
@@ -27,8 +28,8 @@ from cubesr.cube.conventions import (
     dated,
     like,
 )
-from cubesr.cube.graph import Call
-from cubesr.cube.grid import Grid, blocks, grow, nesting, overlap, shape_of
+from cubesr.cube.graph import Call, Graph
+from cubesr.cube.grid import Grid, Window, blocks, grow, nesting, overlap, shape_of
 from cubesr.cube.pixels import Pixels, pixels_of, sliced
 from cubesr.cube.provenance import provenance
 from cubesr.errors import InputError, ModelError
@@ -122,8 +123,7 @@ def fill_gaps(
     job = Job(bands, read_bands, markers, *layout, white, geometry == "archive", device, borrower, base)
     pixels = pixels_of(sharp, list(markers), "time", scale * MARGIN_PX, block_px=scale * job.block_px)
     plans = plan_years(dataset.indexes["time"], sharp.indexes["time"], years, day)
-    names = [*read_bands, *[SCL] * (SCL in dataset)]
-    steps = [_year(sliced(dataset, names, year.coarse_steps, covered), pixels, year, job) for year in plans]
+    steps = [_year(dataset, covered, pixels, year, job) for year in plans]
 
     days = np.array([year.day for year in plans], "M8[ns]")
     targets = np.datetime_as_string(days, "D").tolist()
@@ -154,11 +154,8 @@ def _as_reflectance(cube: xr.Dataset, bands: Sequence[str], white: float | None)
     return as_cube(cube, bands), float(white)
 
 
-def _year(cube: xr.Dataset, archive: Pixels, year: Year, job: Job) -> list[da.Array]:
+def _year(cube: xr.Dataset, covered: Window, archive: Pixels, year: Year, job: Job) -> list[da.Array]:
     """The bands and the source of one year, each (1, y, x)."""
-    revisits = job.model.spec.revisits if job.model and year.has_coarse else 1
-    key = archive.token, year, job
-    plan = plan_selection(cube, job.read_bands, n=revisits, targets=[year.coarse_day], halo=MARGIN_PX, key=key)
     cores = dict(blocks(job.shape, job.block_px))
     chunks = [
         [1],
@@ -168,24 +165,22 @@ def _year(cube: xr.Dataset, archive: Pixels, year: Year, job: Job) -> list[da.Ar
         ),
     ]
     kinds = [*[(np.nan, np.float32)] * len(job.bands), (MISSING, np.uint16)]
-    if not (year.has_coarse or year.own):
+    if not year.coarse:
         return [da.full(tuple(map(sum, chunks)), value, dtype=dtype, chunks=chunks) for value, dtype in kinds]
-    plan.graph.read_from(archive)
-    shared = plan.graph.constant("job", job)
-    calls: dict[tuple[int, ...], Call] = {
-        index: (
-            fill_block,
-            stack,
-            archive.task(job.inside(grow(core, MARGIN_PX, job.shape))),
-            core,
-            year,
-            len(cores),
-            shared,
-        )
-        for index, (stack, core) in plan.over_chunks(job.block_px).items()
-    }
-    filled = plan.graph.add("fill", calls)
+    graph, names, stacks = Graph(archive), [*job.read_bands, *[SCL] * (SCL in cube)], []
+    for number, (steps, day) in enumerate(year.coarse):
+        n = job.model.spec.revisits if job.model and year.has_coarse and not number else 1
+        part, key = sliced(cube, names, steps, covered), (year, job)
+        plan = plan_selection(part, job.read_bands, n=n, targets=[day], halo=MARGIN_PX, key=key)
+        graph.join(plan.graph)
+        stacks.append(plan.over_chunks(job.block_px))
+    shared = graph.constant("job", job)
+    calls: dict[tuple[int, ...], Call] = {}
+    for index, (_, core) in stacks[0].items():
+        read = archive.task(job.inside(grow(core, MARGIN_PX, job.shape)))
+        calls[index] = fill_block, List(*(each[index][0] for each in stacks)), read, core, year, len(cores), shared
+    filled = graph.add("fill", calls)
     return [
-        plan.graph.array(name, {i: (operator.getitem, ref, number) for i, ref in filled.items()}, chunks, dtype)
+        graph.array(name, {i: (operator.getitem, ref, number) for i, ref in filled.items()}, chunks, dtype)
         for number, (name, (_, dtype)) in enumerate(zip([*job.bands, SOURCE], kinds, strict=True))
     ]

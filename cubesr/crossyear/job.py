@@ -7,6 +7,7 @@ import numpy as np
 
 from cubesr.crossyear.calendar import Year
 from cubesr.crossyear.scenes import Image, Markers, read_image
+from cubesr.cube.conventions import MISSING
 from cubesr.cube.grid import Window, grow, moved, overlap, scaled, shape_of, within
 from cubesr.cube.pixels import Read
 from cubesr.inference.tiling import run_tiled
@@ -16,6 +17,8 @@ from cubesr.revisits.mosaic import Stack
 
 # Coarse pixels around a block: half a node's square, and the reach of the filters.
 MARGIN_PX = 40
+# No image holds such a value: it is an undeclared marker of no data, as all bands at zero are.
+_HIGHEST_MARKER = -999
 
 
 @dataclass(frozen=True)
@@ -50,18 +53,18 @@ class Job:
         return overlap(self.in_archive(window), np.s_[0 : self.archive_shape[0], 0 : self.archive_shape[1]])
 
 
-def fill_block(stack: Stack, read: Read, core: Window, year: Year, tasks: int, job: Job) -> list[np.ndarray]:
+def fill_block(stacks: list[Stack], read: Read, core: Window, year: Year, tasks: int, job: Job) -> list[np.ndarray]:
     from cubesr.crossyear.complete import complete  # only workers need torch
     from cubesr.inference.resources import share_of_cores
     from cubesr.inference.runner import runner_for
 
     region, order = grow(core, MARGIN_PX, job.shape), [job.read_bands.index(band) for band in job.bands]
-    images = stack.images[..., *within(region, stack.window)]
+    images, *spare = (stack.images[..., *within(region, stack.window)] for stack in stacks)
     whole = job.in_archive(region)
 
     def sharp(step: int) -> Image:
         image = read_image(read, job.markers, step)
-        np.copyto(image, np.nan, where=~image.any(0))
+        np.copyto(image, np.nan, where=~image.any(0) | (image.min(0) <= _HIGHEST_MARKER))
         spans = zip(within(job.inside(region), whole), shape_of(whole), strict=True)
         padding = [(0, 0), *((span.start, size - span.stop) for span, size in spans)]
         return np.pad(image, padding, constant_values=np.nan) if np.any(padding) else image
@@ -75,5 +78,9 @@ def fill_block(stack: Stack, read: Read, core: Window, year: Year, tasks: int, j
         runner = runner_for(job.borrower, job.device, "auto")
         base = None if job.model is None else partial(upscaled, job.model)
         image, source = complete(images[0, order], sharp, year, region, core, job.scale, runner, base, job.on_archive)
+        if spare and not np.isfinite(images[0, 0]).all() and (lost := source == MISSING).any():
+            only_observed = year._replace(has_coarse=False)
+            more = complete(spare[0][0, order], sharp, only_observed, region, core, job.scale, runner, None, False)
+            image, source = np.where(lost, more[0], image), np.where(lost, more[1], source)
     ys, xs = within(job.inside(core), job.in_archive(core))
     return [layer[None, ys, xs] for layer in (*(image if job.white == 1 else image * np.float32(job.white)), source)]

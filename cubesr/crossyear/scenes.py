@@ -19,8 +19,9 @@ Markers = dict[str, float | None]  # each variable's no-data value
 
 
 def markers_of(dataset: xr.Dataset) -> Markers:
+    of_all = dataset.attrs.get("_FillValue", dataset.attrs.get("nodata"))  # where a DataArray's ends up
     markers: Markers = {
-        str(name): array.rio.nodata
+        str(name): of_all if array.rio.nodata is None else array.rio.nodata
         for name, array in dataset.items()
         if set(array.dims) == {"time", "y", "x"} and name not in LAYERS
     }

@@ -24,14 +24,16 @@ class Graph:
         self._token = tokenize(pixels.token, *options)
         self._layers: dict[str, Any] = {}
         self._needs: dict[str, set[str]] = {}
-        self.read_from(pixels)
-
-    def read_from(self, pixels: Pixels) -> None:
-        """Let tasks read these pixels. The token of any but the first must be among the options."""
         for array in pixels.arrays:
             self.use(array)
         if pixels.nodes:
             self._layers[pixels.token], self._needs[pixels.token] = pixels.nodes, set()
+
+    def join(self, other: "Graph") -> None:
+        """Let later tasks depend on another graph's."""
+        self._token = tokenize(self._token, other._token)
+        self._layers |= other._layers
+        self._needs |= other._needs
 
     def use(self, array: da.Array) -> TaskRef:
         """Let tasks depend on an array, and refer to its first chunk."""

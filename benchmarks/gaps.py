@@ -29,11 +29,12 @@ def filled(site, scale=8, lenders=(0, 1), blur=0, **options):
 
 def upscaled(site, model, scale=8, blur=0):
     seen = ndimage.gaussian_filter(site[2:], (0, 0, blur * scale, blur * scale))
-    return years.values(years.coarse_cube(seen, years.YEARS[2:], scale).sr.upscale(model))
+    cube = years.coarse_cube(seen[:, np.arange(4) % site.shape[1]], years.YEARS[2:], scale)
+    return years.values(cube.sr.upscale(model))[: site.shape[1]]
 
 
 def row(label, sites, method, **sensor):
-    bicubic = cubesr.models.build("bicubic", scale=sensor.get("scale", 8), bands=len(sites[0][0]))
+    bicubic = cubesr.models.build("bicubic", scale=sensor.get("scale", 8))
     scores = [
         [years.scores(output, site[2]) for output in (method(site, **sensor), upscaled(site, bicubic, **sensor))]
         for site in sites

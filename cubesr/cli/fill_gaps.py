@@ -52,10 +52,11 @@ def run(args: argparse.Namespace) -> None:
     archive = cubesr.open_archive(like=cube, resolution=resolution, **archive_of(args))
     model = None if args.model == "none" else args.model
     options = {name: getattr(args, name) for name in ("day", "geometry", "white", "device")}
-    with warnings.catch_warnings(record=True) as caught:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The cube has no image")
         series = cubesr.fill_gaps(cube, archive, model=model, years=years, **options)
-    for warning in caught:
-        print(f"cubesr: {warning.message}", file=sys.stderr)
+    if absent := series.indexes["time"].year[~series["has_coarse_image"].values].tolist():
+        print(f"cubesr: There is no coarse image of {absent}, so they hold only observed pixels.", file=sys.stderr)
     storing = {name: getattr(args, name) for name in STORING}
     cubesr.to_zarr(series, args.out, overwrite=args.overwrite, progress=not args.quiet, **storing)
     if not args.quiet:

@@ -1,7 +1,8 @@
 """One year's ground from its coarse image and the sharp images of other years.
 
 The network upscales the coarse image once alone, and once with each sharp image. What each one changes is its
-offer. Another model's output is one more offer. The result takes the best mix of them at each place.
+offer. The output of a model that saw more revisits is one more offer. The result takes the best mix of them at each
+place. A model that saw only the same image knows nothing more, and counts only where nothing is borrowed.
 """
 
 from collections.abc import Sequence
@@ -35,6 +36,13 @@ class Lender(NamedTuple):
     usable: Tensor  # (y, x): 1 where it may lend
 
 
+class Base(NamedTuple):
+    """Another model's output."""
+
+    image: Tensor
+    revisits: int
+
+
 class _Offer(NamedTuple):
     change: Tensor  # SCALE times as fine as the coarse image
     finest: Tensor | None  # what is finer than that, on the output's grid
@@ -42,7 +50,7 @@ class _Offer(NamedTuple):
 
 
 def borrow(
-    runner: Runner, coarse: Tensor, blur: Tensor, lenders: Sequence[Lender], base: Tensor | None, scale: int
+    runner: Runner, coarse: Tensor, blur: Tensor, lenders: Sequence[Lender], base: Base | None, scale: int
 ) -> tuple[Tensor, Tensor]:
     """The ground (band, Y, X), and for each coarse pixel the number of its main lender, or -1.
 
@@ -51,25 +59,30 @@ def borrow(
     _, height, width = coarse.shape
     shape, working = (scale * height, scale * width), (SCALE * height, SCALE * width)
     if not lenders and base is not None:
-        return resized(base, shape), torch.full((height, width), -1)
+        return resized(base.image, shape), torch.full((height, width), -1)
     nothing = torch.zeros(len(coarse), *working)
     alone = _predict(runner, coarse, blur, nothing, coarse, torch.zeros_like(blur))
     offers = [_offer(runner, coarse, blur, alone, lender, shape) for lender in lenders]
     if base is not None:
-        reduced = resized(base, working)
-        finest = resized(base, shape) - resized(reduced, shape) if min(base.shape[1], shape[0]) > working[0] else None
+        reduced = resized(base.image, working)
+        finer = min(base.image.shape[1], shape[0]) > working[0]
+        finest = resized(base.image, shape) - resized(reduced, shape) if finer else None
         offers.append(_Offer(reduced - alone, finest, torch.zeros_like(blur)))
     if not offers:
         return resized(alone, shape), torch.full((height, width), -1)
 
-    weights = _mix([offer.change for offer in offers])
+    carried = torch.stack([offer.carried for offer in offers])
+    if base is None or base.revisits > 1:
+        weights = _mix([offer.change for offer in offers])
+    else:
+        unlent = (1 - carried.amax(0, keepdim=True) / _UNCHANGED).clamp(min=0)
+        weights = torch.cat([_mix([offer.change for offer in offers[:-1]]), unlent])
     for offer, weight in zip(offers, weights, strict=True):
         alone.addcmul_(offer.change, resized(weight[None], working, "bilinear"))
     output = resized(alone, shape)
     for offer, weight in zip(offers, weights, strict=True):
         if offer.finest is not None:
             output.addcmul_(offer.finest, repeated(weight, scale))
-    carried = torch.stack([offer.carried for offer in offers])
     most, lender = (carried * (weights + 1e-3)).max(0)
     return output, torch.where(most > 0, lender, -1)
 

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from cubesr.crossyear import tone
-from cubesr.crossyear.borrow import Lender, borrow
+from cubesr.crossyear.borrow import Base, Lender, borrow
 from cubesr.crossyear.calendar import Year
 from cubesr.crossyear.flow import warp
 from cubesr.crossyear.local import Nodes, repeated, resized, smooth
@@ -33,7 +33,7 @@ def complete(
     core: Window,
     scale: int,
     runner: Runner,
-    upscaled: Callable[[Window], Image] | None,
+    upscaled: Callable[[Window], Base] | None,
     on_archive: bool,
 ) -> tuple[NDArray[np.float32], NDArray[np.uint16]]:
     """The bands and the source of ``core``. ``coarse`` and ``read`` give ``region``; ``upscaled`` a window in it."""
@@ -66,7 +66,7 @@ def complete(
             Lender(found.image[:, *fine], _cut(matched, work), (usable * matched.known)[work])
             for (found, usable, _), matched in zip(others, matches[len(own) :], strict=True)
         ]
-        base = upscaled and filled(upscaled(work))[0]
+        base = None if upscaled is None else upscaled(work)
         guess, lender = borrow(runner, target[:, *work], blur[work], lenders, base, scale)
         if anchors := [_cut(matched, work) for matched in (matches if on_archive else matches[: len(own)])]:
             guess = _moved(guess, anchors)

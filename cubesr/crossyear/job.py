@@ -54,7 +54,9 @@ class Job:
 
 
 def fill_block(stacks: list[Stack], read: Read, core: Window, year: Year, tasks: int, job: Job) -> list[np.ndarray]:
-    from cubesr.crossyear.complete import complete  # only workers need torch
+    from cubesr.crossyear.borrow import Base  # only workers need torch
+    from cubesr.crossyear.complete import complete
+    from cubesr.crossyear.match import filled
     from cubesr.inference.resources import share_of_cores
     from cubesr.inference.runner import runner_for
 
@@ -69,10 +71,10 @@ def fill_block(stacks: list[Stack], read: Read, core: Window, year: Year, tasks:
         padding = [(0, 0), *((span.start, size - span.stop) for span, size in spans)]
         return np.pad(image, padding, constant_values=np.nan) if np.any(padding) else image
 
-    def upscaled(model: Model, window: Window) -> Image:
+    def upscaled(model: Model, window: Window) -> Base:
         runner, seen = runner_for(model, job.device, "auto"), np.isfinite(images[0, 0][window])
         output = run_tiled(runner, images, window, seen, tile_px=max(shape_of(window)))
-        return np.concatenate([output[number] for number in order])
+        return Base(filled(np.concatenate([output[number] for number in order]))[0], len(images))
 
     with share_of_cores(tasks):
         runner = runner_for(job.borrower, job.device, "auto")

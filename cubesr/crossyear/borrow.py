@@ -12,10 +12,9 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from cubesr.crossyear.flow import warp
-from cubesr.crossyear.local import repeated, resized, smooth
+from cubesr.crossyear.local import box_means, repeated, resized, smooth
 from cubesr.crossyear.match import Match
 from cubesr.crossyear.optics import sensed
 from cubesr.crossyear.tone import curved
@@ -105,7 +104,7 @@ def _predict(runner: Runner, coarse: Tensor, blur: Tensor, *lent: Tensor) -> Ten
 
 
 def _local_product(first: Tensor, second: Tensor, sigma: float) -> Tensor:
-    return smooth(F.avg_pool2d((first * second).sum(0, keepdim=True), SCALE)[0], sigma)
+    return smooth(box_means((first * second).sum(0), SCALE, SCALE), sigma)
 
 
 def _share(part: Tensor, whole: Tensor, sigma: float) -> Tensor:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from cubesr.crossyear.local import Nodes, resized, smooth
+from cubesr.crossyear.local import Nodes, box_means, resized, smooth
 from cubesr.cube.grid import Window
 from cubesr.revisits.register import shift_between
 
@@ -23,7 +23,7 @@ def find_flow(coarse: Tensor, sharp: Tensor, shared: Tensor, nodes: Nodes) -> Te
     """
     scale = sharp.shape[-1] // coarse.shape[-1]
     footprints = F.pad(sharp[None], (scale // 2,) * 4, mode="replicate")
-    footprints = F.avg_pool2d(F.avg_pool2d(footprints, (scale, 1), 1), (1, scale), 1)
+    footprints = box_means(footprints, scale, 1)
     height, width = shared.shape
     centres = torch.stack(torch.meshgrid(torch.arange(height) + 0.5, torch.arange(width) + 0.5, indexing="ij"))
 

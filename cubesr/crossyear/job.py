@@ -43,7 +43,7 @@ class Job:
 
     @property
     def block_px(self) -> int:
-        return 256 if self.scale <= 8 else 128 if self.scale <= 16 else 64
+        return 256 if self.scale <= 3 else 128 if self.scale <= 10 else 64
 
     def in_archive(self, window: Window) -> Window:
         """The archive's pixels under coarse ones. They may lie beyond its edges."""

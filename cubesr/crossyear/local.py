@@ -59,6 +59,14 @@ def smooth(image: Tensor, sigma: float, weight: Tensor | None = None) -> Tensor:
     return filtered(image, tuple(math.exp(-0.5 * (offset / sigma) ** 2) for offset in range(-reach, reach + 1)))
 
 
+def box_means(image: Tensor, side: int, stride: int) -> Tensor:
+    """As ``avg_pool2d``, which is several times slower on a CPU."""
+    for axis in (-2, -1):
+        first, *others = image.unfold(axis, side, stride).unbind(-1)
+        image = sum(others, first)
+    return image / side**2
+
+
 def repeated(image: Tensor, scale: int) -> Tensor:
     """(..., y, x) with each pixel as ``scale`` x ``scale``."""
     return image.repeat_interleave(scale, -1).repeat_interleave(scale, -2)
@@ -69,7 +77,7 @@ def resized(image: Tensor, shape: tuple[int, int], mode: str = "bicubic") -> Ten
     if image.shape[1:] == shape:
         return image
     if image.shape[1] % shape[0] == 0:
-        return F.avg_pool2d(image, image.shape[1] // shape[0])
+        return box_means(image, image.shape[1] // shape[0], image.shape[1] // shape[0])
     if shape[0] % image.shape[1] == 0:
         scale = shape[0] // image.shape[1]
         return shuffle(subpixels(image[None], scale, mode), scale)[0]

@@ -148,7 +148,9 @@ def test_all_years_of_a_place_share_a_part(cube, tmp_path):
     assert read(tmp_path / "run", "report.json")["left_out"]["no revisit near its date"] == 16
 
 
-def test_a_killed_command_goes_on_to_the_same_weights(town, tmp_path):
+def test_a_killed_command_goes_on_to_the_same_weights(town, tmp_path, monkeypatch):
+    for name in ("OMP_NUM_THREADS", "MKL_NUM_THREADS"):  # an earlier LocalCluster leaves them at 1
+        monkeypatch.setenv(name, str(torch.get_num_threads()))
     path = photograph(tmp_path, corner=(499_980, 6_100_020))
     arguments = ["train", str(path), "--sentinel2", str(town), "--model", "sen4x-lite", "--steps", "40", "--batch", "1"]
     command, log = [sys.executable, "-m", "cubesr", *arguments, "--quiet", "--out"], tmp_path / "broken/log.jsonl"

@@ -2,10 +2,9 @@
 
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
+from cubesr.nn.dense import DenseBlock
 from cubesr.nn.network import Config, Network, Prediction, conv3
 from cubesr.nn.upsample import doublings
 
@@ -23,19 +22,6 @@ class EsrganConfig(Config):
     blocks: int = 23
 
 
-class _DenseBlock(nn.Module):
-    def __init__(self, width: int, growth: int) -> None:
-        super().__init__()
-        self.grow = nn.ModuleList(conv3(width + layer * growth, growth) for layer in range(4))
-        self.close = conv3(width + 4 * growth, width)
-
-    def forward(self, features: Tensor) -> Tensor:
-        grown = features
-        for conv in self.grow:
-            grown = torch.cat([grown, F.leaky_relu(conv(grown), _SLOPE, inplace=True)], 1)
-        return features.add(self.close(grown), alpha=_BRANCH_WEIGHT)
-
-
 class Esrgan(Network):
     """It has a slot for each revisit. The target image fills empty slots, and revisits past the last go unused."""
 
@@ -45,7 +31,13 @@ class Esrgan(Network):
         self.revisits = config.revisits
         self.shallow = conv3(config.revisits * config.bands, width)
         self.blocks = nn.ModuleList(
-            nn.Sequential(*(_DenseBlock(width, config.growth) for _ in range(3))) for _ in range(config.blocks)
+            nn.Sequential(
+                *(
+                    DenseBlock(width, config.growth, 4, slope=_SLOPE, fuse_px=3, branch_weight=_BRANCH_WEIGHT)
+                    for _ in range(3)
+                )
+            )
+            for _ in range(config.blocks)
         )
         self.after_blocks = conv3(width, width)
         self.head = nn.Sequential()

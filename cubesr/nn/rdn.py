@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from cubesr.nn.classic import SingleImage
+from cubesr.nn.dense import DenseBlock
 from cubesr.nn.network import Config, Prediction, conv3, subpixel_head
 
 _POOL_REACH_PX = 16
@@ -20,19 +21,6 @@ class RdnConfig(Config):
     layers: int = 8
     attention: bool = False
     stepwise: bool = True
-
-
-class _DenseBlock(nn.Module):
-    def __init__(self, width: int, growth: int, layers: int) -> None:
-        super().__init__()
-        self.grow = nn.ModuleList(conv3(width + layer * growth, growth) for layer in range(layers))
-        self.fuse = nn.Conv2d(width + layers * growth, width, 1)
-
-    def forward(self, features: Tensor) -> Tensor:
-        grown = features
-        for conv in self.grow:
-            grown = torch.cat([grown, conv(grown).relu_()], 1)
-        return features + self.fuse(grown)
 
 
 class Attention(nn.Module):
@@ -67,7 +55,7 @@ class Rdn(SingleImage):
         width = config.width
         super().__init__(config, width)
         self.shallow, self.before_blocks = conv3(config.bands, width), conv3(width, width)
-        self.blocks = nn.ModuleList(_DenseBlock(width, config.growth, config.layers) for _ in range(config.blocks))
+        self.blocks = nn.ModuleList(DenseBlock(width, config.growth, config.layers) for _ in range(config.blocks))
         self.fuse = nn.Sequential(nn.Conv2d(config.blocks * width, width, 1), conv3(width, width))
         if config.attention:
             self.fuse.append(Attention(width))

@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 
 from cubesr.crossyear import optics, tone
 from cubesr.crossyear.local import Nodes, resized
-from cubesr.crossyear.match import filled
+from cubesr.crossyear.match import Sharp, filled
 from cubesr.crossyear.scenes import Image as Image
 from cubesr.cube.sensor import PSF_SIGMA_PX
 from cubesr.nn.upsample import as_sensed
@@ -51,10 +51,11 @@ def match_histogram(sharp: Image, coarse: Image) -> Image:
 
 def match_sensor(sharp: Image, coarse: Image) -> Image:
     """Find the tone curve under which the sensor would see ``coarse``, then take over its broad shading."""
-    known, (target, clear) = known_in(sharp), filled(coarse)
-    image, nodes = torch.from_numpy(inpaint(sharp, known)), Nodes.over(target)
-    scale = sharp.shape[-1] // coarse.shape[-1]
-    shared, views = clear * torch.from_numpy(wholly_known(sharp, scale)), optics.views(image, scale)
+    scale, (target, clear) = sharp.shape[-1] // coarse.shape[-1], filled(coarse)
+    found, nodes = Sharp.of(sharp, scale), Nodes.over(target)
+    assert found is not None
+    image, known, shared = found.image, found.has_data.numpy(), clear * found.known
+    views = optics.views(image, scale)
     blur = optics.find_blur(target, [(views, shared)], nodes)
     curves = tone.find_curves(target, optics.mixed(views, blur), optics.sensed(image.square(), blur), shared, nodes)
     image = tone.curved(image, curves.nan_to_num())

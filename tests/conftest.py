@@ -9,6 +9,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import urlsplit
 
+import cpu_torchvision  # noqa: F401
 import fsspec
 import pytest
 import rasterio

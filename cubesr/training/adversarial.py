@@ -4,35 +4,16 @@ from itertools import pairwise
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from cubesr.errors import ModelError
 from cubesr.nn.network import conv3
+from cubesr.nn.vgg import Vgg16
 from cubesr.training.losses import Comparison, Loss
 
 # The share of the run with the pixel loss alone, and then the weights of the three losses.
 _PIXELS_FIRST = 0.5
 _PIXEL, _PERCEPTUAL, _ADVERSARIAL = 1.0, 0.2, 0.005
-# The convolutions of VGG-16 as torchvision and timm number them. A gap of 3 holds a pooling.
-_VGG16 = (0, 2, 5, 7, 10, 12, 14, 17, 19, 21, 24, 26, 28)
-_IMAGENET_MEAN, _IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
-
-
-def vgg_features(path: Path) -> nn.Sequential:
-    """VGG-16 up to its last convolution, before the activation, from a safetensors file."""
-    layers = nn.Sequential()
-    try:
-        with safe_open(path, "pt") as file:
-            for before, number in pairwise((0, *_VGG16)):
-                weights = {name: file.get_tensor(f"features.{number}.{name}") for name in ("weight", "bias")}
-                conv = conv3(weights["weight"].shape[1], len(weights["weight"]))
-                conv.load_state_dict(weights)
-                layers.extend([*[nn.ReLU(), nn.MaxPool2d(2)][: max(number - before - 1, 0)], conv])
-    except SafetensorError as error:
-        raise ModelError(f"{path} does not hold VGG-16's weights as safetensors ({error}).") from None
-    return layers.requires_grad_(False)
 
 
 def _critic(bands: int, width: int = 32) -> nn.Sequential:
@@ -54,7 +35,7 @@ class AdversarialLoss(Loss):
     def __init__(self, bands: int, vgg: Path) -> None:
         super().__init__()
         self.critic = _critic(bands)
-        self._vgg = [vgg_features(vgg)]  # in a list, so that it stays out of the saved state
+        self._vgg = [Vgg16(vgg)]  # in a list, so that it stays out of the saved state
         self._triples = [[(first + offset) % bands for offset in range(3)] for first in range(0, bands, 3)]
 
     def forward(self, seen: Comparison, done: float) -> Tensor:
@@ -79,6 +60,5 @@ class AdversarialLoss(Loss):
     def _perceptual(self, fake: Tensor, real: Tensor) -> Tensor:
         """The distance of VGG features, as a share of their size. Bands go in three at a time."""
         vgg = self._vgg[0].to(fake.device)
-        mean, std = (fake.new_tensor(values)[:, None, None] for values in (_IMAGENET_MEAN, _IMAGENET_STD))
-        ours, wanted = (vgg((image[:, self._triples].flatten(0, 1) - mean) / std) for image in (fake, real))
+        (*_, ours), (*_, wanted) = (vgg(image[:, self._triples].flatten(0, 1)) for image in (fake, real))
         return F.l1_loss(ours, wanted) / (wanted.abs().mean() + 1e-6)

@@ -15,22 +15,24 @@ import pandas as pd
 import xarray as xr
 from affine import Affine
 from dask.base import tokenize
-from odc.geo import CRS
+from odc.geo import CRS, Geometry
 from odc.geo.geobox import GeoBox
 
 from cubesr.archive.image import BandOrder, Image, inspect_file, mid_year
 from cubesr.archive.items import parse_item
 from cubesr.archive.mosaic import Mosaics
 from cubesr.archive.reader import ArchiveReader
+from cubesr.cube.area import Area, box_around, check_side, in_degrees, projected
 from cubesr.cube.conventions import as_dataset
 from cubesr.cube.dates import Date, Period, parse_date
 from cubesr.cube.grid import Grid, overlap, shape_of
 from cubesr.cube.pixels import READER_KEY
 from cubesr.cube.secrets import redact
 from cubesr.cube.sensor import BANDS
+from cubesr.cube.vectors import LON_LAT
 from cubesr.errors import InputError, SourceError
 from cubesr.stac.files import configured_settings, fingerprint, is_remote
-from cubesr.stac.layout import check_bbox, check_side, covering, window_of
+from cubesr.stac.layout import covering, is_metric, window_of
 from cubesr.stac.search import PROVIDERS, Query, Source, find_items
 
 MAX_FILES = 20_000
@@ -43,7 +45,7 @@ def open_archive(
     *,
     like: xr.Dataset | xr.DataArray | None = None,
     resolution: float | None = None,
-    bbox: Sequence[float] | None = None,
+    bbox: Area = None,
     datetime: Period | None = None,
     collection: str | None = None,
     asset: str | None = None,
@@ -62,7 +64,7 @@ def open_archive(
     resolution
         In metres. By default a quarter of the pixel of ``like``, or without it that of the finest image.
     bbox
-        Without ``like``: (west, south, east, north) in degrees. By default, all that the images cover.
+        Without ``like``: an area, as for ``open_sentinel2``. By default, all that the images cover.
     datetime
         Keep the images of this period, such as ``"2016/2020"``.
     collection, asset
@@ -87,10 +89,11 @@ def open_archive(
     if resolution is not None and not resolution > 0:
         raise InputError(f"resolution={resolution!r} must be the size of a pixel in metres, such as 2.5.")
     grid = None if like is None else _nested(Grid.of(as_dataset(like)), resolution)
-    area = tuple(grid.footprint("EPSG:4326").boundingbox) if grid else bbox and check_bbox(bbox)
+    box = grid.extent if grid else None if bbox is None else box_around(bbox)
+    area = None if box is None else in_degrees(box)
     if collection is None and isinstance(source, str) and source in PROVIDERS:
         collection = "naip"
-    query, configured = Query.of(area, datetime, collection, usual=()), configured_settings()  # type: ignore[arg-type]
+    query, configured = Query.of(area, datetime, collection, usual=()), configured_settings()
     if (files := _files(source)) is None:
         images = [parse_item(item, asset, bands, configured) for item in find_items(source, query)]  # type: ignore[arg-type]
     else:
@@ -99,7 +102,9 @@ def open_archive(
         images = [image for image in images if query.covers(pd.Timestamp(image.time, tz="UTC"))]  # type: ignore[arg-type]
     if not images:
         raise SourceError(f"No image was found for bbox={area} and datetime={datetime!r}. Widen the search.")
-    grid = grid or _own_grid(images, query.bbox, resolution)
+    if bbox is not None:
+        query.check_order(projected(image.grid.extent, LON_LAT).geom for image in images)
+    grid = grid or _own_grid(images, box, resolution)
 
     days: dict[Any, list[Image]] = defaultdict(list)
     for image in images:
@@ -171,17 +176,17 @@ def _nested(coarse: Grid, resolution: float | None) -> GeoBox:
     return GeoBox(fine.shape, fine.transform, fine.crs.to_wkt())
 
 
-def _own_grid(images: Sequence[Image], bbox: Sequence[float] | None, resolution: float | None) -> GeoBox:
+def _own_grid(images: Sequence[Image], bbox: Geometry | None, resolution: float | None) -> GeoBox:
     """On the finest image's pixels, or in its UTM zone if they are not upright squares in metres."""
 
     def metric(grid: GeoBox) -> GeoBox:
-        upright = grid.axis_aligned and grid.crs.units[0] == "metre" and grid.crs.epsg != 3857  # type: ignore[union-attr]
+        upright = grid.axis_aligned and is_metric(grid.crs)  # type: ignore[arg-type]
         return grid if upright else grid.to_crs(CRS.utm(grid.footprint("EPSG:4326")))
 
     finest = min((metric(grid) for grid in {image.grid: None for image in images}), key=lambda g: abs(g.transform.a))
     pixel = resolution or round(abs(finest.transform.a), 9)
-    areas = [GeoBox.from_bbox(tuple(bbox), "EPSG:4326", shape=(1, 1), tight=True)] if bbox else [i.grid for i in images]  # type: ignore[arg-type]
-    boxes = [area.footprint(str(finest.crs)).boundingbox for area in areas]
+    outlines = [bbox] if bbox else [image.grid.extent for image in images]
+    boxes = [projected(outline, finest.crs).boundingbox for outline in outlines]
     grid = covering(boxes, Affine(pixel, 0, finest.transform.c, 0, -pixel, finest.transform.f), finest.crs)  # type: ignore[arg-type]
     check_side(max(grid.shape) * pixel / 1000)
     return grid

@@ -6,7 +6,7 @@ import warnings
 from typing import Any
 
 import cubesr
-from cubesr.cli.options import STORING, add_archive, add_common, add_storing, archive_of, bands_of, source_of
+from cubesr.cli.options import STORING, add_archive, add_common, add_storing, archive_of, bands_of, bbox_of, source_of
 from cubesr.errors import InputError
 
 _FINEST_BY_DEFAULT = 8
@@ -37,14 +37,14 @@ def _white_of(cube: Any) -> float:
 
 
 def run(args: argparse.Namespace) -> None:
-    native = cubesr.open_archive(bbox=args.bbox, **archive_of(args))
+    native = cubesr.open_archive(bbox=bbox_of(args), **archive_of(args))
     years = args.years and range(args.years[0], args.years[1] + 1)
     if args.sentinel2:
         first, last = args.years or native.indexes["time"].year[[0, -1]]
-        years, area = range(first, last + 1), args.bbox or native.rio.transform_bounds("EPSG:4326")
+        years, area = range(first, last + 1), bbox_of(args) or native.rio.transform_bounds("EPSG:4326")
         cube = cubesr.open_sentinel2(args.sentinel2, bbox=area, datetime=f"{first}/{last}")
     else:
-        cube = cubesr.open_archive(source_of(args.coarse), bbox=args.bbox, bands=bands_of(args.coarse_bands))
+        cube = cubesr.open_archive(source_of(args.coarse), bbox=bbox_of(args), bands=bands_of(args.coarse_bands))
         args.white = _white_of(cube) if args.white is None else args.white
     coarse_m, sharp_m = (abs(image.rio.resolution()[0]) for image in (cube, native))
     usual = coarse_m / min(max(round(coarse_m / sharp_m), 1), _FINEST_BY_DEFAULT)

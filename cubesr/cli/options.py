@@ -9,8 +9,14 @@ STORING = ("append", "pack", "overviews")
 def add_common(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("--bbox", nargs=4, type=float, metavar=("WEST", "SOUTH", "EAST", "NORTH"), help="in degrees")
+    add("--area", metavar="FILE", help="polygons in any CRS: GeoJSON, a GeoPackage or a shapefile")
     add("--device", help="a torch device (default: cuda, else mps, else cpu)")
     add("--quiet", action="store_true", help="print nothing but errors")
+
+
+def bbox_of(args: Namespace) -> Any:
+    """What to load."""
+    return args.bbox or args.area
 
 
 def add_storing(parser: ArgumentParser) -> None:

@@ -4,7 +4,7 @@ import argparse
 from typing import Any
 
 import cubesr
-from cubesr.cli.options import STORING, add_common, add_storing
+from cubesr.cli.options import STORING, add_common, add_storing, bbox_of
 from cubesr.errors import InputError
 
 _UPSCALING = ("model", "revisits", "area", "geometry", "uncertainty", "device", "precision")
@@ -14,7 +14,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("source", help="earth-search, planetary-computer, copernicus, a STAC API's URL, a catalog or an item file")
     add("output", help="a Zarr store's path or URL, or a .tif path for a COG")
-    add("--area", metavar="GEOJSON", help="a polygon; nothing outside it is computed")
     add("--datetime", help="the period to load, such as 2023 or 2023-04-01/2023-08-31")
     add("--target", action="append", help="the day to show; repeat for several (default: a clear day near the middle)")
     add("--model", default="sen4x", help="sen4x, sen4x-lite, a checkpoint's path or hf://owner/name (default: sen4x)")
@@ -32,15 +31,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from cubesr.cube.area import polygon_of
-
     as_cog = args.output.lower().endswith((".tif", ".tiff"))
     storing = {name: True for name in STORING if getattr(args, name)}
     if as_cog and storing:
         raise InputError(f"--{next(iter(storing))} is for a Zarr store, and {args.output} would be a COG.")
     cube = cubesr.open_sentinel2(
         args.source,
-        bbox=args.bbox or (args.area and polygon_of(args.area).to_crs("EPSG:4326").boundingbox),
+        bbox=bbox_of(args),
         datetime=args.datetime,
         collection=args.collection,
         max_cloud_cover=args.max_cloud_cover,

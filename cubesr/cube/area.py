@@ -1,9 +1,7 @@
 """Areas of interest, such as a city's boundary."""
 
-import json
-import os
-from collections.abc import Mapping
-from pathlib import Path
+import math
+import warnings
 from typing import Any
 
 import numpy as np
@@ -11,51 +9,94 @@ import shapely
 from affine import Affine
 from numpy.typing import NDArray
 from odc.geo import Geometry
+from odc.geo.geobox import GeoBox
+from rasterio.errors import NotGeoreferencedWarning
 from rasterio.features import geometry_mask
 
 from cubesr.cube.grid import Grid, Window, shape_of
+from cubesr.cube.vectors import LON_LAT, read_features
 from cubesr.errors import InputError
 
-Area = Any  # what ``polygon_of`` takes
-_LON_LAT = "EPSG:4326"
+Area = Any  # what ``read_features`` takes
+Bbox = tuple[float, float, float, float]
+MAX_SIDE_KM = 600
+SWAPPED = "Latitude and longitude seem to be swapped. Longitude comes first."
+_KM_PER_DEGREE = 111.2
+_SURROUNDINGS_PX = 5000
+
+# rasterio silences this warning about its own scratch arrays, in a way that fails among threads.
+warnings.filterwarnings("ignore", category=NotGeoreferencedWarning, module=r"rasterio\.(warp|features)")
 
 
 def polygon_of(area: Area) -> Geometry:
-    """From a GeoJSON file or dict, a shapely geometry, or anything with a ``crs``, such as a GeoDataFrame.
-
-    Without a CRS of its own, it is in longitude and latitude.
-    """
-    try:
-        is_file = isinstance(area, str | os.PathLike)
-        document: Any = (
-            json.loads(Path(area).expanduser().read_bytes()) if is_file else getattr(area, "__geo_interface__", area)
-        )
-        features = document.get("features", [document])
-        parts = [shapely.geometry.shape(geometry) for f in features if (geometry := f.get("geometry", f))]
-        named = document["crs"]["properties"]["name"] if isinstance(document.get("crs"), Mapping) else None
-        polygon = Geometry(
-            shapely.union_all(shapely.make_valid(parts)), getattr(area, "crs", None) or named or _LON_LAT
-        )
-    except (OSError, ValueError, TypeError, KeyError, AttributeError, shapely.errors.ShapelyError) as error:
-        raise InputError(
-            f"The area cannot be read ({error}). Give a GeoJSON file or dict, a shapely polygon or a GeoDataFrame."
-        ) from None
-    if not polygon.area:
+    """The union of an area's polygons, in its own CRS."""
+    geometries, _, crs = read_features(area)
+    whole = shapely.union_all(geometries)
+    if not whole.area:
         raise InputError("The area has no extent. Give a polygon, not points or lines.")
-    return polygon
+    if whole.geom_type == "GeometryCollection":
+        whole = shapely.union_all([part for part in whole.geoms if part.area])
+    west, south, east, north = whole.bounds
+    x, y = max(-west, east), max(-south, north)
+    if crs.geographic and (x > 180 or y > 90):
+        remedy = (
+            SWAPPED
+            if x <= 90 and y <= 180
+            else "Longitudes run from -180 to 180. For another CRS, give a file or a GeoDataFrame that names it."
+        )
+        raise InputError(f"The area's bounds {whole.bounds} are not (west, south, east, north) in degrees. {remedy}")
+    return Geometry(whole, crs)
+
+
+def box_around(area: Area) -> Geometry:
+    """The bounding box of an area in its own CRS, if that is small enough to load."""
+    box = polygon_of(area).envelope
+    west, south, east, north = in_degrees(box)
+    check_side(_KM_PER_DEGREE * max(north - south, (east - west) * math.cos(math.radians((north + south) / 2))))
+    return box
+
+
+def projected(outline: Geometry, crs: Any) -> Geometry:
+    """In another CRS, where its straight sides are curved."""
+    return Geometry(shapely.segmentize(outline.geom, outline.geom.length / 64), outline.crs).to_crs(crs)
+
+
+def in_degrees(outline: Geometry) -> Bbox:
+    west, south, east, north = bounds = projected(outline, LON_LAT).geom.bounds
+    if not np.isfinite(bounds).all():
+        raise InputError(f"The area's bounds {outline.geom.bounds} are not on Earth in {outline.crs}. Check its CRS.")
+    return west, south, east, north
+
+
+def check_side(km: float) -> None:
+    if km > MAX_SIDE_KM:
+        raise InputError(
+            f"The area is {km:,.0f} km across, and the limit is {MAX_SIDE_KM} km. Pass a smaller bbox, as "
+            "(west, south, east, north). Split an area that crosses the antimeridian."
+        )
+
+
+def swapped(geometry: shapely.Geometry) -> shapely.Geometry:
+    return shapely.transform(geometry, lambda points: points[:, ::-1])
 
 
 def in_pixels(area: Area, grid: Grid) -> shapely.Geometry:
     """The part of an area that lies on ``grid``, as (column, row)."""
     polygon = polygon_of(area)
-    projected = polygon.segmented(np.sqrt(polygon.area) / 64).to_crs(grid.crs.to_wkt()).geom
-    if np.isfinite(projected.bounds).all():
-        moved = shapely.affinity.affine_transform(projected, (~grid.transform).to_shapely())
+    # What lies far from the cube may have no place in its CRS.
+    own = GeoBox(grid.shape, grid.transform, grid.crs.to_wkt())
+    around = projected(own.pad(_SURROUNDINGS_PX).extent, polygon.crs).geom.envelope
+    near = polygon.geom if around.contains(polygon.geom) else polygon.geom.intersection(around)
+    if near.area:
+        flat = Geometry(near, polygon.crs).segmented(np.sqrt(near.area) / 64).to_crs(own.crs).geom  # type: ignore[arg-type]
+        moved = shapely.affinity.affine_transform(flat, (~grid.transform).to_shapely())
         if (inside := part_in(shapely.make_valid(moved), np.s_[0 : grid.shape[0], 0 : grid.shape[1]])).area:
             return inside
+    ground = projected(own.extent, polygon.crs).geom
+    remedy = SWAPPED if swapped(polygon.geom).intersects(ground) else "Check the area's CRS and the cube's bbox."
     raise InputError(
-        f"The area, with bounds {tuple(polygon.boundingbox)} in {polygon.crs}, lies outside the cube. "
-        "Longitude comes first; for another CRS, pass a GeoDataFrame or an odc.geo.Geometry."
+        f"The area, with bounds {polygon.geom.bounds} in {polygon.crs}, lies outside the cube, which has "
+        f"{tuple(round(side, 4) for side in ground.bounds)}. {remedy}"
     )
 
 

@@ -3,7 +3,6 @@
 import os
 import re
 import time
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
@@ -13,7 +12,6 @@ from numpy.typing import NDArray
 from odc.geo.geobox import GeoBox
 from odc.loader import RioDriver
 from odc.stac import RasterLoadParams, RasterSource
-from rasterio.errors import NotGeoreferencedWarning
 
 from cubesr.cube.conventions import SCL
 from cubesr.cube.secrets import redact, redact_logs
@@ -40,8 +38,6 @@ _PLANETARY_COMPUTER = re.compile(r"(sentinel2l2a\w*|naipeuwest)\.blob\.core\.win
 _ANY_GRID = GeoBox.from_bbox((0, 0, 1, 1), resolution=1)  # odc asks for one, and does not use it
 
 redact_logs()
-# rasterio silences this warning about its own scratch arrays, in a way that fails among threads.
-warnings.filterwarnings("ignore", category=NotGeoreferencedWarning, module="rasterio.warp")
 
 
 def signed(href: str) -> str:

@@ -10,33 +10,12 @@ from affine import Affine
 from odc.geo import CRS, BoundingBox, CRSError, Geometry
 from odc.geo.geobox import GeoBox
 
+from cubesr.cube.area import check_side, projected
 from cubesr.cube.grid import Window, shape_of
 from cubesr.cube.sensor import PIXEL_M
+from cubesr.cube.vectors import LON_LAT
 from cubesr.errors import InputError, SourceError
 from cubesr.stac.scene import Scene
-from cubesr.stac.search import Bbox
-
-MAX_SIDE_KM = 600
-_KM_PER_DEGREE = 111.2
-
-
-def check_bbox(bbox: Sequence[float]) -> Bbox:
-    try:
-        west, south, east, north = map(float, bbox)
-    except (TypeError, ValueError):
-        raise InputError(f"bbox={bbox!r} must be four numbers: (west, south, east, north), in degrees.") from None
-    if not (-180 <= west < east <= 180 and -90 <= south < north <= 90):
-        raise InputError(
-            f"bbox={tuple(bbox)} is not (west, south, east, north) in degrees, with west < east and south < north. "
-            "Longitude comes first. Split an area that crosses the antimeridian."
-        )
-    check_side(_KM_PER_DEGREE * max(north - south, (east - west) * math.cos(math.radians((north + south) / 2))))
-    return west, south, east, north
-
-
-def check_side(km: float) -> None:
-    if km > MAX_SIDE_KM:
-        raise InputError(f"The area is {km:,.0f} km across, and the limit is {MAX_SIDE_KM} km. Pass a smaller bbox.")
 
 
 def _parse_crs(crs: str | int) -> CRS:
@@ -46,9 +25,14 @@ def _parse_crs(crs: str | int) -> CRS:
         raise InputError(f"crs={crs!r} is not a CRS. Write it as in 'EPSG:32631'.") from None
 
 
-def native_grid(scenes: Sequence[Scene], bbox: Bbox | None, crs: str | int | None) -> GeoBox:
+def is_metric(crs: CRS) -> bool:
+    """Web Mercator's metres are not the ground's."""
+    return crs.units[0] == "metre" and crs.epsg != 3857
+
+
+def native_grid(scenes: Sequence[Scene], bbox: Geometry | None, crs: str | int | None) -> GeoBox:
     """The 10 m pixels that cover the area, on the grid of the scenes that see most of it."""
-    area = shapely.box(*bbox) if bbox else shapely.union_all([scene.footprint for scene in scenes])
+    area = projected(bbox, LON_LAT).geom if bbox else shapely.union_all([scene.footprint for scene in scenes])
     by_crs: dict[CRS, list[Scene]] = defaultdict(list)
     for scene in scenes:
         if scene.crs:
@@ -62,17 +46,15 @@ def native_grid(scenes: Sequence[Scene], bbox: Bbox | None, crs: str | int | Non
         return round(seen.area / area.area, 2), home, str(candidate)
 
     chosen = max(by_crs, key=merit) if crs is None else _parse_crs(crs)
+    if crs is None and not is_metric(chosen):
+        chosen = CRS.utm(*area.centroid.coords[0])
     if chosen.units[0] != "metre":
         raise InputError(f"The CRS {chosen} is not in metres, so it has no 10 m grid. Pass crs= a UTM zone.")
-
-    def bounds(geometry: Geometry) -> BoundingBox:
-        smooth = geometry.segmented(geometry.boundary.length / 64)
-        return smooth.to_crs(chosen).boundingbox
-
     if bbox is None and all(scene.geobox for scene in scenes):
-        boxes = [bounds(box.extent) for box in {scene.geobox for scene in scenes} if box]
+        outlines = [box.extent for box in {scene.geobox for scene in scenes} if box]
     else:
-        boxes = [bounds(Geometry(area, "EPSG:4326"))]
+        outlines = [bbox or Geometry(area, LON_LAT)]
+    boxes = [projected(outline, chosen).boundingbox for outline in outlines]
     x0, y0 = next(((s.geobox.transform.c, s.geobox.transform.f) for s in by_crs[chosen] if s.geobox), (0, 0))
     grid = covering(boxes, Affine(PIXEL_M, 0, x0, 0, -PIXEL_M, y0), chosen)
     if bbox is None:

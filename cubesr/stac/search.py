@@ -13,12 +13,12 @@ from pystac_client import Client, ConformanceClasses
 from pystac_client.stac_api_io import StacApiIO
 from urllib3 import Retry
 
+from cubesr.cube.area import SWAPPED, Bbox, swapped
 from cubesr.cube.dates import Period, parse_period
 from cubesr.cube.secrets import redact
 from cubesr.errors import SourceError
 
 Source = str | os.PathLike[str] | pystac.Catalog | pystac.Item | dict[str, Any] | Iterable[pystac.Item | dict[str, Any]]
-Bbox = tuple[float, float, float, float]
 
 PROVIDERS = {
     "earth-search": "https://earth-search.aws.element84.com/v1",
@@ -56,6 +56,13 @@ class Query:
             and (self.bbox is None or footprint_of(item).intersects(shapely.box(*self.bbox)))
         )
 
+    def check_order(self, footprints: Iterable[shapely.Geometry]) -> None:
+        """For a search that found nothing: whether it would with its axes the other way round."""
+        if self.bbox is not None:
+            box, ground = shapely.box(*self.bbox), list(footprints)
+            if swapped(box).intersects(ground).any() and not box.intersects(ground).any():
+                raise SourceError(f"Nothing lies in the area {self.bbox}. {SWAPPED}")
+
 
 def time_of(item: pystac.Item) -> datetime:
     time = item.datetime or item.common_metadata.start_datetime
@@ -80,12 +87,17 @@ def describe(source: Source) -> str:
 
 
 def find_items(source: Source, query: Query) -> list[pystac.Item]:
-    items = []
+    items, elsewhere = [], []
     try:
-        for item in filter(query.admits, _items(source, query)):
-            items.append(item)
+        for item in _items(source, query):
+            if query.admits(item):
+                items.append(item)
+            elif len(elsewhere) < MAX_ITEMS:
+                elsewhere.append(item)
             if len(items) > MAX_ITEMS:
                 raise SourceError(f"More than {MAX_ITEMS} items match. Narrow bbox or datetime.")
+        if not items and elsewhere:
+            query.check_order(map(footprint_of, elsewhere))
     except SourceError:
         raise
     except Exception as error:  # HTTP, JSON, STAC and geometry errors share no base class

@@ -1,13 +1,14 @@
 """``open_sentinel2``: a lazy cube of reflectance from STAC."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 from dask.base import tokenize
 
+from cubesr.cube.area import Area, box_around, in_degrees
 from cubesr.cube.conventions import BANDS, SCL
 from cubesr.cube.dates import Period
 from cubesr.cube.grid import Grid
@@ -15,7 +16,7 @@ from cubesr.cube.pixels import READER_KEY
 from cubesr.cube.provenance import ITEMS
 from cubesr.errors import InputError, SourceError
 from cubesr.stac.files import configured_settings, fingerprint
-from cubesr.stac.layout import by_solar_day, check_bbox, native_grid
+from cubesr.stac.layout import by_solar_day, native_grid
 from cubesr.stac.reader import SceneReader
 from cubesr.stac.scene import is_level_2a, parse_scene
 from cubesr.stac.search import Query, Source, describe, find_items
@@ -24,7 +25,7 @@ from cubesr.stac.search import Query, Source, describe, find_items
 def open_sentinel2(
     source: Source,
     *,
-    bbox: Sequence[float] | None = None,
+    bbox: Area = None,
     datetime: Period | None = None,
     collection: str | None = None,
     max_cloud_cover: float | None = None,
@@ -40,7 +41,8 @@ def open_sentinel2(
         ``"earth-search"``, ``"planetary-computer"`` or ``"copernicus"``; the URL of a STAC API; a static
         catalog or a file of items; or pystac objects.
     bbox
-        (west, south, east, north) in degrees. An API needs it; otherwise the default is all the items cover.
+        (west, south, east, north) in degrees; or polygons in any CRS, as a GeoJSON or GeoPackage file, shapely or
+        a GeoDataFrame, whose bounds are taken. An API needs it; otherwise the default is all the items cover.
     datetime
         ``"2023"``, ``"2023-06"``, ``"2023-05-01/2023-08-31"`` or a pair of dates. Both ends are included.
     collection
@@ -61,10 +63,11 @@ def open_sentinel2(
     """
     if not isinstance(chunks, int) or chunks < 1:
         raise InputError(f"chunks={chunks!r} must be the side of a chunk in pixels, such as 2048.")
-    area = None if bbox is None else check_bbox(bbox)
-    items = find_items(source, Query.of(area, datetime, collection, max_cloud_cover=max_cloud_cover))
+    area = None if bbox is None else box_around(bbox)
+    query = Query.of(area and in_degrees(area), datetime, collection, max_cloud_cover=max_cloud_cover)
+    items = find_items(source, query)
     if not items:
-        asked = {"bbox": area, "datetime": datetime, "collection": collection, "max_cloud_cover": max_cloud_cover}
+        asked = {"bbox": query.bbox, "datetime": datetime, "collection": collection, "max_cloud_cover": max_cloud_cover}
         filters = ", ".join(f"{key}={value!r}" for key, value in asked.items() if value is not None)
         raise SourceError(
             f"No items were found in {describe(source)!r} for {filters or 'any area or date'}. Widen the search, "

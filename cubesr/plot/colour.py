@@ -1,0 +1,62 @@
+"""From (band, y, x) arrays in any unit to colours on a screen."""
+
+import base64
+import io
+from typing import Any, NamedTuple
+
+import numpy as np
+from matplotlib.image import imsave
+from numpy.typing import NDArray
+
+TRUE_COLOUR, FALSE_COLOUR = ("red", "green", "blue"), ("nir", "red", "green")
+# No data is transparent, and lies on stripes of these two colours.
+STRIPES = "#f2f2f2", "#9a9a9a"
+NO_DATA_CSS = f"background:repeating-linear-gradient(135deg,{STRIPES[0]} 0 6px,{STRIPES[1]} 6px 7px)"
+_SAMPLE_PX = 256
+_GAMMA = 0.7
+# In reflectance: even water is not stretched beyond the first, and cloud does not push white beyond the second.
+_DARKEST_WHITE, _BRIGHT_GROUND = 0.12, 0.35
+
+
+class Stretch(NamedTuple):
+    """The values that are shown as black and as white in every band, and the power between them."""
+
+    black: float
+    white: float
+    gamma: float = _GAMMA
+
+
+def _sample(*images: NDArray[Any]) -> NDArray[np.float32]:
+    parts = [image[..., :: -(-image.shape[-2] // _SAMPLE_PX), :: -(-image.shape[-1] // _SAMPLE_PX)] for image in images]
+    return np.concatenate([part[np.isfinite(part)] for part in parts], dtype=np.float32)
+
+
+def unit_of(*images: NDArray[Any]) -> int | None:
+    """What stands for full brightness: 1 for reflectance, 255 for 8-bit values, else 10000. None if all is empty."""
+    if not (values := _sample(*images)).size:
+        return None
+    return 1 if np.percentile(values, 90) <= 2 else 255 if np.percentile(values, 99) <= 300 else 10_000
+
+
+def shared_stretch(*images: NDArray[Any]) -> Stretch:
+    """One stretch for all bands of several (..., y, x) images in one unit, so that their colours can be compared."""
+    if (unit := unit_of(*images)) is None:
+        return Stretch(0, 1)
+    low, middle, high = np.percentile(_sample(*images), [0.5, 50, 99.7]).tolist()
+    if unit == 255:  # made for the screen already
+        return Stretch(min(low, 40), max(high, 180), 1)
+    white = max(min(high, max(_BRIGHT_GROUND * unit, 3 * middle)), _DARKEST_WHITE * unit)
+    return Stretch(min(max(0.8 * low, 0), white / 4), white)
+
+
+def to_rgba(image: NDArray[Any], stretch: Stretch) -> NDArray[np.uint8]:
+    """Three bands (band, y, x) as bytes (y, x, 4), transparent where any band is NaN."""
+    known = np.isfinite(image).all(0)
+    scaled = (np.where(known, image, 0).astype(np.float32) - stretch.black) / (stretch.white - stretch.black)
+    return np.rint(255 * np.dstack([*scaled.clip(0, 1) ** stretch.gamma, known])).astype(np.uint8)
+
+
+def data_uri(rgba: NDArray[np.uint8]) -> str:
+    """Bytes (y, x, 3 or 4) as a PNG for the ``src`` of an ``img``. Give that the style ``NO_DATA_CSS``."""
+    imsave(file := io.BytesIO(), rgba, format="png", origin="upper", metadata={"Software": None})
+    return f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"

@@ -1,5 +1,7 @@
 """Bringing a sharp image of another sensor to the place and the radiometry of the coarse one."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -8,7 +10,7 @@ from cubesr.crossyear import optics, tone
 from cubesr.crossyear.local import Nodes, resized
 from cubesr.crossyear.match import Sharp, filled
 from cubesr.crossyear.scenes import Image as Image
-from cubesr.cube.sensor import PSF_SIGMA_PX
+from cubesr.cube.sensor import BANDS, PSF_SIGMA_PX
 from cubesr.nn.upsample import as_sensed
 from cubesr.revisits.impute import inpaint, known_in, wholly
 from cubesr.revisits.register import shift_between, translate_known
@@ -21,10 +23,11 @@ def wholly_known(sharp: Image, scale: int) -> NDArray[np.bool_]:
     return wholly(known_in(sharp), scale)
 
 
-def coarsen(sharp: Image, scale: int) -> Image:
-    """As Sentinel-2 would see it."""
+def coarsen(sharp: Image, scale: int, bands: Sequence[str] | None = None) -> Image:
+    """As Sentinel-2 would see it. A band that is not named, or not one of its four, has their mean point spread."""
+    spreads, usual = dict(zip(BANDS, PSF_SIGMA_PX, strict=True)), float(np.mean(PSF_SIGMA_PX))
     cells = torch.pixel_unshuffle(torch.from_numpy(inpaint(sharp, known_in(sharp)))[None], scale)
-    seen = as_sensed(cells, scale, (float(np.mean(PSF_SIGMA_PX)),) * len(sharp))[0].numpy()
+    seen = as_sensed(cells, scale, tuple(spreads.get(band, usual) for band in bands or [""] * len(sharp)))[0].numpy()
     return np.where(wholly_known(sharp, scale), seen, np.nan)
 
 
@@ -49,10 +52,10 @@ def match_histogram(sharp: Image, coarse: Image) -> Image:
     return matched
 
 
-def match_sensor(sharp: Image, coarse: Image) -> Image:
+def match_sensor(sharp: Image, coarse: Image, nodes: Nodes | None = None) -> Image:
     """Find the tone curve under which the sensor would see ``coarse``, then take over its broad shading."""
     scale, (target, clear) = sharp.shape[-1] // coarse.shape[-1], filled(coarse)
-    found, nodes = Sharp.of(sharp, scale), Nodes.over(target)
+    found, nodes = Sharp.of(sharp, scale), nodes or Nodes.over(target)
     assert found is not None
     image, known, shared = found.image, found.has_data.numpy(), clear * found.known
     views = optics.views(image, scale)

@@ -1,0 +1,82 @@
+"""The coarse image that a sharp one was made from."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import replace
+
+import dask.array as da
+import numpy as np
+import xarray as xr
+
+from cubesr.cube.conventions import BANDS, SCL, as_cube
+from cubesr.cube.dates import Date, parse_date
+from cubesr.cube.graph import Call
+from cubesr.cube.grid import Window
+from cubesr.cube.pixels import sliced
+from cubesr.errors import InputError
+from cubesr.evaluation.scene import HIDDEN, Scene
+from cubesr.revisits.mosaic import Stack
+from cubesr.revisits.plan import plan_selection
+
+
+def shown(
+    cube: xr.Dataset, image: xr.Dataset, bands: Sequence[str], target: Date | None, ground: tuple[Window, Window]
+) -> Scene:
+    """What ``cube`` gave for one date of ``image``, on the ``ground`` of each that they share.
+
+    It is masked by ``target_hidden``, the selection's as well as the image's.
+    """
+    coarse, (ys, xs) = _selected(cube, image, bands, target).part(ground[0]), ground[1]
+    if HIDDEN not in image:
+        return coarse
+    scale = (ys.stop - ys.start) // coarse.shape[0]
+    hidden = image[HIDDEN].variable.isel(y=slice(ys.start, ys.stop, scale), x=slice(xs.start, xs.stop, scale)) != 0
+    hidden = hidden | (coarse.layers[HIDDEN].variable != 0) if HIDDEN in coarse.layers else hidden
+    return replace(coarse, layers=coarse.layers.assign({HIDDEN: hidden}))
+
+
+def _selected(cube: xr.Dataset, image: xr.Dataset, bands: Sequence[str], target: Date | None) -> Scene:
+    yearly = "has_coarse_image" in image.coords  # made by fill_gaps
+    if "revisit" in cube.dims:
+        return Scene.of(cube.isel(revisit=0), bands, [HIDDEN])
+    if "time" not in cube.dims:
+        return Scene.of(cube, bands, [SCL, HIDDEN])
+    if cube.sizes["time"] == 1 and not yearly:
+        return Scene.of(cube.isel(time=0), bands)
+
+    read = [*(band for band in BANDS if band in cube), *(band for band in bands if band not in BANDS)]
+    white = np.float32(255 if all(cube[band].dtype == np.uint8 for band in read) else 1)
+    cube = as_cube(cube if white == 1 else cube.assign({band: cube[band] / white for band in read}), read)
+    options = json.loads(image.attrs.get("cubesr_options", "{}"))
+    day, whole = _day(image, options.get("target"), target), np.s_[0 : cube.sizes["y"], 0 : cube.sizes["x"]]
+    if yearly and day is not None:
+        days = cube["time"].values.astype("M8[D]")
+        if not len(steps := np.flatnonzero(days.astype("M8[Y]") == day.astype("M8[Y]"))):
+            nothing = da.full((cube.sizes["y"], cube.sizes["x"]), np.nan, dtype=np.float32)
+            return Scene.of(xr.Dataset(dict.fromkeys(bands, (("y", "x"), nothing))), bands)
+        cube = sliced(cube, [*read, *[SCL] * (SCL in cube)], steps.tolist(), whole)
+        day = np.clip(day, days[steps].min(), days[steps].max())
+    anchor = None if yearly else options.get("geometry")
+    plan = plan_selection(cube, read, n=1, targets=None if day is None else [day], geometry=anchor, key=white)
+    layers = xr.Dataset({HIDDEN: plan.quality(plan.block_px, 1)[HIDDEN]})
+    for band in bands:
+        calls: dict[tuple[int, ...], Call] = {
+            i: (_band, ref, read.index(band), white) for i, ref in plan.stacks.items()
+        }
+        layers[band] = ("time", "y", "x"), plan.graph.array(band, calls, plan.chunks(plan.block_px, 1), np.float32)
+    return Scene.of(layers.isel(time=0), bands, [HIDDEN])
+
+
+def _day(image: xr.Dataset, recorded: object, target: Date | None) -> np.datetime64 | None:
+    """None for the day that ``upscale`` chooses by itself."""
+    if target is not None:
+        return parse_date(target)
+    if "time" in image.coords and image["time"].dtype.kind == "M":
+        return None if image["time"].chunks is not None else parse_date(image["time"].values[()])
+    if isinstance(recorded, str):
+        return parse_date(recorded)
+    raise InputError("The image has no date, and the cube has several. Say which it shows: target='2023-06-15'.")
+
+
+def _band(stack: Stack, number: int, white: np.float32) -> np.ndarray:
+    return stack.images[:, number] * white

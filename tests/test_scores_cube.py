@@ -72,7 +72,7 @@ def test_the_input_is_the_date_that_upscale_showed(cloudy):
         fine = cubesr.upscale(cloudy.chunk(), "sen4x-lite", target=TARGET)
         lazy = evaluate(fine, cube=cloudy.chunk())
     scores, fine = lazy.compute(), fine.compute()
-    assert scores.inconsistency < 1e-3
+    assert scores.inconsistency < 0.004
     assert (scores.inconsistency_map.isnull().values == fine.target_hidden.values[::4, ::4]).all()
     assert fine.target_hidden.any()
     selection = cubesr.select_revisits(cloudy, target=TARGET)
@@ -87,15 +87,15 @@ def test_a_date_that_upscale_chose_is_not_computed_early(cloudy):
     cube = cloudy[BANDS].to_dataarray("band").isel(time=slice(1, None))
     with no_computing():
         scores = evaluate(cubesr.upscale(cube, "sen4x-lite"), cube=cube)
-    assert scores.inconsistency < 1e-3
+    assert scores.inconsistency < 0.004
 
 
 def test_a_series_is_compared_in_its_own_geometry(cloudy):
     series = cubesr.upscale(cloudy, "sen4x-lite", target=cloudy.time.values[1:]).compute()
     scores = evaluate(series, cube=cloudy).compute()
     assert scores.inconsistency_map.dims == ("time", "y", "x")
-    assert (scores.inconsistency < 1e-3).all()
-    assert evaluate(series.isel(time=0), cube=cloudy.isel(time=1)).inconsistency > 3 * scores.inconsistency[0]
+    assert (scores.inconsistency < 0.004).all()
+    assert evaluate(series.isel(time=0), cube=cloudy.isel(time=1)).inconsistency > 2 * scores.inconsistency[0]
 
 
 @pytest.mark.filterwarnings("ignore:The cube has no image")

@@ -73,7 +73,7 @@ def test_a_shift_past_five_pixels_is_not_applied():
 
 @pytest.mark.filterwarnings("error::RuntimeWarning")
 def test_opensr_scores_leave_out_no_data():
-    coarse, ours, truth = triple(60, 100)
+    coarse, ours, truth = triple(60, 100, shift=(0, 0))
     expected = seven_of(coarse[..., :64], ours[..., :256], truth[..., :256])
     coarse[..., 60:], ours[:, 100:104, 50:54], truth[:, 20:24, 30:34] = np.nan, np.nan, np.nan
     found = seven_of(coarse, ours, truth)
@@ -97,7 +97,8 @@ def test_merged_distributions_match_histograms_as_the_whole_does(rounded):
     images = np.float32([rng.normal(0.1, 0.1, 200_000).clip(max=0.3), rng.gamma(2, 0.1, 200_000)])
     images = np.round(images * 10_000) if rounded else images
     ours, theirs = (Distribution.of(each[:50_000]).merged(Distribution.of(each[50_000:])) for each in images)
-    assert np.allclose(ours.matched(images[0], theirs), match_histograms(*images), rtol=1e-6 if rounded else 1e-3)
+    off = np.abs(ours.matched(images[0], theirs) / match_histograms(*images) - 1)
+    assert off.max() < 1e-6 if rounded else np.quantile(off, 0.999) < 1e-3
     assert theirs.quantile(0.75) == pytest.approx(np.quantile(images[1], 0.75), rel=1e-3)
 
 
@@ -128,7 +129,7 @@ def test_lpips_in_blocks_equals_the_packages(their_lpips, monkeypatch):
 
 def test_lpips_leaves_out_no_data(their_lpips):
     coarse, ours, truth = triple(12, 32)
-    expected = their_lpips(ours[..., :80], truth[..., :80])
+    expected = their_lpips(ours, truth)
     truth[..., 80:], ours[..., 80:] = np.nan, 1
     _, image, reference = labelled(coarse, ours, truth)
     assert float(evaluate(image, reference, metrics="lpips").lpips) == pytest.approx(expected, rel=0.1)

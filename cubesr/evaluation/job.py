@@ -13,10 +13,10 @@ from cubesr.evaluation.scene import HIDDEN, Scene
 from cubesr.evaluation.units import Range
 
 _BESIDE = {
-    "pixels": ("pixels compared with the reference", np.int64),
-    "coarse_pixels": ("pixels of the cube compared with the image", np.int64),
-    "shift_y": ("rows by which the reference showed the ground further on", np.float64),
-    "shift_x": ("columns by which the reference showed the ground further on", np.float64),
+    "pixels": "pixels compared with the reference",
+    "coarse_pixels": "pixels of the cube compared with the image",
+    "shift_y": "rows by which the reference showed the ground further on",
+    "shift_x": "columns by which the reference showed the ground further on",
 }
 
 
@@ -69,15 +69,16 @@ class Job:
         return any(need in METRICS[name].needs for name in self.metrics)
 
     def _labelled(self, found: dict[str, Value], bands: int) -> xr.Dataset:
-        rows = [(name, name, None, METRICS[name].meaning, np.float64) for name in self.metrics]
-        beside = [(name, name, None, *facts) for name, facts in _BESIDE.items() if name in found]
-        per_band = [(f"band_{name}", name, bands, *facts) for name, _, _, *facts in rows if METRICS[name].per_band]
-        return xr.Dataset(
-            {
-                name: (("band",) * bool(length), picked(found[source], name, length, dtype), {"long_name": meaning})
-                for name, source, length, meaning, dtype in [*rows, *beside, *per_band]
-            }
-        )
+        scores = {}
+        for name, meaning in ({name: METRICS[name].meaning for name in self.metrics} | _BESIDE).items():
+            if name in found:
+                dtype = np.int64 if name.endswith("pixels") else np.float64
+                scores[name] = xr.Variable((), picked(found[name], name, None, dtype), {"long_name": meaning})
+        for name in self.metrics:
+            if METRICS[name].per_band:
+                values = picked(found[name], f"band_{name}", bands, np.float64)
+                scores[f"band_{name}"] = xr.Variable("band", values, scores[name].attrs)
+        return xr.Dataset(scores)
 
 
 def _checked(scores: Parts, *_: Parts) -> Parts:

@@ -78,19 +78,19 @@ class Pass:
 
     def total(self, key: str, merge: Callable[[Any, Any], Any] = operator.add) -> Value:
         """One part of all blocks' results, merged in a fixed order."""
-        parts = list(
-            self._graph.add(key, {i: (operator.getitem, ref, key) for i, ref in self._results.items()}).values()
-        )
-        while len(parts) > _FAN_IN:
-            groups = {(n,): (reduce, merge, List(*parts[span])) for n, span in enumerate(spans(len(parts), _FAN_IN))}
-            parts = list(self._graph.add(f"{key}{len(parts)}", groups).values())
+        calls, level = self._parts(key), 0
+        while len(parts := list(self._graph.add(f"{key}{level}", calls).values())) > _FAN_IN:
+            calls = {(n,): (reduce, merge, List(*parts[span])) for n, span in enumerate(spans(len(parts), _FAN_IN))}
+            level += 1
         return self._graph.array(f"total-{key}", {(): (reduce, merge, List(*parts))}, [], object)
 
     def layer(self, key: str, scale: int = 1) -> da.Array:
         """One part of all blocks' results, as an image (y, x)."""
         chunks = [[scale * (span.stop - span.start) for span in spans(size, self._step)] for size in self._shape]
-        calls: dict[tuple[int, ...], Call] = {i: (operator.getitem, ref, key) for i, ref in self._results.items()}
-        return self._graph.array(f"layer-{key}", calls, chunks, np.float32)
+        return self._graph.array(f"layer-{key}", self._parts(key), chunks, np.float32)
+
+    def _parts(self, key: str) -> dict[tuple[int, ...], Call]:
+        return {index: (operator.getitem, result, key) for index, result in self._results.items()}
 
 
 def then(function: Callable[..., Any], *values: Value) -> Value:

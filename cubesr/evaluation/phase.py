@@ -1,6 +1,6 @@
 """The shift between two images by phase correlation, as scikit-image finds it, in bounded memory."""
 
-from functools import partial
+import math
 
 import dask.array as da
 import numpy as np
@@ -10,44 +10,36 @@ from scipy import fft
 from cubesr.evaluation.passes import Value
 from cubesr.revisits.impute import inpaint, known_in
 
-# Up to this size there is one Fourier transform. Beyond it, the normalised cross-power spectra of tiles are summed.
 TILE_PX = 2048
 _STEPS_A_PIXEL = 50
 
 
 def phase_shift(fixed: da.Array, moving: da.Array) -> Value:
-    """The (y, x) pixels that ``moving`` must move to lie on ``fixed``. NaN if they share no data."""
-    height, width = (
-        size if size <= TILE_PX else max(TILE_PX // chunk, 1) * chunk
-        for size, chunk in zip(fixed.shape, fixed.chunksize, strict=True)
+    """The (y, x) pixels that ``moving`` must move to lie on ``fixed``. NaN if they share no data.
+
+    A large image is cut into n equal tiles a side, whose sum has every n-th frequency of the whole. Correlating tiles
+    one by one would give their edges a weight that the whole image's do not have.
+    """
+    counts = [math.ceil(size / TILE_PX) for size in fixed.shape]
+    height, width = (int(size // count) for size, count in zip(fixed.shape, counts, strict=True))
+    tiles = (image[: counts[0] * height, : counts[1] * width].rechunk((height, width)) for image in (fixed, moving))
+    pairs = da.map_blocks(
+        _filled, *tiles, new_axis=(2, 3, 4), chunks=(1, 1, 2, height, width), meta=np.empty((0,) * 5, np.float32)
     )
-    tiles = [image.rechunk((height, width)) for image in (fixed, moving)]
-    spectra = da.map_blocks(
-        partial(_cross_power, shape=(height, width)),
-        *tiles,
-        new_axis=(2, 3),
-        chunks=(1, 1, height, width),
-        meta=np.empty((0,) * 4, np.complex64),
-    )
-    return da.map_blocks(_peak, spectra.sum((0, 1), split_every=4), drop_axis=(0, 1), meta=np.empty((), object))
+    return da.map_blocks(_peak, pairs.sum((0, 1), split_every=4), drop_axis=(0, 1, 2), meta=np.empty((), object))
 
 
-def _cross_power(
-    fixed: NDArray[np.float32], moving: NDArray[np.float32], shape: tuple[int, int]
-) -> NDArray[np.complex64]:
-    pair = np.full((2, *shape), np.nan, np.float32)
-    pair[:, : fixed.shape[0], : fixed.shape[1]] = fixed, moving
-    known = known_in(pair)
-    # Holes are filled smoothly, since an edge that both images have would vote for no shift.
-    power, other = (fft.fft2(image) for image in inpaint(pair, known))
-    power *= other.conj()
-    power *= np.float32(known.mean()) / np.maximum(np.abs(power), 100 * np.finfo(np.float32).eps)
-    return power[None, None]
+def _filled(*tiles: NDArray[np.float32]) -> NDArray[np.float32]:
+    """Smoothly, since the edge of a hole that both images have would vote for no shift."""
+    pair = np.stack(tiles)
+    return inpaint(pair, known_in(pair))[None, None]
 
 
-def _peak(spectrum: NDArray[np.complex64]) -> NDArray[np.float64]:
-    if not spectrum.any():
+def _peak(pair: NDArray[np.float32]) -> NDArray[np.float64]:
+    if not pair.any():
         return np.full(2, np.nan)
+    spectrum = fft.fft2(pair[0]) * fft.fft2(pair[1]).conj()
+    spectrum /= np.maximum(np.abs(spectrum), 100 * np.finfo(np.float32).eps)
     shape = np.array(spectrum.shape)
     whole = np.array(np.unravel_index(np.abs(fft.ifft2(spectrum)).argmax(), spectrum.shape))
     reach = 3 * _STEPS_A_PIXEL // 4

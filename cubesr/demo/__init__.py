@@ -5,10 +5,10 @@ from pathlib import Path
 import xarray as xr
 
 from cubesr.demo.catalog import write_catalog
-from cubesr.demo.picture import before_and_after
 from cubesr.demo.town import SYNTHETIC, TARGET, observe_town
 from cubesr.errors import OutputExistsError
 from cubesr.inference.upscale import upscale
+from cubesr.plot.images import compare
 from cubesr.stac.sentinel2 import open_sentinel2
 from cubesr.store.zarr import to_zarr
 
@@ -27,6 +27,5 @@ def run(folder: str | Path, *, overwrite: bool = False) -> tuple[Path, Path]:
         raise OutputExistsError(f"{taken[0]} exists. Choose another folder, or pass overwrite=True (--overwrite).")
     cube = open_sentinel2(make_catalog(catalog)).assign_attrs(comment=SYNTHETIC)
     to_zarr(upscale(cube, "sen4x", target=TARGET), store, overwrite=overwrite)
-    before = cube.sel(time=TARGET).squeeze("time")
-    before_and_after(before, xr.open_zarr(store), title=f"Synthetic town, {TARGET}").savefig(picture)
+    compare(xr.open_zarr(store), cube, title="Synthetic town").savefig(picture)
     return store, picture

@@ -5,6 +5,7 @@ import io
 from typing import Any, NamedTuple
 
 import numpy as np
+from matplotlib.colors import to_rgba_array
 from matplotlib.image import imsave
 from numpy.typing import NDArray
 
@@ -28,7 +29,7 @@ class Stretch(NamedTuple):
 
 def _sample(*images: NDArray[Any]) -> NDArray[np.float32]:
     parts = [image[..., :: -(-image.shape[-2] // _SAMPLE_PX), :: -(-image.shape[-1] // _SAMPLE_PX)] for image in images]
-    return np.concatenate([part[np.isfinite(part)] for part in parts], dtype=np.float32)
+    return np.concatenate([np.empty(0), *(part[np.isfinite(part)] for part in parts)], dtype=np.float32)
 
 
 def unit_of(*images: NDArray[Any]) -> int | None:
@@ -39,13 +40,15 @@ def unit_of(*images: NDArray[Any]) -> int | None:
 
 
 def shared_stretch(*images: NDArray[Any]) -> Stretch:
-    """One stretch for all bands of several (..., y, x) images in one unit, so that their colours can be compared."""
+    """One stretch for all bands of several (..., band, y, x) images in one unit, so that their colours can be compared."""
     if (unit := unit_of(*images)) is None:
         return Stretch(0, 1)
-    low, middle, high = np.percentile(_sample(*images), [0.5, 50, 99.7]).tolist()
+    low, high = np.percentile(_sample(*images), [0.5, 99.7]).tolist()
     if unit == 255:  # made for the screen already
-        return Stretch(min(low, 40), max(high, 180), 1)
-    white = max(min(high, max(_BRIGHT_GROUND * unit, 3 * middle)), _DARKEST_WHITE * unit)
+        return Stretch(min(max(0.6 * low, 0), 30), max(high, 180), 1)
+    bands = (_sample(*(image[..., band, :, :] for image in images)) for band in range(images[0].shape[-3]))
+    usual = max(float(np.median(values)) for values in bands if values.size)  # of the brightest band
+    white = max(min(high, max(_BRIGHT_GROUND * unit, 2.5 * usual)), _DARKEST_WHITE * unit)
     return Stretch(min(max(0.8 * low, 0), white / 4), white)
 
 
@@ -54,6 +57,14 @@ def to_rgba(image: NDArray[Any], stretch: Stretch) -> NDArray[np.uint8]:
     known = np.isfinite(image).all(0)
     scaled = (np.where(known, image, 0).astype(np.float32) - stretch.black) / (stretch.white - stretch.black)
     return np.rint(255 * np.dstack([*scaled.clip(0, 1) ** stretch.gamma, known])).astype(np.uint8)
+
+
+def paint(classes: NDArray[Any], colours: dict[int, Any]) -> NDArray[np.uint8]:
+    """Classes (y, x) as bytes (y, x, 4), transparent where they have no colour."""
+    rgba = np.zeros((*classes.shape, 4), np.uint8)
+    for value, colour in colours.items():
+        rgba[classes == value] = np.rint(255 * to_rgba_array(colour)[0])
+    return rgba
 
 
 def data_uri(rgba: NDArray[np.uint8]) -> str:

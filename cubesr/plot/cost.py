@@ -1,0 +1,47 @@
+"""What a picture may compute, and the overviews that spare it that."""
+
+from collections import Counter
+from pathlib import Path
+
+import xarray as xr
+from dask.core import flatten
+from dask.utils import key_split
+
+from cubesr.store.layout import COMPLETE
+
+# The budget of a picture: lazy pixels of a band over all its dates, and tasks of these layers for each date.
+_PIXELS = 2048**2
+_TASKS = {"upscale": 4, "fill": 9, "select": 64, "extremes": 64}
+_PLAIN_READING = {"original", "open_dataset", "getitem", "broadcast_to", "transpose"}
+
+
+def is_lazy(array: xr.DataArray) -> bool:
+    return array.chunks is not None or not array.variable._in_memory
+
+
+def cost_of(array: xr.DataArray) -> float:
+    """The share of the budget that a (step, y, x) array takes.
+
+    Tasks are counted too, since a strided, coarsened or rechunked result hides many behind few pixels.
+    """
+    if array.chunks is None:
+        return is_lazy(array) * array.size / _PIXELS
+    tasks = Counter(map(key_split, array.data.dask.cull(set(flatten(array.data.__dask_keys__())))))
+    return max(array.size / _PIXELS, *(tasks[name] / (most * len(array)) for name, most in _TASKS.items()))
+
+
+def overviews_of(image: xr.Dataset, names: list[str]) -> list[xr.Dataset]:
+    """Finest first, if these variables are whole, unaltered images of a finished local store."""
+    store, levels = image.encoding.get("source"), image.attrs.get("multiscales")
+    if not (store and levels and image.attrs.get(COMPLETE) and Path(store).is_dir()):
+        return []
+    for name in names:
+        layers = list(image[name].data.dask.layers) if image[name].chunks else []
+        if {layer.partition("-")[0] for layer in layers} - _PLAIN_READING:
+            return []
+        if not any(layer.startswith(f"open_dataset-{name}-") for layer in layers):
+            return []
+    root, *found = (xr.open_zarr(store, group=level["asset"].strip(".") or None) for level in levels["layout"])
+    same_ground = all(root.indexes[dim].equals(image.indexes[dim]) for dim in ("y", "x"))
+    same_dates = "time" not in root.coords or image["time"].isin(root["time"].values).all()
+    return [level for level in found if same_ground and same_dates and set(names) <= set(level)]

@@ -1,0 +1,97 @@
+"""Figures of maps: georeferenced panels, with stripes where there is no data."""
+
+import io
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.patches import Patch, Rectangle
+from matplotlib.ticker import MaxNLocator
+from numpy.typing import NDArray
+
+from cubesr.cube.grid import Grid
+from cubesr.plot.colour import STRIPES
+from cubesr.plot.place import describe_crs, edges, pixel_sides_m
+
+NO_DATA: dict[str, Any] = {"facecolor": STRIPES[0], "edgecolor": STRIPES[1], "hatch": "////", "linewidth": 0}
+
+
+class Picture(Figure):
+    """A matplotlib figure that pyplot does not hold, so a notebook shows it once and nothing needs closing."""
+
+    def _repr_png_(self) -> bytes:
+        self.savefig(file := io.BytesIO(), format="png")
+        return file.getvalue()
+
+    def show(self, warn: bool = True) -> None:
+        """Show it through pyplot: in a window, or in the middle of a notebook's cell."""
+        from matplotlib import pyplot
+
+        pyplot.figure(FigureClass=lambda **_: self)  # type: ignore[arg-type]
+        pyplot.show()
+
+
+class _InnerTicks(MaxNLocator):
+    """None at the corners, where the labels of two axes would meet."""
+
+    def tick_values(self, vmin: float, vmax: float) -> list[float]:
+        margin = 0.08 * (vmax - vmin)
+        return [tick for tick in super().tick_values(vmin, vmax) if vmin + margin < tick < vmax - margin]
+
+
+def new_picture(width: float, height: float, *lines: str | None) -> Picture:
+    """A figure of this many inches, and more for the lines of its title."""
+    title = [line for line in lines if line]
+    picture = Picture(figsize=(width, height + 0.25 * len(title)), dpi=110, layout="compressed")
+    if title:
+        picture.suptitle("\n".join(title), fontsize=11, parse_math=False, wrap=True)
+    return picture
+
+
+def panels(
+    ground: Grid, rows: int, columns: int, side: float, *lines: str | None, extra: float = 0
+) -> tuple[Picture, Any]:
+    """A figure with (rows, columns) maps that zoom together, whose longer side is ``side`` inches."""
+    size = np.multiply(ground.shape, pixel_sides_m(ground))
+    height, width = np.maximum(side * size / size.max(), side / 3)
+    picture = new_picture(max(columns * width + 0.8, 6.8), rows * (height + 0.3) + 0.5 + extra, *lines)
+    grid = picture.subplots(rows, columns, squeeze=False, sharex=True, sharey=True)
+    for axes in grid.flat:
+        as_map(axes, ground, ticks=3 if width < 3 else 4)
+        axes.label_outer(remove_inner_ticks=True)
+    return picture, grid
+
+
+def as_map(axes: Axes, ground: Grid, ticks: int = 4) -> None:
+    """Give ``axes`` the coordinates of ``ground``, north up."""
+    left, right, bottom, top = edges(ground)
+    height_m, width_m = pixel_sides_m(ground)
+    axes.set(xlim=sorted((left, right)), ylim=sorted((bottom, top)))
+    axes.set_aspect(abs(height_m / ground.transform.e * ground.transform.a / width_m))
+    axes.add_patch(Rectangle((0, 0), 1, 1, transform=axes.transAxes, zorder=-1, **NO_DATA))
+    x, y = ("Easting", "Northing") if ground.crs.is_projected else ("Longitude", "Latitude")
+    axes.set_xlabel(f"{x}, {describe_crs(ground)}", fontsize=8, color="0.35")
+    axes.set_ylabel(y, fontsize=8, color="0.35")
+    axes.ticklabel_format(style="plain", useOffset=False)
+    axes.tick_params(labelsize=8, colors="0.35")
+    axes.tick_params("y", labelrotation=90)
+    for label in axes.get_yticklabels():
+        label.set_verticalalignment("center")
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_locator(_InnerTicks(ticks, steps=[1, 2, 2.5, 5, 10]))
+
+
+def draw(axes: Axes, rgba: NDArray[np.uint8], grid: Grid, title: str | None = None) -> None:
+    """Lay an image on a map, each pixel on its own ground."""
+    smoothing = "antialiased" if max(grid.shape) > 600 else "nearest"
+    axes.imshow(rgba, extent=edges(grid), origin="upper", aspect=axes.get_aspect(), interpolation=smoothing)
+    if title:
+        axes.set_title(title, fontsize=10, parse_math=False)
+
+
+def add_legend(picture: Figure, entries: Mapping[str, Mapping[str, Any]]) -> None:
+    """Each entry is a label and the style of its patch."""
+    handles = [Patch(label=label, **style) for label, style in entries.items()]
+    picture.legend(handles=handles, loc="outside lower center", ncols=min(len(handles), 6), frameon=False, fontsize=9)

@@ -1,0 +1,117 @@
+"""Before and after under a line that can be dragged: HTML that needs nothing from outside."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from html import escape
+from pathlib import Path
+
+import numpy as np
+
+from cubesr.cube.dates import Date
+from cubesr.cube.grid import Grid
+from cubesr.errors import OutputExistsError
+from cubesr.plot.colour import NO_DATA_CSS, TRUE_COLOUR, data_uri
+from cubesr.plot.images import Side, two_sides
+from cubesr.plot.place import Place, Point, describe_size, pixel_sides_m
+from cubesr.plot.view import Image
+
+_SIDE_PX = 800
+# There are no ids, style sheets or script elements, so any number can share a page. Where handlers do not run, the
+# range input stays hidden, and the left pane is dragged by the grip that CSS gives it.
+_TEMPLATE = """\
+<figure style="margin:8px 0;width:{width:.0f}px;max-width:100%;font:13px/1.4 system-ui,sans-serif">
+<div style="font-weight:600;text-align:center">{title}</div>
+<div style="display:flex;justify-content:space-between;gap:16px"><span>{left}</span><span>{right}</span></div>
+<div style="position:relative;overflow:hidden;aspect-ratio:{aspect:.6f};{stripes}">
+{after}
+<div data-pane style="position:absolute;left:0;top:0;height:100%;width:50%;min-width:2px;max-width:100%;\
+overflow:hidden;resize:horizontal">
+<div style="position:absolute;height:100%;aspect-ratio:{aspect:.6f};pointer-events:none;{stripes}">{before}</div>
+<div style="position:absolute;right:0;height:100%;width:2px;background:#fff;pointer-events:none"></div>
+<div data-plain style="position:absolute;right:0;bottom:0;width:18px;height:18px;background:#fff;\
+pointer-events:none"></div>
+</div>
+<div data-knob style="display:none;position:absolute;left:50%;top:50%;width:34px;margin:-17px -18px;\
+border-radius:50%;background:#fff;color:#222;font:18px/34px sans-serif;text-align:center;box-shadow:0 0 4px #000">\
+&#8596;</div>
+<input type="range" min="0" max="100" step="0.1" value="50" autocomplete="off" aria-label="{left} | {right}" \
+style="display:none;position:absolute;left:-8px;top:0;width:calc(100% + 16px);height:100%;margin:0;opacity:0;\
+cursor:ew-resize" \
+oninput="{pane}.style.width={knob}.style.left=this.value+'%'" \
+onkeydown="event.stopPropagation();this.step=2" onpointerdown="this.step=0.1" \
+onfocus="{knob}.style.outline='3px solid #1a73e8'" onblur="{knob}.style.outline=''">
+</div>
+<figcaption style="opacity:.75;white-space:pre-line">{note}<span data-plain>. \
+Drag the white corner at the foot of the line</span></figcaption>
+</figure>"""
+_PANE, _KNOB = (f"this.closest('figure').querySelector('[data-{name}]')" for name in ("pane", "knob"))
+_START = (
+    f"{_PANE}.style.resize='none';"
+    "this.closest('figure').querySelectorAll('input,[data-knob]').forEach(e=>e.style.display='block');"
+    "this.closest('figure').querySelectorAll('[data-plain]').forEach(e=>e.style.display='none')"
+)
+
+
+@dataclass(frozen=True)
+class Slider:
+    """A notebook shows it. ``html`` is a fragment for a page of your own."""
+
+    html: str = field(repr=False)
+
+    def _repr_html_(self) -> str:
+        return self.html
+
+    def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> Path:
+        """Write it as a web page."""
+        file = Path(path).expanduser()
+        if file.exists() and not overwrite:
+            raise OutputExistsError(f"{file} exists. Choose another path, or pass overwrite=True.")
+        head = (
+            '<meta charset="utf-8"><meta name="viewport" content="width=device-width"><title>Before and after</title>'
+        )
+        file.write_text(f'<!doctype html>\n<html lang="en">{head}\n{self.html}\n</html>\n', "utf-8")
+        return file
+
+
+def _img(side: Side, ground: Grid) -> str:
+    """Placed by its own grid, in per cent of the ground."""
+    on_ground = ~ground.transform * side.grid.transform
+    left, top = 100 * np.divide(on_ground * (0, 0), ground.shape[::-1])
+    right, bottom = 100 * np.divide(on_ground * side.grid.shape[::-1], ground.shape[::-1])
+    rendering = "pixelated" if max(side.grid.shape) <= _SIDE_PX else "auto"
+    return (
+        f'<img alt="{escape(side.label)}" onload="{escape(_START)}" style="position:absolute;left:{left:.4f}%;'
+        f"top:{top:.4f}%;width:{right - left:.4f}%;height:{bottom - top:.4f}%;max-width:none;margin:0;"
+        f'image-rendering:{rendering}" src="{data_uri(side.rgba)}">'
+    )
+
+
+def slider(
+    after: Image,
+    before: Image,
+    *,
+    time: Date | None = None,
+    bands: Sequence[str] = TRUE_COLOUR,
+    centre: Point | None = None,
+    width_m: float | None = None,
+    stretch: Sequence[float] | None = None,
+    labels: Sequence[str] | None = None,
+    title: str | None = None,
+) -> Slider:
+    """The images of :func:`compare`, one over the other, with a line to drag or to move with the arrow keys."""
+    (left, right), ground, note = two_sides(after, before, time, bands, Place(centre, width_m), stretch, labels)
+    height, width = np.multiply(ground.shape, pixel_sides_m(ground))
+    texts = {"title": title or "", "left": left.label, "right": right.label, "note": note or describe_size(ground)}
+    return Slider(
+        _TEMPLATE.format(
+            **{name: escape(str(text)) for name, text in texts.items()},
+            width=_SIDE_PX * min(width / height, 1),
+            aspect=width / height,
+            stripes=NO_DATA_CSS,
+            before=_img(left, ground),
+            after=_img(right, ground),
+            pane=_PANE,
+            knob=_KNOB,
+        )
+    )

@@ -1,0 +1,141 @@
+"""Which pixels of a cube a picture shows: its dates, its ground, and how finely."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import dask
+import numpy as np
+import xarray as xr
+from numpy.typing import NDArray
+
+from cubesr.crossyear.scenes import markers_of
+from cubesr.cube.conventions import SCL, SHOWS_GROUND, as_dataset, dated
+from cubesr.cube.dates import Date, parse_date
+from cubesr.cube.grid import Grid, shape_of
+from cubesr.errors import InputError
+from cubesr.plot.cost import cost_of, overviews_of
+from cubesr.plot.place import Place, around, covering, describe_part, everything
+
+Image = xr.Dataset | xr.DataArray
+# A window that the caller sizes may cost this many budgets.
+_MOST_ASKED = 16
+_MOST_SHOWN_PX, PANEL_PX = 1600, 512
+_CANDIDATES, _SAMPLE_PX = 8, 512
+
+
+@dataclass(frozen=True)
+class View:
+    """Computed pixels. Their grid may be coarser than the cube's, and then reach a little further."""
+
+    values: NDArray[np.float32]  # (step, band, y, x), NaN for no data
+    classes: NDArray[Any] | None  # (step, y, x)
+    grid: Grid
+
+
+def as_series(image: Image, bands: Sequence[str]) -> xr.Dataset:
+    """With three ``bands`` as (time, y, x). Images with no date have NaT, and a selection is its first revisit."""
+    cube = as_dataset(image).isel(revisit=0, missing_dims="ignore")
+    if isinstance(bands, str) or len(bands) != 3 or not set(bands) <= set(cube):
+        raise InputError(
+            f"bands={bands!r} must be three of {list(cube)}, to be shown as red, green and blue. "
+            "For one variable, use xarray's own `.plot()`."
+        )
+    if "time" in cube.coords and not cube["time"].isnull().all().compute():
+        cube = dated(cube.assign_coords(time=cube["time"].variable.compute()))
+    else:
+        cube = cube if "time" in cube.dims else cube.drop_vars("time", errors="ignore").expand_dims("time")
+        cube = cube.assign_coords(time=np.full(cube.sizes["time"], "NaT", "M8[ns]"))
+    for band in bands:
+        if set(cube[band].dims) != {"time", "y", "x"} or not cube[band].size:
+            raise InputError(f"{band!r} has the sizes {dict(cube[band].sizes)}. Select images of (time, y, x).")
+    cube = cube.transpose(..., "time", "y", "x")
+    cube.encoding = dict(image.encoding)
+    return cube
+
+
+def day_of(time: Any) -> str:
+    return "" if np.isnat(time) else str(np.datetime_as_string(time, "D"))
+
+
+def spread(count: int, most: int) -> list[int]:
+    """Up to ``most`` of ``count`` things, evenly, with the first and the last."""
+    return np.linspace(0, count - 1, min(count, most)).round().astype(int).tolist()
+
+
+def nearest_step(cube: xr.Dataset, time: Date) -> int:
+    """An image of that day, or else the nearest."""
+    times, moment = cube["time"].values, parse_date(time)
+    if np.isnat(times).any():
+        raise InputError(f"The images have no dates, so {time!r} cannot be found. Choose one with `isel(time=...)`.")
+    return int(np.lexsort([np.abs(times - moment), times.astype("M8[D]") != moment.astype("M8[D]")])[0])
+
+
+def clear_step(cube: xr.Dataset, steps: Sequence[int], place: Place) -> int:
+    """The middle one of ``steps``; with scene classes, the clearest of a few around it."""
+    near = [steps[i] for i in np.argsort(np.abs(np.arange(len(steps)) - len(steps) // 2), kind="stable")[:_CANDIDATES]]
+    if SCL not in cube or len(near) == 1:
+        return near[0]
+    ys, xs = around(cube[SCL], Grid.of(cube), place.centre, (_SAMPLE_PX, _SAMPLE_PX))
+    classes = cube[SCL].variable[near, ys, xs].values
+    return near[SHOWS_GROUND[np.nan_to_num(classes).astype(np.uint8)].mean((1, 2)).round(2).argmax()]
+
+
+def frame(
+    cube: xr.Dataset, names: Sequence[str], place: Place, side_px: int, *, sharp: bool = False
+) -> tuple[Grid, str]:
+    """The ground to show, and a note if that is a part.
+
+    It is all of the cube if that is cheap and, for a ``sharp`` picture, fits the screen. Otherwise it is the place
+    that was asked for, or a window of up to ``side_px`` that is within the budget.
+    """
+    grid, array = Grid.of(cube), cube[names[0]]
+    if place.width_m is not None:
+        window = around(array, grid, place.centre, place.shape_on(grid))
+    elif (
+        place.centre is None
+        and not (sharp and max(grid.shape) > 1.3 * side_px)
+        and (cost_of(array) <= 1 or overviews_of(cube, list(names)))
+    ):
+        window = everything(grid)
+    else:
+        windows = [around(array, grid, place.centre, (side_px >> halved,) * 2) for halved in range(6)]
+        window = next((window for window in windows if cost_of(array[:, *window]) <= 1), windows[0])
+    return grid.part(window), describe_part(grid, window, place)
+
+
+def read(
+    cube: xr.Dataset, bands: Sequence[str], ground: Grid, most_px: int = _MOST_SHOWN_PX, layer: str | None = None
+) -> View:
+    """Bands and a layer of classes on ``ground``, in at most ``most_px`` a side, from an overview if there is one."""
+    names = [*bands, *filter(None, [layer])]
+    for level in overviews_of(cube, names):
+        if max(shape_of(covering(Grid.of(cube), ground))) > most_px:
+            level = as_series(level, bands)
+            cube = level if level.sizes["time"] == 1 else level.sel(time=cube["time"].values)
+    grid = Grid.of(cube)
+    ys, xs = window = covering(grid, ground)
+    part, factor = cube.isel(y=ys, x=xs), math.ceil(max(shape_of(window)) / most_px)
+    if cost_of(part[names[0]]) > _MOST_ASKED:
+        raise InputError(
+            f"These {part.sizes['y']} x {part.sizes['x']} pixels need too much computing for a picture. Give a smaller "
+            "width_m, or cut the cube before the step that makes this result. To see it all, call `.compute()` first, "
+            "or write it with `sr.to_zarr(store, overviews=True)` and plot `xr.open_zarr(store)`."
+        )
+    values, classes = dask.compute(  # together, since one task may give both
+        _averaged(part, bands, factor) if bands else None, layer and part[layer].variable[:, ::factor, ::factor].data
+    )
+    return View(values, classes, grid.part(window).coarser(factor))
+
+
+def _averaged(cube: xr.Dataset, bands: Sequence[str], factor: int) -> Any:
+    """No data is NaN, the declared value, or black in all bands."""
+    markers = markers_of(cube)
+    image = xr.Variable.concat([cube[band].variable for band in bands], "band").transpose("time", "band", "y", "x")
+    blank = xr.Variable("band", [np.nan if markers[band] is None else markers[band] for band in bands])
+    known = (
+        image.copy(data=np.isfinite(image.data)).all("band") & (image != 0).any("band") & (image != blank).any("band")
+    )
+    image = image.astype(np.float32).where(known)
+    return (image.coarsen({"y": factor, "x": factor}, "mean", "pad") if factor > 1 else image).data

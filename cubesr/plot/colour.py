@@ -40,7 +40,7 @@ def unit_of(*images: NDArray[Any]) -> int | None:
 
 
 def shared_stretch(*images: NDArray[Any]) -> Stretch:
-    """One stretch for all bands of several (..., band, y, x) images in one unit, so that their colours can be compared."""
+    """One stretch for all bands of several (..., band, y, x) images in one unit, so that colours can be compared."""
     if (unit := unit_of(*images)) is None:
         return Stretch(0, 1)
     low, high = np.percentile(_sample(*images), [0.5, 99.7]).tolist()

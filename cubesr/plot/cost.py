@@ -9,9 +9,11 @@ from dask.utils import key_split
 
 from cubesr.store.layout import COMPLETE
 
-# The budget of a picture: lazy pixels of a band over all its dates, and tasks of these layers for each date.
+# The budget of a picture: lazy pixels of a band over all its dates; tasks of these layers for each date;
+# and blocks of the pass over a whole cube that any pixel of a stable mask needs.
 _PIXELS = 2048**2
-_TASKS = {"upscale": 4, "fill": 9, "select": 64, "extremes": 64}
+_TASKS = {"upscale": 4, "fill": 9, "select": 16}
+_SCANNED = 16
 _PLAIN_READING = {"original", "open_dataset", "getitem", "broadcast_to", "transpose"}
 
 
@@ -27,7 +29,8 @@ def cost_of(array: xr.DataArray) -> float:
     if array.chunks is None:
         return is_lazy(array) * array.size / _PIXELS
     tasks = Counter(map(key_split, array.data.dask.cull(set(flatten(array.data.__dask_keys__())))))
-    return max(array.size / _PIXELS, *(tasks[name] / (most * len(array)) for name, most in _TASKS.items()))
+    shares = (tasks[name] / (most * len(array)) for name, most in _TASKS.items())
+    return max(array.size / _PIXELS, tasks["extremes"] / _SCANNED, *shares)
 
 
 def overviews_of(image: xr.Dataset, names: list[str]) -> list[xr.Dataset]:

@@ -46,7 +46,7 @@ def new_picture(width: float, height: float, *lines: str | None) -> Picture:
     title = [line for line in lines if line]
     picture = Picture(figsize=(width, height + 0.25 * len(title)), dpi=110, layout="compressed")
     if title:
-        picture.suptitle("\n".join(title), fontsize=11, parse_math=False, wrap=True)
+        picture.suptitle("\n".join(title), fontsize=11, parse_math=False)
     return picture
 
 

@@ -9,13 +9,14 @@ import xarray as xr
 from matplotlib.axes import Axes
 from numpy.typing import NDArray
 
+from cubesr.cube.conventions import SOURCE
 from cubesr.cube.dates import Date
 from cubesr.cube.grid import Grid
 from cubesr.errors import InputError
 from cubesr.plot.colour import TRUE_COLOUR, Stretch, shared_stretch, to_rgba, unit_of
 from cubesr.plot.figure import Picture, as_map, draw, panels
 from cubesr.plot.place import Place, Point, describe_pixel, pixel_sides_m
-from cubesr.plot.view import Image, as_series, clear_step, day_of, frame, nearest_step, read
+from cubesr.plot.view import Image, as_series, clear_step, day_of, frame, read, step_at
 
 _WINDOW_PX = 800
 
@@ -35,13 +36,22 @@ def stretch_for(given: Sequence[float] | None, *images: NDArray[Any]) -> Stretch
 
 def _one_date(cube: xr.Dataset, time: Date | None, place: Place) -> xr.Dataset:
     steps = np.argsort(cube["time"].values, kind="stable").tolist()
-    step = clear_step(cube, steps, place) if time is None else nearest_step(cube, time)
+    step = clear_step(cube, steps, place) if time is None else step_at(cube, time, place)
     return cube.isel(time=slice(step, step + 1))
+
+
+def _is_dated(cube: xr.Dataset) -> bool:
+    return not np.isnat(cube["time"].values[0])
+
+
+def _only_date(cube: xr.Dataset) -> str | None:
+    return str(cube["time"].values[0]) if _is_dated(cube) and cube.sizes["time"] == 1 else None
 
 
 def _caption(image: xr.Dataset, bands: Sequence[str]) -> str:
     colours = "" if tuple(bands) == TRUE_COLOUR else "/".join(bands)
-    facts = image.attrs.get("model"), day_of(image["time"].values[0]), describe_pixel(Grid.of(image)), colours
+    origin = "gaps filled" if SOURCE in image else image.attrs.get("model")
+    facts = origin, day_of(image["time"].values[0]), describe_pixel(Grid.of(image)), colours
     return ", ".join(str(fact) for fact in facts if fact)
 
 
@@ -61,7 +71,7 @@ def image(
     Parameters
     ----------
     time
-        The nearest date is shown. By default, a clear one near the middle.
+        A day, month or year. If it has no image, the nearest is shown. By default, a clear one near the middle.
     bands
         The three bands to show as red, green and blue.
     centre, width_m
@@ -75,15 +85,15 @@ def image(
     """
     place = Place(centre, width_m)
     shown = _one_date(as_series(cube, bands), time, place)
-    ground, note = frame(shown, bands, place, _WINDOW_PX)
+    ground = frame(shown, bands, place, _WINDOW_PX)
     view = read(shown, bands, ground)
     rgba = to_rgba(view.values[0], stretch_for(stretch, view.values))
-    title = "\n".join(filter(None, [_caption(shown, bands) if title is None else title, note]))
+    title = "\n".join(filter(None, [_caption(shown, bands) if title is None else title, ground.note]))
     if ax is not None:
-        as_map(ax, ground)
+        as_map(ax, ground.grid)
         draw(ax, rgba, view.grid, title)
         return ax
-    picture, axes = panels(ground, 1, 1, 7.3, extra=0.2 * bool(note))
+    picture, axes = panels(ground.grid, 1, 1, 7.3, extra=0.2 * bool(ground.note))
     draw(axes[0, 0], rgba, view.grid, title)
     return picture
 
@@ -110,13 +120,11 @@ def two_sides(
     cubes = as_series(before, bands), as_series(after, bands)
     sizes = [pixel_sides_m(Grid.of(cube))[0] for cube in cubes]
     coarse, fine = cubes[::-1] if sizes[0] < 0.99 * sizes[1] else cubes
-    dates = [not np.isnat(cube["time"].values[0]) for cube in (coarse, fine)]
-    if time is None and dates[1] and dates[0] and coarse.sizes["time"] == 1:
-        time = coarse["time"].values[0]
-    fine = _one_date(fine, time if dates[1] else None, place)
-    coarse = _one_date(coarse, (fine["time"].values[0] if dates[1] else time) if dates[0] else None, place)
-    ground, note = frame(fine, bands, place, _WINDOW_PX, sharp=True)
+    fine = _one_date(fine, _only_date(coarse) if time is None and _is_dated(fine) else time, place)
+    coarse = _one_date(coarse, (_only_date(fine) or time) if _is_dated(coarse) else None, place)
+    ground = frame(fine, bands, place, _WINDOW_PX, sharp=True)
     views = [read(cube, bands, ground) for cube in (coarse, fine)]
+    note = ground.note
     if len({unit_of(view.values) for view in views} - {None}) > 1 and stretch is None:
         stretches = [shared_stretch(view.values) for view in views]
         note = "\n".join(filter(None, [note, "The units differ, so each image has its own stretch"]))
@@ -124,7 +132,7 @@ def two_sides(
         stretches = [stretch_for(stretch, *(view.values for view in views))] * 2
     labels = [_caption(cube, bands) for cube in (coarse, fine)] if labels is None else labels
     sides = zip(views, stretches, labels, strict=True)
-    return [Side(to_rgba(view.values[0], own), view.grid, str(label)) for view, own, label in sides], ground, note
+    return [Side(to_rgba(view.values[0], own), view.grid, str(label)) for view, own, label in sides], ground.grid, note
 
 
 def compare(

@@ -1,22 +1,23 @@
 """The pairs of a stable mask."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from cubesr.cube.conventions import as_dataset
+from cubesr.cube.grid import Grid
 from cubesr.errors import InputError
 from cubesr.plot.colour import TRUE_COLOUR, paint, to_rgba
 from cubesr.plot.figure import NO_DATA, Picture, add_legend, draw, panels
 from cubesr.plot.images import stretch_for
-from cubesr.plot.place import Place, Point
+from cubesr.plot.place import Place, Point, covering, describe_pixel
 from cubesr.plot.summary import is_mask
-from cubesr.plot.view import PANEL_PX, Image, as_series, day_of, frame, nearest_step, read, spread
+from cubesr.plot.view import PANEL_PX, Ground, Image, View, as_series, day_of, frame, read, spread, step_at
 
 MAX_PAIRS = 6
-_STABLE, _CHANGED = "#0072b2", "#f5c242"
-_COLOURS = {1: _STABLE, 0: _CHANGED}
+_COLOURS = {1: "#0072b2", 0: "#f5c242"}
+_STABLE, _UNSTABLE = ({"facecolor": colour} for colour in _COLOURS.values())
 
 
 def stable(
@@ -40,34 +41,37 @@ def stable(
     if "pair" not in masks.dims:
         masks = masks.expand_dims("pair")
     total = masks.sizes["pair"]
-    masks = masks.transpose("pair", "y", "x").isel(pair=(pairs := spread(total, MAX_PAIRS)))
-    ground, note = frame(masks, ["stable"], place, PANEL_PX)
-    view = read(masks, [], ground, PANEL_PX, "stable")
-    assert view.classes is not None
+    masks = masks.transpose("pair", "y", "x").isel(pair=spread(total, MAX_PAIRS))
     dates = np.column_stack([np.atleast_1d(masks[name].values) for name in ("first", "second")])
-    classes = view.classes.astype(np.float32)
-    lines = title, f"{len(pairs)} of {total} pairs" if total > len(pairs) else "", note
-    legend: dict[str, Any] = {"stable": {"facecolor": _STABLE}}
+    ground = frame(masks, ["stable"], place, PANEL_PX)
+    lines = title, f"{len(dates)} of {total} pairs" if total > len(dates) else ""
     if over is None:
-        rows = -(-len(pairs) // 3)
-        picture, axes = panels(ground, rows, -(-len(pairs) // rows), 4, *lines, extra=0.35)
-        for panel, layer, pair in zip(axes.flat, classes, dates, strict=False):
-            draw(panel, paint(layer, _COLOURS), view.grid, f"{day_of(pair[0])} and {day_of(pair[1])}")
-        for panel in axes.flat[len(pairs) :]:
-            panel.remove()
-        add_legend(picture, legend | {"not stable, or no data": {"facecolor": _CHANGED}})
-        return picture
-    cube = as_series(over, bands)
-    steps, which = np.unique([[nearest_step(cube, time) for time in pair] for pair in dates], return_inverse=True)
-    images = read(cube.isel(time=steps), bands, ground, PANEL_PX)
-    if images.grid.shape != view.grid.shape or not np.isin(dates, cube["time"].values).all():
+        return _alone(read(masks, [], ground, PANEL_PX, "stable"), dates, ground, lines)
+    cube, days = as_series(over, bands), np.unique(dates)
+    if not np.isin(days, cube["time"].values).all() or describe_pixel(Grid.of(cube)) != describe_pixel(ground.grid):
         raise InputError("over= has other pixels or dates than the mask. Give the cube that the mask was made from.")
+    cube = cube.isel(time=[step_at(cube, day, place) for day in days])
+    ys, xs = covering(Grid.of(cube), Grid.of(masks))
+    if not ground.note:  # the mask may be in memory, and the cube not
+        ground = frame(cube.isel(y=ys, x=xs), bands, place, PANEL_PX)
+    view, images = read(masks, [], ground, PANEL_PX, "stable"), read(cube, bands, ground, PANEL_PX)
     one_stretch = stretch_for(stretch, images.values)
-    picture, axes = panels(ground, len(pairs), 3, 3.6, *lines, extra=0.35)
-    for row, layer, pair, indexes in zip(axes, classes, dates, which, strict=True):
-        for panel, time, index in zip(row[:2], pair, indexes, strict=True):
-            draw(panel, to_rgba(images.values[index], one_stretch), images.grid, day_of(time))
-        layer[np.isnan(images.values[indexes]).any((0, 1))] = np.nan
-        draw(row[2], paint(layer, _COLOURS), view.grid, "Stable mask")
-    add_legend(picture, legend | {"not stable": {"facecolor": _CHANGED}, "no data": NO_DATA})
+    picture, axes = panels(ground.grid, len(dates), 3, 3.6, *lines, ground.note, extra=0.35)
+    for row, layer, steps in zip(axes, view.classes, np.searchsorted(days, dates), strict=True):
+        for panel, step in zip(row[:2], steps, strict=True):
+            draw(panel, to_rgba(images.values[step], one_stretch), images.grid, day_of(days[step]))
+        known = np.isfinite(images.values[steps]).all((0, 1))
+        draw(row[2], paint(np.where(known, layer, np.nan), _COLOURS), view.grid, "Stable mask")
+    add_legend(picture, {"stable": _STABLE, "not stable": _UNSTABLE, "no data": NO_DATA})
+    return picture
+
+
+def _alone(view: View, dates: NDArray[np.datetime64], ground: Ground, lines: Sequence[str | None]) -> Picture:
+    rows = -(-len(dates) // 3)
+    picture, axes = panels(ground.grid, rows, -(-len(dates) // rows), 4, *lines, ground.note, extra=0.35)
+    for panel, layer, (first, second) in zip(axes.flat, view.classes, dates, strict=False):
+        draw(panel, paint(layer, _COLOURS), view.grid, f"{day_of(first)} and {day_of(second)}")
+    for panel in axes.flat[len(dates) :]:
+        panel.remove()
+    add_legend(picture, {"stable": _STABLE, "not stable, or no data": _UNSTABLE})
     return picture

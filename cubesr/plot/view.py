@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import dask
 import numpy as np
@@ -12,15 +12,15 @@ from numpy.typing import NDArray
 
 from cubesr.crossyear.scenes import markers_of
 from cubesr.cube.conventions import SCL, SHOWS_GROUND, as_dataset, dated
-from cubesr.cube.dates import Date, parse_date
+from cubesr.cube.dates import Date, parse_period
 from cubesr.cube.grid import Grid, shape_of
 from cubesr.errors import InputError
 from cubesr.plot.cost import cost_of, overviews_of
 from cubesr.plot.place import Place, around, covering, describe_part, everything
 
 Image = xr.Dataset | xr.DataArray
-# A window that the caller sizes may cost this many budgets.
-_MOST_ASKED = 16
+# Budgets at which a picture is refused, and one whose size the caller gave.
+_MOST_COST, _MOST_ASKED = 4, 16
 _MOST_SHOWN_PX, PANEL_PX = 1600, 512
 _CANDIDATES, _SAMPLE_PX = 8, 512
 
@@ -30,8 +30,16 @@ class View:
     """Computed pixels. Their grid may be coarser than the cube's, and then reach a little further."""
 
     values: NDArray[np.float32]  # (step, band, y, x), NaN for no data
-    classes: NDArray[Any] | None  # (step, y, x)
+    classes: NDArray[Any]  # (step, y, x); either is None if it was not asked for
     grid: Grid
+
+
+class Ground(NamedTuple):
+    """What a picture covers, and a note if that is a part."""
+
+    grid: Grid
+    note: str
+    place: Place
 
 
 def as_series(image: Image, bands: Sequence[str]) -> xr.Dataset:
@@ -64,12 +72,16 @@ def spread(count: int, most: int) -> list[int]:
     return np.linspace(0, count - 1, min(count, most)).round().astype(int).tolist()
 
 
-def nearest_step(cube: xr.Dataset, time: Date) -> int:
-    """An image of that day, or else the nearest."""
-    times, moment = cube["time"].values, parse_date(time)
+def step_at(cube: xr.Dataset, time: Date, place: Place) -> int:
+    """A clear image of that day, month or year, or else the nearest."""
+    times = cube["time"].values
     if np.isnat(times).any():
         raise InputError(f"The images have no dates, so {time!r} cannot be found. Choose one with `isel(time=...)`.")
-    return int(np.lexsort([np.abs(times - moment), times.astype("M8[D]") != moment.astype("M8[D]")])[0])
+    first, last = (np.datetime64(end, "ns") for end in parse_period(time))
+    distance = np.fmax(np.fmax(first - times, times - last), np.timedelta64(0, "ns"))
+    if first == last:  # a moment: its own day comes first
+        return int(np.lexsort([distance, times.astype("M8[D]") != first.astype("M8[D]")])[0])
+    return clear_step(cube, np.flatnonzero(distance == distance.min()).tolist(), place)
 
 
 def clear_step(cube: xr.Dataset, steps: Sequence[int], place: Place) -> int:
@@ -82,10 +94,8 @@ def clear_step(cube: xr.Dataset, steps: Sequence[int], place: Place) -> int:
     return near[SHOWS_GROUND[np.nan_to_num(classes).astype(np.uint8)].mean((1, 2)).round(2).argmax()]
 
 
-def frame(
-    cube: xr.Dataset, names: Sequence[str], place: Place, side_px: int, *, sharp: bool = False
-) -> tuple[Grid, str]:
-    """The ground to show, and a note if that is a part.
+def frame(cube: xr.Dataset, names: Sequence[str], place: Place, side_px: int, *, sharp: bool = False) -> Ground:
+    """The ground to show.
 
     It is all of the cube if that is cheap and, for a ``sharp`` picture, fits the screen. Otherwise it is the place
     that was asked for, or a window of up to ``side_px`` that is within the budget.
@@ -102,22 +112,22 @@ def frame(
     else:
         windows = [around(array, grid, place.centre, (side_px >> halved,) * 2) for halved in range(6)]
         window = next((window for window in windows if cost_of(array[:, *window]) <= 1), windows[0])
-    return grid.part(window), describe_part(grid, window, place)
+    return Ground(grid.part(window), describe_part(grid, window, place), place)
 
 
 def read(
-    cube: xr.Dataset, bands: Sequence[str], ground: Grid, most_px: int = _MOST_SHOWN_PX, layer: str | None = None
+    cube: xr.Dataset, bands: Sequence[str], ground: Ground, most_px: int = _MOST_SHOWN_PX, layer: str | None = None
 ) -> View:
     """Bands and a layer of classes on ``ground``, in at most ``most_px`` a side, from an overview if there is one."""
     names = [*bands, *filter(None, [layer])]
     for level in overviews_of(cube, names):
-        if max(shape_of(covering(Grid.of(cube), ground))) > most_px:
+        if max(shape_of(covering(Grid.of(cube), ground.grid))) > most_px:
             level = as_series(level, bands)
             cube = level if level.sizes["time"] == 1 else level.sel(time=cube["time"].values)
     grid = Grid.of(cube)
-    ys, xs = window = covering(grid, ground)
+    ys, xs = window = covering(grid, ground.grid)
     part, factor = cube.isel(y=ys, x=xs), math.ceil(max(shape_of(window)) / most_px)
-    if cost_of(part[names[0]]) > _MOST_ASKED:
+    if cost_of(part[names[0]]) > (_MOST_COST if ground.place.width_m is None else _MOST_ASKED):
         raise InputError(
             f"These {part.sizes['y']} x {part.sizes['x']} pixels need too much computing for a picture. Give a smaller "
             "width_m, or cut the cube before the step that makes this result. To see it all, call `.compute()` first, "

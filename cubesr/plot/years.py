@@ -13,7 +13,7 @@ from cubesr.plot.colour import TRUE_COLOUR, paint, to_rgba
 from cubesr.plot.figure import NO_DATA, Picture, add_legend, draw, panels
 from cubesr.plot.images import stretch_for
 from cubesr.plot.place import Place, Point
-from cubesr.plot.view import PANEL_PX, Image, as_series, clear_step, day_of, frame, nearest_step, read, spread
+from cubesr.plot.view import PANEL_PX, Image, as_series, clear_step, day_of, frame, read, spread, step_at
 
 MAX_DATES = 8
 _SOURCES = {OBSERVED: ("observed", "#009e73"), INFERRED: ("inferred", "#e69f00")}
@@ -22,8 +22,8 @@ _SOURCES = {OBSERVED: ("observed", "#009e73"), INFERRED: ("inferred", "#e69f00")
 def _steps(cube: xr.Dataset, times: Sequence[Date] | None, place: Place) -> list[int]:
     if times is not None:
         if np.ndim(times) != 1 or not 1 <= len(times) <= MAX_DATES:  # type: ignore[arg-type]
-            raise InputError(f"times={times!r} must be a list of 1 to {MAX_DATES} days.")
-        return [nearest_step(cube, time) for time in times]
+            raise InputError(f"times={times!r} must be a list of 1 to {MAX_DATES} days, months or years.")
+        return [step_at(cube, time, place) for time in times]
     order = np.argsort(cube["time"].values, kind="stable")
     calendar = cube["time"].values[order].astype("M8[Y]")
     groups = np.split(order, np.unique(calendar, return_index=True)[1][1:])
@@ -50,17 +50,17 @@ def years(
     place, series = Place(centre, width_m), as_series(cube, bands)
     shown = series.isel(time=(steps := _steps(series, times, place)))
     layer = SOURCE if SOURCE in shown else None
-    ground, note = frame(shown, [*bands, *filter(None, [layer])], place, PANEL_PX)
+    ground = frame(shown, [*bands, *filter(None, [layer])], place, PANEL_PX)
     view = read(shown, bands, ground, PANEL_PX, layer)
     count = f"{len(steps)} of {series.sizes['time']} dates" if len(set(steps)) < series.sizes["time"] else ""
     columns = len(steps) if layer or len(steps) <= 5 else -(-len(steps) // 2)
     rows = 2 if layer or columns < len(steps) else 1
     side = min(4.5, 14 / columns)
-    picture, axes = panels(ground, rows, columns, side, title, count, note, extra=0.1 * bool(layer))
+    picture, axes = panels(ground.grid, rows, columns, side, title, count, ground.note, extra=0.1 * bool(layer))
     one_stretch = stretch_for(stretch, view.values)
     for panel, values, time in zip(axes.flat, view.values, shown["time"].values, strict=False):
         draw(panel, to_rgba(values, one_stretch), view.grid, day_of(time))
-    if view.classes is None:
+    if layer is None:
         for panel in axes.flat[len(steps) :]:
             panel.remove()
         return picture

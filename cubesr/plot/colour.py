@@ -69,5 +69,5 @@ def paint(classes: NDArray[Any], colours: dict[int, Any]) -> NDArray[np.uint8]:
 
 def data_uri(rgba: NDArray[np.uint8]) -> str:
     """Bytes (y, x, 3 or 4) as a PNG for the ``src`` of an ``img``. Give that the style ``NO_DATA_CSS``."""
-    imsave(file := io.BytesIO(), rgba, format="png", origin="upper", metadata={"Software": None})
+    imsave(file := io.BytesIO(), rgba, format="png", origin="upper")
     return f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"

@@ -50,8 +50,8 @@ def as_series(image: Image, bands: Sequence[str]) -> xr.Dataset:
             f"bands={bands!r} must be three of {list(cube)}, to be shown as red, green and blue. "
             "For one variable, use xarray's own `.plot()`."
         )
-    if "time" in cube.coords and not cube["time"].isnull().all().compute():
-        cube = dated(cube.assign_coords(time=cube["time"].variable.compute()))
+    if "time" in cube.coords and not (time := cube["time"].variable.compute()).isnull().all():
+        cube = dated(cube if "time" in cube.indexes else cube.assign_coords(time=time))
     else:
         cube = cube if "time" in cube.dims else cube.drop_vars("time", errors="ignore").expand_dims("time")
         cube = cube.assign_coords(time=np.full(cube.sizes["time"], "NaT", "M8[ns]"))
@@ -74,7 +74,7 @@ def spread(count: int, most: int) -> list[int]:
 
 def step_at(cube: xr.Dataset, time: Date, place: Place) -> int:
     """A clear image of that day, month or year, or else the nearest."""
-    times = cube["time"].values
+    times: Any = cube["time"].values
     if np.isnat(times).any():
         raise InputError(f"The images have no dates, so {time!r} cannot be found. Choose one with `isel(time=...)`.")
     first, last = (np.datetime64(end, "ns") for end in parse_period(time))

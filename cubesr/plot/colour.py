@@ -49,7 +49,8 @@ def shared_stretch(*images: NDArray[Any]) -> Stretch:
     bands = (_sample(*(image[..., band, :, :] for image in images)) for band in range(images[0].shape[-3]))
     usual = max(float(np.median(values)) for values in bands if values.size)  # of the brightest band
     white = max(min(high, max(_BRIGHT_GROUND * unit, 2.5 * usual)), _DARKEST_WHITE * unit)
-    return Stretch(min(max(0.8 * low, 0), white / 4), white)
+    # Bright scenes, such as false colour, need no lifting.
+    return Stretch(min(max(0.8 * low, 0), white / 4), white, float(np.interp(usual / white, [0.45, 0.7], [_GAMMA, 1])))
 
 
 def to_rgba(image: NDArray[Any], stretch: Stretch) -> NDArray[np.uint8]:

@@ -34,9 +34,12 @@ class Picture(Figure):
 
 
 class _InnerTicks(MaxNLocator):
-    """None at the corners, where the labels of two axes would meet."""
+    """As many as long numbers have room for, and none at the corners, where the labels of two axes would meet."""
 
     def tick_values(self, vmin: float, vmax: float) -> list[float]:
+        axis: Any = self.axis
+        inches = getattr(axis.axes.bbox, "width" if axis.axis_name == "x" else "height") / axis.figure.dpi
+        self.set_params(nbins=min(max(int(inches / 0.75), 1), 6), min_n_ticks=1)
         margin = 0.08 * (vmax - vmin)
         return [tick for tick in super().tick_values(vmin, vmax) if vmin + margin < tick < vmax - margin]
 
@@ -59,12 +62,12 @@ def panels(
     picture = new_picture(max(columns * width + 0.8, 6.8), rows * (height + 0.3) + 0.5 + extra, *lines)
     grid = picture.subplots(rows, columns, squeeze=False, sharex=True, sharey=True)
     for axes in grid.flat:
-        as_map(axes, ground, ticks=3 if width < 3 else 4)
+        as_map(axes, ground)
         axes.label_outer(remove_inner_ticks=True)
     return picture, grid
 
 
-def as_map(axes: Axes, ground: Grid, ticks: int = 4) -> None:
+def as_map(axes: Axes, ground: Grid) -> None:
     """Give ``axes`` the coordinates of ``ground``, north up."""
     left, right, bottom, top = edges(ground)
     height_m, width_m = pixel_sides_m(ground)
@@ -80,7 +83,7 @@ def as_map(axes: Axes, ground: Grid, ticks: int = 4) -> None:
     for label in axes.get_yticklabels():
         label.set_verticalalignment("center")
     for axis in (axes.xaxis, axes.yaxis):
-        axis.set_major_locator(_InnerTicks(ticks, steps=[1, 2, 2.5, 5, 10]))
+        axis.set_major_locator(_InnerTicks(steps=[1, 2, 2.5, 5, 10]))
 
 
 def draw(axes: Axes, rgba: NDArray[np.uint8], grid: Grid, title: str | None = None) -> None:

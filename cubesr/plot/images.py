@@ -31,7 +31,7 @@ def stretch_for(given: Sequence[float] | None, *images: NDArray[Any]) -> Stretch
         or not -np.inf < values[0] < values[1] < np.inf
     ):
         raise InputError(f"stretch={given!r} must be the values of black and of white, such as (0, 0.3).")
-    return Stretch(*[*values.tolist(), shared_stretch(*images).gamma][:3])
+    return Stretch(*values.tolist(), *[1] * (len(values) == 2 and unit_of(*images) == 255))
 
 
 def _one_date(cube: xr.Dataset, time: Date | None, place: Place) -> xr.Dataset:

@@ -209,8 +209,9 @@ def test_timeline_does_not_call_unknown_skies_clear(cube):
 
 def test_stable_masks_tell_no_data_from_change():
     frames = revisits(2, 32, 64)
-    frames[1, ..., 20:44], frames[1, ..., 56:] = texture(32, 24, seed=5), np.nan
-    archive = as_cube(frames)
+    frames[1, ..., 20:44], frames[1, ..., 60:] = texture(32, 24, seed=5), np.nan
+    cover(frames, scl := clear_scl(frames), np.s_[0, :, 56:60])
+    archive = as_cube(frames, scl=scl)
     mask = archive.sr.stable_mask()
     picture = Plots(mask)()
     stable = shown(picture)[0, 0]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from cubesr.cube.conventions import as_dataset
+from cubesr.cube.conventions import SCL, as_dataset
 from cubesr.cube.grid import Grid
 from cubesr.errors import InputError
 from cubesr.plot.colour import TRUE_COLOUR, paint, to_rgba
@@ -13,7 +13,19 @@ from cubesr.plot.figure import NO_DATA, Picture, add_legend, draw, panels
 from cubesr.plot.images import stretch_for
 from cubesr.plot.place import Place, Point, covering, describe_pixel
 from cubesr.plot.summary import is_mask
-from cubesr.plot.view import PANEL_PX, Ground, Image, View, as_series, day_of, frame, read, spread, step_at
+from cubesr.plot.view import (
+    PANEL_PX,
+    Ground,
+    Image,
+    View,
+    as_series,
+    day_of,
+    frame,
+    read,
+    shows_ground,
+    spread,
+    step_at,
+)
 
 MAX_PAIRS = 6
 _COLOURS = {1: "#0072b2", 0: "#f5c242"}
@@ -54,15 +66,16 @@ def stable(
     ys, xs = covering(Grid.of(cube), Grid.of(masks))
     if not ground.note:  # the mask may be in memory, and the cube not
         ground = frame(cube.isel(y=ys, x=xs), bands, place, PANEL_PX)
-    view, images = read(masks, [], ground, PANEL_PX, "stable"), read(cube, bands, ground, PANEL_PX)
+    view = read(masks, [], ground, PANEL_PX, "stable")
+    images = read(cube, bands, ground, PANEL_PX, SCL if SCL in cube else None)
+    known = np.isfinite(images.values).all(1) & (shows_ground(images.classes) if SCL in cube else True)
     one_stretch = stretch_for(stretch, images.values)
     picture, axes = panels(ground.grid, len(dates), 3, 3.6, *lines, ground.note, extra=0.35)
     for row, layer, steps in zip(axes, view.classes, np.searchsorted(days, dates), strict=True):
         for panel, step in zip(row[:2], steps, strict=True):
             draw(panel, to_rgba(images.values[step], one_stretch), images.grid, day_of(days[step]))
-        known = np.isfinite(images.values[steps]).all((0, 1))
-        draw(row[2], paint(np.where(known, layer, np.nan), _COLOURS), view.grid, "Stable mask")
-    add_legend(picture, {"stable": _STABLE, "not stable": _UNSTABLE, "no data": NO_DATA})
+        draw(row[2], paint(np.where(known[steps].all(0), layer, np.nan), _COLOURS), view.grid, "Stable mask")
+    add_legend(picture, {"stable": _STABLE, "not stable": _UNSTABLE, "no data" + ", or cloud" * (SCL in cube): NO_DATA})
     return picture
 
 

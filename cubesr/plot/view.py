@@ -84,6 +84,10 @@ def step_at(cube: xr.Dataset, time: Date, place: Place) -> int:
     return clear_step(cube, np.flatnonzero(distance == distance.min()).tolist(), place)
 
 
+def shows_ground(classes: NDArray[Any]) -> NDArray[np.bool_]:
+    return SHOWS_GROUND[np.nan_to_num(classes).astype(np.uint8)]
+
+
 def clear_step(cube: xr.Dataset, steps: Sequence[int], place: Place) -> int:
     """The middle one of ``steps``; with scene classes, the clearest of a few around it."""
     near = [steps[i] for i in np.argsort(np.abs(np.arange(len(steps)) - len(steps) // 2), kind="stable")[:_CANDIDATES]]
@@ -91,7 +95,7 @@ def clear_step(cube: xr.Dataset, steps: Sequence[int], place: Place) -> int:
         return near[0]
     ys, xs = around(cube[SCL], Grid.of(cube), place.centre, (_SAMPLE_PX, _SAMPLE_PX))
     classes = cube[SCL].variable[near, ys, xs].values
-    return near[SHOWS_GROUND[np.nan_to_num(classes).astype(np.uint8)].mean((1, 2)).round(2).argmax()]
+    return near[shows_ground(classes).mean((1, 2)).round(2).argmax()]
 
 
 def frame(cube: xr.Dataset, names: Sequence[str], place: Place, side_px: int, *, sharp: bool = False) -> Ground:

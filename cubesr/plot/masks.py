@@ -68,7 +68,7 @@ def stable(
         ground = frame(cube.isel(y=ys, x=xs), bands, place, PANEL_PX)
     view = read(masks, [], ground, PANEL_PX, "stable")
     images = read(cube, bands, ground, PANEL_PX, SCL if SCL in cube else None)
-    known = np.isfinite(images.values).all(1) & (shows_ground(images.classes) if SCL in cube else True)
+    known = np.asarray(np.isfinite(images.values).all(1)) & (shows_ground(images.classes) if SCL in cube else True)
     one_stretch = stretch_for(stretch, images.values)
     picture, axes = panels(ground.grid, len(dates), 3, 3.6, *lines, ground.note, extra=0.35)
     for row, layer, steps in zip(axes, view.classes, np.searchsorted(days, dates), strict=True):

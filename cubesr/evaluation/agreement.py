@@ -6,20 +6,22 @@ import dask.array as da
 import numpy as np
 
 from cubesr.crossyear.scenes import Image
-from cubesr.evaluation.passes import Block, Parts, Pass, Value, levels_of, mean_of, tally, then
+from cubesr.evaluation.passes import Block, Parts, Pass, Value, then
 from cubesr.evaluation.scene import Scene
+from cubesr.evaluation.tally import levels_of, mean_of, tally
 from cubesr.evaluation.units import check_same_unit
 from cubesr.inference.resources import share_of_cores
 from cubesr.training.harmonise import coarsen
 
 _REACH_PX = 2
+_CHUNK_PX = 512
 
 
 def agreement(image: Scene, coarse: Scene) -> tuple[Value, da.Array]:
     """The scores, and the map. Computing the scores also checks the units."""
     check_same_unit(image.level, coarse.level, "cube")
     blocks = Pass(partial(_compare, bands=image.bands), [image, coarse], margin=_REACH_PX)
-    return then(_scores, blocks.total("bands"), blocks.total("levels")), blocks.layer("map")
+    return then(_scores, blocks.total("bands"), blocks.total("levels")), blocks.layer("map").rechunk(_CHUNK_PX)
 
 
 def _compare(block: Block, image: Image, coarse: Image, bands: list[str]) -> Parts:

@@ -8,8 +8,9 @@ from numpy.typing import NDArray
 
 from cubesr.crossyear.scenes import Image
 from cubesr.cube.grid import spans
-from cubesr.evaluation.passes import Block, Parts, Pass, Value, levels_of, mean_of, tally, then
+from cubesr.evaluation.passes import Block, Parts, Pass, Value, then
 from cubesr.evaluation.scene import Scene
+from cubesr.evaluation.tally import levels_of, mean_of, tally
 from cubesr.evaluation.units import Range, check_same_unit
 
 WINDOW_PX = 7

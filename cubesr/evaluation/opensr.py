@@ -12,9 +12,10 @@ from cubesr.crossyear.scenes import Image
 from cubesr.errors import InputError
 from cubesr.evaluation.distribution import Distribution
 from cubesr.evaluation.fidelity import angles
-from cubesr.evaluation.passes import Block, Parts, Pass, Value, mean_of, tally, then
+from cubesr.evaluation.passes import Block, Parts, Pass, Value, then
 from cubesr.evaluation.phase import phase_shift
 from cubesr.evaluation.scene import RGB, Scene
+from cubesr.evaluation.tally import mean_of, tally
 from cubesr.inference.resources import share_of_cores
 
 _BORDER_PX = 16
@@ -29,32 +30,31 @@ def consistency(image: Scene, coarse: Scene) -> Value:
     """Reflectance, spectral and spatial."""
     bands = image.bands
     visible = [bands.index(band) for band in RGB] if set(RGB) <= set(bands) else [0, 1, 2] if len(bands) > 2 else [0]
-    blocks = Pass(partial(_consistency_sums, visible=visible), _without_border(image, coarse), margin=1)
+    blocks = Pass(partial(_consistency_sums, visible=visible), [image, coarse], margin=1, border=_border(image, coarse))
     shift = phase_shift(blocks.layer("reduced"), blocks.layer("coarse"))
     return then(_consistency_scores, blocks.total("sums"), shift)
 
 
 def correctness(image: Scene, reference: Scene, coarse: Scene) -> Value:
     """Synthesis, hallucination, omission and improvement. Each of three passes needs a result of the last."""
-    scenes, scale = _without_border(image, reference, coarse), image.shape[0] // coarse.shape[0]
-    survey = Pass(_survey, scenes, margin=1).total("survey", _merged)
-    brightness = Pass(_brightness, scenes[:2], margin=0, after=[survey])
+    scenes, scale, border = [image, reference, coarse], image.shape[0] // coarse.shape[0], _border(image, coarse)
+    survey = Pass(_survey, scenes, margin=1, border=border).total("survey", _merged)
+    brightness = Pass(_brightness, scenes[:2], margin=0, border=scale * border, after=[survey])
     shift = phase_shift(brightness.layer("reference"), brightness.layer("image"))
-    blocks = Pass(_correctness_sums, scenes, margin=math.ceil((_MAX_SHIFT_PX + 1) / scale), after=[survey, shift])
+    reach = math.ceil((_MAX_SHIFT_PX + 1) / scale)
+    blocks = Pass(_correctness_sums, scenes, margin=reach, border=border, after=[survey, shift])
     return then(_correctness_scores, blocks.total("synthesis"), blocks.total("shares"))
 
 
-def _without_border(*scenes: Scene) -> list[Scene]:
-    """The first is fine, and the last coarse."""
-    height, width = scenes[-1].shape
-    border = _BORDER_PX // (scenes[0].shape[0] // height)
-    if min(height, width) <= 2 * border:
+def _border(image: Scene, coarse: Scene) -> int:
+    """In coarse pixels."""
+    border = _BORDER_PX // (image.shape[0] // coarse.shape[0])
+    if min(coarse.shape) <= 2 * border:
         raise InputError(
-            f"The opensr scores leave out a border of {_BORDER_PX} pixels, and the image has only {scenes[0].shape}. "
+            f"The opensr scores leave out a border of {_BORDER_PX} pixels, and the image has only {image.shape}. "
             "Give a larger one."
         )
-    cuts = [border * scene.shape[0] // height for scene in scenes]
-    return [s.part(np.s_[n : s.shape[0] - n, n : s.shape[1] - n]) for s, n in zip(scenes, cuts, strict=True)]
+    return border
 
 
 def _resized(image: Image, like: Image, block: Block) -> Image:

@@ -12,8 +12,9 @@ from torch import Tensor
 from cubesr.crossyear.match import filled
 from cubesr.crossyear.scenes import Image
 from cubesr.errors import InputError, ModelError
-from cubesr.evaluation.passes import Block, Parts, Pass, Value, mean_of, tally, then
+from cubesr.evaluation.passes import Block, Parts, Pass, Value, then
 from cubesr.evaluation.scene import RGB, Scene
+from cubesr.evaluation.tally import mean_of, tally
 from cubesr.inference.resources import own_device, share_of_cores
 from cubesr.models import hub
 from cubesr.nn.vgg import Vgg16

@@ -9,8 +9,9 @@ from cubesr.crossyear.job import MARGIN_PX
 from cubesr.crossyear.local import Nodes
 from cubesr.crossyear.scenes import Image
 from cubesr.errors import InputError
-from cubesr.evaluation.passes import Block, Parts, Pass, Value, mean_of, then
+from cubesr.evaluation.passes import Block, Parts, Pass, Value, then
 from cubesr.evaluation.scene import Scene
+from cubesr.evaluation.tally import mean_of
 from cubesr.inference.resources import share_of_cores
 from cubesr.revisits.impute import known_in
 from cubesr.revisits.register import Shift, shift_between, translate_known

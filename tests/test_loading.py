@@ -14,7 +14,7 @@ from pyproj import Transformer
 
 import cubesr
 from cubesr.errors import ReadError, SourceError
-from cubesr.stac import files, reader
+from cubesr.stac import assets, files, reader
 
 
 def even(value, shape=(32, 32)):
@@ -168,7 +168,7 @@ def reads(monkeypatch):
 
     def spy(scene, name, *args, **kwargs):
         log.append((scene.id, name))
-        return files.read_file(scene, name, *args, **kwargs)
+        return assets.read_file(scene, name, *args, **kwargs)
 
     monkeypatch.setattr(reader, "read_file", spy)
     return log

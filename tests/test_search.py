@@ -14,6 +14,7 @@ import pytest
 from helpers import TARGET, item, pixels, texture
 
 import cubesr
+from cubesr import demo
 from cubesr.errors import InputError, SourceError
 from cubesr.stac import search
 
@@ -153,3 +154,16 @@ def test_failing_api_does_not_show_its_token(http_server, caplog):
     with pytest.raises(SourceError, match="Could not read STAC") as caught:
         cubesr.open_sentinel2(url, bbox=(0, 0, 1, 1))
     assert "SECRET" not in "".join(traceback.format_exception(caught.value)) + caplog.text
+
+
+@pytest.mark.parametrize("name", ["run #3", "what?x=1 [a] 100%"])
+def test_folders_with_the_signs_of_urls(town, tmp_path, name):
+    catalog = demo.make_catalog(tmp_path / name)
+    assert [path.name for path in tmp_path.iterdir()] == [name]
+    assert cubesr.open_sentinel2(catalog.parent, datetime=TARGET).equals(cubesr.open_sentinel2(town, datetime=TARGET))
+
+
+def test_item_files_by_pattern_and_list(town):
+    expected = cubesr.open_sentinel2(town).stac_items
+    for source in (f"{town.parent}/*/*.json", list(town.parent.glob("*/*.json"))):
+        assert cubesr.open_sentinel2(source).stac_items.equals(expected)

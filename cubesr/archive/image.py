@@ -1,9 +1,8 @@
 """What cubesr needs of one high-resolution image, and how it learns that from a raster file."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,16 +11,12 @@ import rasterio
 from odc.geo.geobox import GeoBox
 from rasterio.enums import ColorInterp
 
-from cubesr.cube.secrets import redact
+from cubesr.cube.bands import band_named
 from cubesr.cube.sensor import BANDS
 from cubesr.errors import SourceError
 from cubesr.stac.files import attempt
+from cubesr.stac.local import BandOrder, date_tag, day_in, grid_of, path_of
 
-BandOrder = Sequence[str | None]  # a file's bands from first to last; None for one that is not wanted
-_NAMES = {name: band for band in BANDS for name in (band, band[0])} | dict.fromkeys(
-    ("nir08", "nir1", "nearir", "nearinfrared", "infrared"), "nir"
-)
-_DAY = re.compile(r"(?<!\d)((?:19|20)\d\d)([-_.]?)(0[1-9]|1[0-2])\2([0-3]\d)(?:\d{6,7})?(?!\d)")
 _YEAR = re.compile(r"(?<!\d)(19[3-9]\d|20\d\d)(?!\d)")
 
 
@@ -43,20 +38,12 @@ class Image:
     grid: GeoBox
 
 
-def band_named(name: str | None) -> str | None:
-    return _NAMES.get(re.sub(r"[^a-z0-9]|^band", "", (name or "").lower()))
-
-
 def inspect_file(href: str, order: BandOrder | None, configured: Mapping[str, Any]) -> Image:
-    name = Path(redact(href)).name
+    name = path_of(href).name
 
     def read(address: str, _: object) -> Image:
         with rasterio.open(address) as file:
-            if not file.crs or file.transform.is_identity:
-                raise SourceError(
-                    f"{name} is not georeferenced. Orthorectify it, or keep its world and .prj files by it."
-                )
-            alpha = _true_alpha(file)
+            grid, alpha = grid_of(file, name), _true_alpha(file)
             bands = _bands_of(file, name, alpha) if order is None else order
             if len(bands) > file.count:
                 raise SourceError(f"bands={list(bands)} names {len(bands)} bands, and {name} has {file.count}.")
@@ -65,10 +52,8 @@ def inspect_file(href: str, order: BandOrder | None, configured: Mapping[str, An
                 for index, band in enumerate(bands)
                 if band
             }
-            # TIFFTAG_DATETIME is left alone: it tells when the file was made.
-            taken = file.tags(ns="IMAGERY").get("ACQUISITIONDATETIME") or file.tags().get("ACQUISITION_DATE")
-            time = _date_in(taken or "") or _date_in(name) or _date_in(Path(redact(href)).parent.name)
-            return Image(name, time, layers, GeoBox(file.shape, file.transform, file.crs.to_wkt()))
+            time = _date_in(date_tag(file)) or _date_in(name) or _date_in(path_of(href).parent.name)
+            return Image(name, time, layers, grid)
 
     return attempt(read, href, configured, name)
 
@@ -84,10 +69,10 @@ def _true_alpha(file: Any) -> int | None:
 
 
 def _bands_of(file: Any, name: str, alpha: int | None) -> BandOrder:
-    described = [band_named(text) for text in file.descriptions]
+    described = [band_named(text, sentinel2=False) for text in file.descriptions]
     if set(described) >= set(BANDS[:3]):
         return described
-    coloured = [band_named(colour.name) for colour in file.colorinterp]
+    coloured = [band_named(colour.name, sentinel2=False) for colour in file.colorinterp]
     count, tagged = file.count - (alpha == file.count), set(coloured) >= set(BANDS[:3])
     if count in (3, 4) and (tagged or file.dtypes[0] == "uint8"):
         return [band or "nir" for band in coloured[:count]] if tagged else BANDS[:count]
@@ -99,9 +84,8 @@ def _bands_of(file: Any, name: str, alpha: int | None) -> BandOrder:
 
 def _date_in(text: str) -> pd.Timestamp | None:
     """The first day in ``text``; else 1 July of its only year."""
-    for year, _, month, day in _DAY.findall(text):
-        if pd.notna(date := pd.to_datetime(f"{year}-{month}-{day}", format="%Y-%m-%d", errors="coerce")):
-            return date
+    if day := day_in(text):
+        return day
     years = set(_YEAR.findall(text))
     return mid_year(int(years.pop())) if len(years) == 1 else None
 

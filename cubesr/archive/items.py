@@ -7,11 +7,13 @@ from typing import Any
 import pandas as pd
 import pystac
 
-from cubesr.archive.image import BandOrder, Image, Layer, band_named, inspect_file
+from cubesr.archive.image import Image, Layer, inspect_file
+from cubesr.cube.bands import band_named
 from cubesr.cube.sensor import BANDS
 from cubesr.errors import SourceError
+from cubesr.stac.local import BandOrder
+from cubesr.stac.query import time_of
 from cubesr.stac.scene import address_of, declared_geobox
-from cubesr.stac.search import time_of
 
 
 def parse_item(item: pystac.Item, key: str | None, order: BandOrder | None, configured: Mapping[str, Any]) -> Image:
@@ -41,7 +43,8 @@ def _layers(key: str, asset: pystac.Asset, order: BandOrder | None) -> dict[str,
     """From where STAC 1.0 or 1.1 keeps band names, scales and offsets."""
     fields = asset.extra_fields
     spectral = fields.get("eo:bands") or fields.get("bands") or [{"name": key} if key in BANDS else {}]
-    names = order or [band_named(b.get("common_name") or b.get("eo:common_name") or b.get("name")) for b in spectral]
+    texts = (band.get("common_name") or band.get("eo:common_name") or band.get("name") for band in spectral)
+    names = order or [band_named(text, sentinel2=False) for text in texts]
     numeric = fields.get("raster:bands") or fields.get("bands") or []
     layers: dict[str, Layer] = {}
     for index, name in enumerate(names):

@@ -1,13 +1,10 @@
 """``open_archive``: a lazy time series of high-resolution images."""
 
-import glob
 import json
-import os
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,30 +15,27 @@ from dask.base import tokenize
 from odc.geo import CRS, Geometry
 from odc.geo.geobox import GeoBox
 
-from cubesr.archive.image import BandOrder, Image, inspect_file, mid_year
+from cubesr.archive.image import Image, inspect_file, mid_year
 from cubesr.archive.items import parse_item
 from cubesr.archive.mosaic import Mosaics
 from cubesr.archive.reader import ArchiveReader
 from cubesr.cube.area import Area, box_around, check_side, in_degrees, projected
 from cubesr.cube.conventions import as_dataset
-from cubesr.cube.dates import Date, Period, parse_date
+from cubesr.cube.dates import Period, parse_date
 from cubesr.cube.grid import Grid, overlap, shape_of
 from cubesr.cube.pixels import READER_KEY
-from cubesr.cube.secrets import redact
 from cubesr.cube.sensor import BANDS
 from cubesr.cube.vectors import LON_LAT
 from cubesr.errors import InputError, SourceError
-from cubesr.stac.files import configured_settings, fingerprint, is_remote
+from cubesr.stac.files import configured_settings, fingerprint
 from cubesr.stac.layout import covering, is_metric, window_of
-from cubesr.stac.search import PROVIDERS, Query, Source, find_items
-
-MAX_FILES = 20_000
-_RASTERS = (".tif", ".tiff", ".jp2", ".vrt", ".img", ".jpg", ".jpeg", ".png")
-Dates = Date | int | Mapping[str, Date | int]
+from cubesr.stac.local import BandOrder, Dates, date_lookup, find_files, undated
+from cubesr.stac.query import Query
+from cubesr.stac.search import PROVIDERS, Source, find_items
 
 
 def open_archive(
-    source: Source | Sequence[str | os.PathLike[str]],
+    source: Source,
     *,
     like: xr.Dataset | xr.DataArray | None = None,
     resolution: float | None = None,
@@ -94,11 +88,12 @@ def open_archive(
     if collection is None and isinstance(source, str) and source in PROVIDERS:
         collection = "naip"
     query, configured = Query.of(area, datetime, collection, usual=()), configured_settings()
-    if (files := _files(source)) is None:
+    if (files := find_files(source)) is None:
         images = [parse_item(item, asset, bands, configured) for item in find_items(source, query)]  # type: ignore[arg-type]
     else:
         with ThreadPoolExecutor(8) as pool:
-            images = [_dated(image, dates) for image in pool.map(lambda f: inspect_file(f, bands, configured), files)]
+            given = date_lookup(dates)
+            images = list(pool.map(lambda file: _dated(inspect_file(file, bands, configured), given(file)), files))
         images = [image for image in images if query.covers(pd.Timestamp(image.time, tz="UTC"))]  # type: ignore[arg-type]
     if not images:
         raise SourceError(f"No image was found for bbox={area} and datetime={datetime!r}. Widen the search.")
@@ -118,48 +113,12 @@ def open_archive(
     return _lazy(Mosaics([days[day] for day in sorted(days)], names, grid, nodata, configured), sorted(days))
 
 
-def _files(source: Any) -> list[str] | None:
-    """None for a STAC source."""
-    places = source if isinstance(source, list | tuple) else [source]
-    if not places or not all(isinstance(place, str | os.PathLike) for place in places):
-        return None
-    files = []
-    for place in map(os.fspath, places):
-        path = Path(place).expanduser()
-        if is_remote(place):
-            if not redact(place).lower().endswith(_RASTERS):
-                return None
-            files.append(place)
-        elif place in PROVIDERS or path.suffix.lower() in (".json", ".geojson") or (path / "catalog.json").is_file():
-            return None
-        elif path.is_file():
-            files.append(str(path.resolve()))
-        else:
-            # In a folder, JPEG and PNG files are previews.
-            kinds = _RASTERS[:3] if path.is_dir() else _RASTERS
-            found = path.rglob("*") if path.is_dir() else map(Path, glob.iglob(str(path), recursive=True))  # noqa: PTH207
-            if not (rasters := sorted(f for f in found if f.suffix.lower() in kinds and not f.name.startswith("."))):
-                raise SourceError(
-                    f"{place!r} is no provider, STAC file or raster, and holds or matches no {kinds} file."
-                )
-            files += [str(file.resolve()) for file in rasters]
-    if len(files) > MAX_FILES:
-        raise SourceError(f"{len(files)} files match, and the limit is {MAX_FILES}. Join each date's in a VRT.")
-    return list(dict.fromkeys(files))
-
-
-def _dated(image: Image, dates: Dates | None) -> Image:
-    given = (
-        {Path(name).name: date for name, date in dates.items()}.get(image.id) if isinstance(dates, Mapping) else dates
-    )
+def _dated(image: Image, given: Any) -> Image:
     if given is not None:
         year = str(given).strip().isdigit() and len(str(given).strip()) == 4
         return replace(image, time=mid_year(int(str(given))) if year else pd.Timestamp(parse_date(given)))
     if image.time is None:
-        raise SourceError(
-            f"When was {image.id} taken? Its metadata, its name and its folder's name give no single date or year. "
-            f"Pass dates='2021-06-15' for all files, or dates={{{image.id!r}: '2021-06-15', ...}}."
-        )
+        raise undated(image.id)
     return image
 
 

@@ -6,7 +6,18 @@ import warnings
 from typing import Any
 
 import cubesr
-from cubesr.cli.options import STORING, add_archive, add_common, add_storing, archive_of, bands_of, bbox_of, source_of
+from cubesr.cli.options import (
+    STORING,
+    add_archive,
+    add_common,
+    add_sentinel2,
+    add_storing,
+    archive_of,
+    bands_of,
+    bbox_of,
+    sentinel2_of,
+    source_of,
+)
 from cubesr.errors import InputError
 
 _FINEST_BY_DEFAULT = 8
@@ -25,6 +36,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--resolution", type=float, metavar="METRES", help="of the output (default: the archive's, at most 8x)")
     add("--model", default="auto", help="a name or a checkpoint, or none (default: sen4x for Sentinel-2, else none)")
     add_common(parser)
+    add_sentinel2(parser)
     add_archive(parser)
     add_storing(parser)
 
@@ -42,7 +54,7 @@ def run(args: argparse.Namespace) -> None:
     if args.sentinel2:
         first, last = args.years or native.indexes["time"].year[[0, -1]]
         years, area = range(first, last + 1), bbox_of(args) or native.rio.transform_bounds("EPSG:4326")
-        cube = cubesr.open_sentinel2(args.sentinel2, bbox=area, datetime=f"{first}/{last}")
+        cube = cubesr.open_sentinel2(args.sentinel2, bbox=area, datetime=f"{first}/{last}", **sentinel2_of(args))
     else:
         cube = cubesr.open_archive(source_of(args.coarse), bbox=bbox_of(args), bands=bands_of(args.coarse_bands))
         args.white = _white_of(cube) if args.white is None else args.white

@@ -1,6 +1,6 @@
 """Options that several commands share."""
 
-from argparse import ArgumentParser, Namespace
+from argparse import ArgumentParser, BooleanOptionalAction, Namespace
 from typing import Any
 
 STORING = ("append", "pack", "overviews")
@@ -42,6 +42,18 @@ def archive_of(args: Namespace) -> dict[str, Any]:
     """Arguments of ``open_archive``."""
     plain = {name: getattr(args, name) for name in ("datetime", "collection", "asset", "dates", "nodata")}
     return plain | {"source": source_of(args.archive), "bands": bands_of(args.bands)}
+
+
+def add_sentinel2(parser: ArgumentParser) -> None:
+    add = parser.add_argument_group("what the Sentinel-2 source does not say").add_argument
+    add("--has-offset", action=BooleanOptionalAction, help="whether all scenes carry +1000 (default: by scene)")
+    add("--sentinel2-bands", nargs="+", metavar="BAND", help="the files' bands in order, such as B02 B03 B04 B08")
+    add("--reflectance-scale", type=float, metavar="FACTOR", help="what turns the files' numbers into reflectance")
+
+
+def sentinel2_of(args: Namespace) -> dict[str, Any]:
+    """Arguments of ``open_sentinel2``."""
+    return {"has_offset": args.has_offset, "bands": bands_of(args.sentinel2_bands), "scale": args.reflectance_scale}
 
 
 def source_of(places: list[str]) -> str | list[str]:

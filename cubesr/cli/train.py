@@ -3,7 +3,7 @@
 import argparse
 
 import cubesr
-from cubesr.cli.options import add_archive, add_common, archive_of, bbox_of
+from cubesr.cli.options import add_archive, add_common, add_sentinel2, archive_of, bbox_of, sentinel2_of
 from cubesr.training.settings import RECIPES, Settings
 
 _MODEL = ("model", "size", "pretrained", "recipe", "device")
@@ -28,6 +28,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--align", action=switch, help="register each pair (default: yes)")
     add("--masked-pairs", action=switch, help="also pair each date with the others, where the ground is stable")
     add_common(parser)
+    add_sentinel2(parser)
     add_archive(parser)
 
 
@@ -43,7 +44,7 @@ def run(args: argparse.Namespace) -> None:
         reach, taken = pd.Timedelta(days=given.get("max_days", Settings.max_days)), archive.indexes["time"]
         period = (taken.min() - reach).date(), (taken.max() + reach).date()
         area = bbox_of(args) or archive.rio.transform_bounds("EPSG:4326")
-        cube = cubesr.open_sentinel2(args.sentinel2, bbox=area, datetime=period)
+        cube = cubesr.open_sentinel2(args.sentinel2, bbox=area, datetime=period, **sentinel2_of(args))
         archive = cubesr.open_archive(like=cube, **options)
     weights = cubesr.train(cube, archive, out=args.out, progress=not args.quiet, **given)
     if not args.quiet:

@@ -1,10 +1,10 @@
-"""Upscale an area from STAC to Zarr or a COG. Run it again to resume."""
+"""Upscale an area from STAC or files to Zarr or a COG. Run it again to resume."""
 
 import argparse
 from typing import Any
 
 import cubesr
-from cubesr.cli.options import STORING, add_common, add_storing, bbox_of
+from cubesr.cli.options import STORING, add_common, add_sentinel2, add_storing, bbox_of, sentinel2_of, source_of
 from cubesr.errors import InputError
 
 _UPSCALING = ("model", "revisits", "area", "geometry", "uncertainty", "device", "precision")
@@ -12,7 +12,8 @@ _UPSCALING = ("model", "revisits", "area", "geometry", "uncertainty", "device", 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("source", help="earth-search, planetary-computer, copernicus, a STAC API's URL, a catalog or an item file")
+    sources = "earth-search, planetary-computer, copernicus, a STAC API, catalog or item; or GeoTIFF, SAFE or NetCDF"
+    add("source", nargs="+", help=f"{sources} files, a folder or a pattern")
     add("output", help="a Zarr store's path or URL, or a .tif path for a COG")
     add("--datetime", help="the period to load, such as 2023 or 2023-04-01/2023-08-31")
     add("--target", action="append", help="the day to show; repeat for several (default: a clear day near the middle)")
@@ -23,10 +24,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--collection", help="the STAC collection (default: the source's Level-2A)")
     add("--max-cloud-cover", type=float, metavar="PERCENT", help="leave out cloudier items")
     add("--crs", help="the output CRS (default: the items' UTM zone)")
-    add("--has-offset", action=argparse.BooleanOptionalAction, help="whether all items carry +1000 (default: by item)")
+    add("--dates", metavar="DAY", help="when the files were taken, if they do not say")
+    add("--engine", choices=["odc", "stackstac"], default="odc", help="the library that reads (default: odc)")
     add("--precision", choices=["auto", "float32"], default="auto")
     add("--dry-run", action="store_true", help="tell the area, reads, size and time, and stop")
     add_common(parser)
+    add_sentinel2(parser)
     add_storing(parser)
 
 
@@ -36,13 +39,15 @@ def run(args: argparse.Namespace) -> None:
     if as_cog and storing:
         raise InputError(f"--{next(iter(storing))} is for a Zarr store, and {args.output} would be a COG.")
     cube = cubesr.open_sentinel2(
-        args.source,
+        source_of(args.source),
         bbox=bbox_of(args),
         datetime=args.datetime,
         collection=args.collection,
         max_cloud_cover=args.max_cloud_cover,
         crs=args.crs,
-        has_offset=args.has_offset,
+        dates=args.dates,
+        engine=args.engine,
+        **sentinel2_of(args),
     )
     target = args.target[0] if args.target and len(args.target) == 1 else args.target
     options = {name: getattr(args, name) for name in _UPSCALING} | {"target": target}

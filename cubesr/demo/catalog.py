@@ -1,5 +1,6 @@
 """Arrays as Level-2A COGs in a static STAC catalog."""
 
+import json
 from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import datetime
@@ -63,12 +64,20 @@ def write_item(folder: Path, scene: Pass) -> pystac.Item:
 
 
 def write_catalog(folder: Path, passes: Iterable[Pass], *, description: str) -> Path:
-    catalog = pystac.Catalog("synthetic-sentinel-2", description)
+    """Written file by file, since pystac would cut the folder's path at a ``#`` or ``?``."""
+
+    def save(stac: pystac.STACObject, path: Path, links: list[tuple[str, str]]) -> None:
+        listed = [{"rel": rel, "href": href, "type": "application/json"} for rel, href in links]
+        document = stac.to_dict(include_self_link=False, transform_hrefs=False) | {"links": listed}
+        path.write_text(json.dumps(document, indent=2))
+
+    links = [("root", "./catalog.json")]
     for scene in passes:
         item = write_item(folder, scene)
         item.common_metadata.description = description
-        catalog.add_item(item)
-    catalog.normalize_hrefs(f"{folder.resolve()}/")  # without the slash, a dot would make it a file
-    catalog.make_all_asset_hrefs_relative()
-    catalog.save(pystac.CatalogType.SELF_CONTAINED)
+        for key, asset in item.assets.items():
+            asset.href = f"./{key}.tif"
+        save(item, folder / item.id / f"{item.id}.json", [("root", "../catalog.json"), ("parent", "../catalog.json")])
+        links.append(("item", f"./{item.id}/{item.id}.json"))
+    save(pystac.Catalog("synthetic-sentinel-2", description), folder / "catalog.json", links)
     return folder / "catalog.json"

@@ -7,16 +7,11 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
-import numpy as np
-from numpy.typing import NDArray
 from odc.geo.geobox import GeoBox
 from odc.loader import RioDriver
-from odc.stac import RasterLoadParams, RasterSource
 
-from cubesr.cube.conventions import SCL
 from cubesr.cube.secrets import redact, redact_logs
 from cubesr.errors import CubesrError, ReadError
-from cubesr.stac.scene import Scene
 
 Result = TypeVar("Result")
 # Seconds before each further attempt at a remote file. Within one attempt GDAL retries a request twice.
@@ -35,6 +30,7 @@ _FORGET = {"CPL_VSIL_CURL_NON_CACHED": "/vsi"}
 _FOR_GOOD = re.compile(r"HTTP response code: 40[0134]|AWS_SECRET_ACCESS_KEY|Access Denied|key does not exist")
 _COPERNICUS_S3 = {"AWS_S3_ENDPOINT": "eodata.dataspace.copernicus.eu", "AWS_VIRTUAL_HOSTING": "FALSE"}
 _PLANETARY_COMPUTER = re.compile(r"(sentinel2l2a\w*|naipeuwest)\.blob\.core\.windows\.net")
+_IN_ZIP = re.compile(r"/vsizip/\{(?!/vsi)(.+)\}/")  # of a local one
 _ANY_GRID = GeoBox.from_bbox((0, 0, 1, 1), resolution=1)  # odc asks for one, and does not use it
 
 redact_logs()
@@ -50,14 +46,15 @@ def signed(href: str) -> str:
 
 
 def is_remote(href: str) -> bool:
-    return "://" in href or href.startswith("/vsi")
+    return "://" in href or (href.startswith("/vsi") and not _IN_ZIP.match(href))
 
 
 def fingerprint(href: str) -> object:
     """What tells this file from another, and from an earlier state of itself, but not from a new signature."""
-    if is_remote(href) or not os.path.isfile(href):  # noqa: PTH113
+    path = zipped[1] if (zipped := _IN_ZIP.match(href)) else href
+    if is_remote(href) or not os.path.isfile(path):  # noqa: PTH113
         return redact(href)
-    status = os.stat(href)  # noqa: PTH116
+    status = os.stat(path)  # noqa: PTH116
     return href, status.st_size, status.st_mtime_ns
 
 
@@ -99,18 +96,3 @@ def attempt(read: Callable[[str, Any], Result], href: str, configured: Mapping[s
         f"Could not read {what} from {redact(href)} ({problem}). "
         f"Check access to it and try again, or leave it out.{keys}"
     )
-
-
-def read_file(
-    scene: Scene, name: str, grid: GeoBox, configured: Mapping[str, Any], *, resampling: str = "cubic"
-) -> NDArray[Any]:
-    """The stored values of an asset, with 0 for no data. On its own grid they are not resampled."""
-    dtype = "uint8" if name == SCL else "float32"
-    how = RasterLoadParams(dtype, 0, src_nodata_fallback=0, resampling="nearest" if name == SCL else resampling)
-
-    def read(address: str, context: Any) -> NDArray[Any]:
-        values = np.zeros(grid.shape.yx, dtype)
-        RioDriver().open(RasterSource(address), context).read(how, grid, dst=values)
-        return values
-
-    return attempt(read, scene.assets[name].href, configured, f"{name} of item {scene.id}")

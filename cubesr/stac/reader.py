@@ -14,8 +14,8 @@ from odc.geo.geobox import GeoBox
 from cubesr.cube.conventions import SCL, UNCLASSIFIED
 from cubesr.cube.grid import Window, blocks, moved, overlap, shape_of, within
 from cubesr.cube.pixels import Read, origin_in
-from cubesr.stac.evidence import offset_from_pixels
-from cubesr.stac.files import read_file
+from cubesr.stac.assets import read_file, read_sample
+from cubesr.stac.evidence import judge
 from cubesr.stac.layout import window_of
 from cubesr.stac.scene import Scene
 
@@ -34,7 +34,7 @@ class SceneReader:
     token: str
     configured: Mapping[str, Any] = field(repr=False)  # GDAL settings, which may hold keys
     origin: tuple[int, int, int] = (0, 0, 0)  # of the slice, in (time, y, x)
-    _offsets: dict[str, float] = field(default_factory=dict, repr=False)
+    _judged: dict[tuple[str, int], tuple[float, float]] = field(default_factory=dict, repr=False)
 
     def __dask_tokenize__(self) -> object:
         return self.token, self.origin
@@ -86,7 +86,7 @@ class SceneReader:
         if name not in scene.assets:  # no SCL, so nothing is known against the pixels
             return np.where(self._stored(scene, "red", window) != 0, UNCLASSIFIED, 0).astype(np.uint8)
         if self.grid.crs == scene.crs:
-            if name == SCL and (own := scene.assets[SCL].geobox) is not None:
+            if name == SCL and (own := scene.assets[SCL].geobox) and own.crs == scene.crs and own.axis_aligned:
                 return self._classes(scene, own, self.grid[window])
             return read_file(scene, name, self.grid[window], self.configured)
         stored = np.zeros(shape_of(window), np.uint8 if name == SCL else np.float32)
@@ -106,11 +106,15 @@ class SceneReader:
 
     def _reflectance(self, scene: Scene, name: str, stored: NDArray[np.float32]) -> NDArray[np.float32]:
         asset = scene.assets[name]
-        if asset.offset is None and scene.id not in self._offsets:
-            self._offsets[scene.id] = offset_from_pixels(scene, self.grid, self.configured)
-        offset = self._offsets[scene.id] if asset.offset is None else asset.offset
+        scale, offset = asset.scale, asset.offset
+        if scale is None or offset is None:
+            if not stored.any():
+                return np.full_like(stored, np.nan)
+            if (key := (scene.assets["red"].href, scene.assets["red"].index)) not in self._judged:
+                self._judged[key] = judge(scene, partial(read_sample, scene, configured=self.configured))
+            scale, offset = scale or self._judged[key][0], self._judged[key][1] if offset is None else offset
         # Subtracting in stored units is exact, so the same ground gives the same value on every baseline.
-        values: NDArray[np.float32] = (stored + np.float32(offset / asset.scale)) / np.float32(1 / asset.scale)
+        values: NDArray[np.float32] = (stored + np.float32(offset / scale)) / np.float32(1 / scale)
         values[stored == 0] = np.nan
         return values
 

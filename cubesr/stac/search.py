@@ -1,80 +1,32 @@
 """Finding items: at a provider, in any STAC API, in a static catalog, in a file or in a list."""
 
+import glob
+import json
 import os
-from collections.abc import Iterable
-from dataclasses import dataclass
-from datetime import datetime
+from collections.abc import Iterable, Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import pystac
-import shapely
 from pystac_client import Client, ConformanceClasses
 from pystac_client.stac_api_io import StacApiIO
 from urllib3 import Retry
 
-from cubesr.cube.area import SWAPPED, Bbox, swapped
-from cubesr.cube.dates import Period, parse_period
 from cubesr.cube.secrets import redact
 from cubesr.errors import SourceError
+from cubesr.stac.query import LEVEL_2A, Query, footprint_of
 
-Source = str | os.PathLike[str] | pystac.Catalog | pystac.Item | dict[str, Any] | Iterable[pystac.Item | dict[str, Any]]
+Source = str | os.PathLike[str] | pystac.Catalog | pystac.Item | dict[str, Any] | Iterable[Any]
 
 PROVIDERS = {
     "earth-search": "https://earth-search.aws.element84.com/v1",
     "planetary-computer": "https://planetarycomputer.microsoft.com/api/stac/v1",
     "copernicus": "https://stac.dataspace.copernicus.eu/v1",
 }
-_LEVEL_2A = ("sentinel-2-c1-l2a", "sentinel-2-l2a", "s2_l2a_c1", "s2_l2a", "sentinel-s2-l2a-cogs")
+ROOTS = ("catalog.json", "collection.json")  # what a folder stands for
 MAX_ITEMS = 20_000
 _PAGE = 100  # Earth Search fails on much larger pages
-
-
-@dataclass(frozen=True)
-class Query:
-    bbox: Bbox | None
-    start: datetime | None
-    end: datetime | None
-    collection: str | None
-    max_cloud_cover: float | None = None
-    usual: tuple[str, ...] = _LEVEL_2A  # collections to search at an API when none is named
-
-    @classmethod
-    def of(cls, bbox: Bbox | None, period: Period | None, collection: str | None, **rest: Any) -> "Query":
-        start, end = (None, None) if period is None else (t and t.tz_localize("UTC") for t in parse_period(period))
-        return cls(bbox, start, end, collection, **rest)
-
-    def covers(self, time: datetime) -> bool:
-        return (self.start is None or time >= self.start) and (self.end is None or time <= self.end)
-
-    def admits(self, item: pystac.Item) -> bool:
-        """Checked here for every source, since servers differ in which filters they apply."""
-        return (
-            (self.collection is None or item.collection_id == self.collection)
-            and self.covers(time_of(item))
-            and (self.max_cloud_cover is None or (item.properties.get("eo:cloud_cover") or 0) <= self.max_cloud_cover)
-            and (self.bbox is None or footprint_of(item).intersects(shapely.box(*self.bbox)))
-        )
-
-    def check_order(self, footprints: Iterable[shapely.Geometry]) -> None:
-        """For a search that found nothing: whether it would with its axes the other way round."""
-        if self.bbox is not None:
-            box, ground = shapely.box(*self.bbox), list(footprints)
-            if swapped(box).intersects(ground).any() and not box.intersects(ground).any():
-                raise SourceError(f"Nothing lies in the area {self.bbox}. {SWAPPED}")
-
-
-def time_of(item: pystac.Item) -> datetime:
-    time = item.datetime or item.common_metadata.start_datetime
-    assert time is not None  # pystac refuses an item with neither
-    return pystac.utils.str_to_datetime(pystac.utils.datetime_to_str(time))  # UTC where no zone is given
-
-
-def footprint_of(item: pystac.Item) -> shapely.Geometry:
-    """In longitude and latitude. An item that gives none may be anywhere."""
-    if item.geometry is None:
-        return shapely.box(-180, -90, 180, 90)
-    return shapely.make_valid(shapely.geometry.shape(item.geometry))
 
 
 def describe(source: Source) -> str:
@@ -83,11 +35,12 @@ def describe(source: Source) -> str:
         return source.id
     if isinstance(source, str | os.PathLike):
         return redact(source) if isinstance(source, str) and "://" in source else Path(source).name
-    return "STAC items"
+    listed = isinstance(source, list | tuple) and source and isinstance(source[0], str | os.PathLike)
+    return "files" if listed else "STAC items"
 
 
 def find_items(source: Source, query: Query) -> list[pystac.Item]:
-    items, elsewhere = [], []
+    items, elsewhere = list[pystac.Item](), list[pystac.Item]()
     try:
         for item in _items(source, query):
             if query.admits(item):
@@ -122,12 +75,14 @@ def _items(source: Source, query: Query) -> Iterable[pystac.Item]:
     if isinstance(source, pystac.Item):
         source = [source]
     elif hasattr(source, "item_collection"):  # a pystac-client search
-        source = source.item_collection()
+        source = source.item_collection()  # type: ignore[union-attr]
     if not isinstance(source, Iterable):
         raise SourceError(
             f"A {type(source).__name__} is no STAC source. Give a provider's name, a URL, a file or items."
         )
-    return map(_as_item, source)
+    return chain.from_iterable(
+        _items(part, query) if isinstance(part, str | os.PathLike) else [_as_item(part)] for part in source
+    )
 
 
 def _as_item(document: Any, href: str | None = None) -> pystac.Item:
@@ -135,25 +90,55 @@ def _as_item(document: Any, href: str | None = None) -> pystac.Item:
     return document if isinstance(document, pystac.Item) else pystac.Item.from_dict(document, href, migrate=False)
 
 
-def _open(location: str) -> pystac.Catalog | list[pystac.Item]:
+def _open(location: str) -> pystac.Catalog | Iterable[pystac.Item]:
     location = PROVIDERS.get(location, location).removeprefix("file://")
     if "://" not in location:
         path = Path(location).expanduser().resolve()
-        path = path / "catalog.json" if path.is_dir() else path
-        if not path.is_file():
+        places = [path / name for name in ROOTS] if path.is_dir() else [path]
+        found = [place for place in places if place.is_file()][:1] or sorted(map(Path, glob.glob(str(places[0]))))  # noqa: PTH207
+        if not found:
             raise SourceError(
                 f"The source {location!r} is no provider, URL or STAC file. The providers are {list(PROVIDERS)}."
             )
-        location = str(path)
+        seen: set[Path] = set()
+        return chain.from_iterable(_walk(file, seen) for file in found)
     retry = Retry(total=4, backoff_factor=0.3, status_forcelist=(429, 500, 502, 503, 504), allowed_methods=None)
-    io = StacApiIO(timeout=120, max_retries=retry) if "://" in location else pystac.StacIO.default()
+    io = StacApiIO(timeout=120, max_retries=retry)
     document = io.read_json(location)
-    if isinstance(document, list) or document.get("type") in ("Feature", "FeatureCollection"):
-        features = document if isinstance(document, list) else document.get("features", [document])
+    if (features := _features(document)) is not None:
         return [_as_item(feature, location) for feature in features]
-    if "conformsTo" in document and isinstance(io, StacApiIO):
+    if "conformsTo" in document:
         return Client.open(location, stac_io=io)
     return pystac.read_file(location)  # type: ignore[return-value]
+
+
+def _features(document: Any) -> list[Any] | None:
+    """None for a catalog or a collection."""
+    if isinstance(document, list):
+        return document
+    return document.get("features", [document]) if document.get("type") in ("Feature", "FeatureCollection") else None
+
+
+def _walk(path: Path, seen: set[Path]) -> Iterator[pystac.Item]:
+    """The items under a local file. pystac takes paths for URLs, and would cut them at a ``#`` or ``?``."""
+
+    def absolute(href: str) -> str:
+        href = href.removeprefix("file://")
+        return href if "://" in href or href.startswith("/") else os.path.normpath(path.parent / href)
+
+    if path in seen:
+        return
+    seen.add(path)
+    document = json.loads(path.read_bytes())
+    if (features := _features(document)) is not None:
+        for item in map(_as_item, features):
+            for asset in item.assets.values():
+                asset.href = absolute(asset.href)
+            yield item
+        return
+    for href in (absolute(link["href"]) for link in document["links"] if link["rel"] in ("item", "child")):
+        found = _open(href) if "://" in href else _walk(Path(href), seen)
+        yield from found.get_items(recursive=True) if isinstance(found, pystac.Catalog) else found
 
 
 def _search(client: Client, query: Query) -> Iterable[pystac.Item]:
@@ -171,7 +156,7 @@ def _search(client: Client, query: Query) -> Iterable[pystac.Item]:
 def _usual_collections(client: Client, usual: tuple[str, ...]) -> list[str]:
     provider = {url: name for name, url in PROVIDERS.items()}.get(client.self_href.rstrip("/"))
     if provider is not None and usual:  # Earth Search's Collection 1 has gaps, which its older collection fills
-        return list(_LEVEL_2A[:2]) if provider == "earth-search" else ["sentinel-2-l2a"]
+        return list(LEVEL_2A[:2]) if provider == "earth-search" else ["sentinel-2-l2a"]
     offered = [collection.id for collection in client.get_collections()]
     if known := [name for name in offered if name in usual or len(offered) == 1]:
         return known

@@ -1,9 +1,12 @@
 """PSNR, SSIM, MSE and the spectral angle against scikit-image, and the inputs that evaluate takes and refuses."""
 
+import dask.array as da
 import numpy as np
 import pandas as pd
 import pytest
+import scores as benchmark
 import xarray as xr
+from dask.callbacks import Callback
 from helpers import BANDS, as_cube, no_computing, texture, write_raster
 from hypothesis import given
 from hypothesis import strategies as st
@@ -170,3 +173,21 @@ def test_mistakes_are_named(change, options, message):
     image, reference = map(image_of, pair())
     with pytest.raises(InputError, match=message):
         evaluate(image, change(reference), **options)
+
+
+def test_only_a_few_of_many_blocks_are_in_memory_at_once():
+    held = []
+
+    def count(key, result, graph, state, worker):
+        values = [each for value in state["cache"].values() for each in (value if type(value) is list else [value])]
+        held.append(sum(each.size for each in values if getattr(each, "shape", ())[-2:] == (48, 48)))
+
+    truth = image_of(da.random.default_rng(0).random((4, 384, 384), chunks=(1, 48, 48)))
+    with Callback(posttask=count):
+        evaluate(0.9 * truth, truth).compute(scheduler="sync")
+    assert 1 <= max(held) / (2 * 4 * 48 * 48) <= 4
+
+
+def test_benchmark(capsys):
+    benchmark.main(["--side", "48"])
+    assert "x as fast" in capsys.readouterr().out

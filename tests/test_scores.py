@@ -87,6 +87,13 @@ def test_no_data_and_the_windows_that_touch_it_are_left_out(marker):
     assert np.isfinite(scores.sam)
 
 
+def test_a_band_may_have_a_no_data_value_of_its_own():
+    truth = texture(20, 20)
+    reference = image_of(truth.copy())
+    reference["nir"][:5] = reference["nir"].attrs["nodata"] = -9999
+    assert evaluate(image_of(truth), reference).mse == 0
+
+
 def test_in_8_bits_only_a_pixel_with_the_marker_in_all_bands_is_empty():
     ours, truth = map(in_bytes, pair())
     truth[:, :10] = truth[0, 20:30] = 0

@@ -99,14 +99,16 @@ def test_a_series_is_compared_in_its_own_geometry(cloudy):
 
 
 @pytest.mark.filterwarnings("ignore:The cube has no image")
-def test_filled_years_are_compared_with_their_own_years():
+@pytest.mark.parametrize("white", [1, 255])
+def test_filled_years_are_compared_with_their_own_years(white):
     truth = ground(128, 128)
-    cube = as_cube(np.stack([sensed(truth), sensed(truth) + 0.05]), days=[0, 731])
+    frames = white * np.stack([sensed(truth), sensed(truth) + 0.05])
+    cube = as_cube(frames if white == 1 else frames.round().astype("uint8"), days=[0, 731])
     archive = on_fine_grid(500 * truth, cube).expand_dims(time=cube.time[:1])
     scores = evaluate(cubesr.fill_gaps(cube, archive, model=None), cube=cube).compute()
     assert list(scores.band) == BANDS
     assert scores.coarse_pixels.values.tolist() == [1024, 0, 1024]
-    assert (scores.inconsistency[::2] < 0.005).all()
+    assert (scores.inconsistency[::2] < 0.005 * white).all()
 
 
 def test_a_cube_that_does_not_fit_is_refused(cloudy):

@@ -89,10 +89,11 @@ def read_scene(read: Read, markers: Markers, layers: Sequence[str]) -> Image:
     bands = [read(name, 0) for name in markers]
     image = np.stack(bands, dtype=np.float32)
     empty = np.isinf(image)
-    marked = [values == marker for values, marker in zip(bands, markers.values(), strict=True) if marker is not None]
-    if len(marked) == len(bands):
+    if any(marker is not None for marker in markers.values()):
+        values = [np.nan if marker is None else marker for marker in markers.values()]
+        marked = np.array(list(map(np.equal, bands, values)))
         # In 8 bits the marker is also a colour, unless all bands hold it.
-        empty |= np.all(marked, 0) if bands[0].dtype == np.uint8 else np.array(marked)
+        empty |= marked.all(0) if bands[0].dtype == np.uint8 else marked
     if SCL in layers:
         empty |= ~SHOWS_GROUND.take(np.nan_to_num(read(SCL, 0)).astype(np.uint8))
     if HIDDEN in layers:

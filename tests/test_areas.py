@@ -6,11 +6,13 @@ import geopandas as gpd
 import numpy as np
 import pytest
 import shapely
+import xarray as xr
 from helpers import item, texture, write_raster
 from odc.geo import BoundingBox, Geometry
 from pyproj import Transformer
 
 import cubesr
+from cubesr.cli import main
 from cubesr.cube.vectors import read_features
 from cubesr.errors import InputError, SourceError
 
@@ -131,3 +133,14 @@ def test_four_zones_meet_on_the_equator(tmp_path):
         errors = np.abs(cube.red[0].values - ground(cube.rio.crs, cube.x, cube.y))
         assert np.median(errors) < 1e-4  # half a pixel off would be 3e-3
         assert errors.max() < 2e-3
+
+
+def test_the_command_loads_and_masks_an_area(town, tmp_path):
+    FRAME.set_geometry([shapely.Polygon(POLYGON.exterior.coords[:3])], crs=4326).to_crs(3857).to_file(
+        tmp_path / "a.gpkg"
+    )
+    options = ["--area", str(tmp_path / "a.gpkg"), "--model", "bicubic", "--quiet"]
+    assert main(["upscale", str(town), str(tmp_path / "a.zarr"), *options]) == 0
+    red = xr.open_zarr(tmp_path / "a.zarr").red
+    assert red.shape == (92, 80)
+    assert 0.45 < red.isnull().mean() < 0.6

@@ -139,6 +139,8 @@ def test_options_that_would_misread_are_refused(tmp_path, town):
         cubesr.open_sentinel2(tmp_path, bands=BANDS[::-1])
     with pytest.raises(SourceError, match="names 3 bands"):
         cubesr.open_sentinel2(tmp_path, bands=BANDS[:3])
+    with pytest.raises(InputError, match="must name"):
+        cubesr.open_sentinel2(tmp_path, bands=[3, 2, 1, 0])
     with pytest.raises(InputError, match="describe files"):
         cubesr.open_sentinel2(town, scale=1e-4)
 

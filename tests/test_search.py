@@ -167,3 +167,9 @@ def test_item_files_by_pattern_and_list(town):
     expected = cubesr.open_sentinel2(town).stac_items
     for source in (f"{town.parent}/*/*.json", list(town.parent.glob("*/*.json"))):
         assert cubesr.open_sentinel2(source).stac_items.equals(expected)
+
+
+def test_a_mistyped_item_is_not_passed_over(items, tmp_path):
+    (tmp_path / "a.json").write_text(json.dumps(items[0].to_dict() | {"type": "feature", "links": []}))
+    with pytest.raises(SourceError, match="type 'feature'"):
+        cubesr.open_sentinel2(tmp_path / "a.json")

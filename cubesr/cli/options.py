@@ -9,7 +9,7 @@ STORING = ("append", "pack", "overviews")
 def add_common(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("--bbox", nargs=4, type=float, metavar=("WEST", "SOUTH", "EAST", "NORTH"), help="in degrees")
-    add("--area", metavar="FILE", help="polygons in any CRS: GeoJSON, a GeoPackage or a shapefile")
+    add("--area", metavar="FILE", help="polygons in any CRS: GeoJSON, a GeoPackage or a shapefile; or W,S,E,N")
     add("--device", help="a torch device (default: cuda, else mps, else cpu)")
     add("--quiet", action="store_true", help="print nothing but errors")
 

@@ -136,6 +136,8 @@ def _walk(path: Path, seen: set[Path]) -> Iterator[pystac.Item]:
                 asset.href = absolute(asset.href)
             yield item
         return
+    if document.get("type", "Catalog") not in ("Catalog", "Collection"):
+        raise SourceError(f"{path.name} has the type {document['type']!r}, not Feature, Catalog or Collection.")
     for href in (absolute(link["href"]) for link in document["links"] if link["rel"] in ("item", "child")):
         found = _open(href) if "://" in href else _walk(Path(href), seen)
         yield from found.get_items(recursive=True) if isinstance(found, pystac.Catalog) else found

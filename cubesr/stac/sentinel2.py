@@ -12,6 +12,7 @@ import xarray as xr
 from dask.base import tokenize
 
 from cubesr.cube.area import Area, box_around, in_degrees
+from cubesr.cube.bands import find_bands
 from cubesr.cube.conventions import BANDS, SCL
 from cubesr.cube.dates import Period
 from cubesr.cube.grid import Grid
@@ -86,6 +87,8 @@ def open_sentinel2(
         raise InputError(f"chunks={chunks!r} must be the side of a chunk in pixels, such as 2048.")
     if scale is not None and not 0 < scale <= 1:
         raise InputError(f"scale={scale!r} must turn stored numbers into reflectance by multiplying, as 1e-4 does.")
+    if bands is not None and not (all(isinstance(name, str | None) for name in bands) and find_bands(bands)):
+        raise InputError(f"bands={bands!r} must name the files' bands in order, as in ['B02', 'B03', 'B04', 'B08'].")
     if engine not in ("odc", "stackstac"):
         raise InputError(f"engine={engine!r} is unknown. Use 'odc' or 'stackstac'.")
     if engine == "stackstac" and not find_spec("stackstac"):

@@ -13,6 +13,8 @@ from safetensors.torch import load_file
 
 import cubesr
 from cubesr.cube.conventions import BANDS
+from cubesr.models.foreign import copy_on
+from cubesr.nn.hardware import best_device
 from cubesr.training.split import patch_starts
 
 Method = Callable[[np.ndarray], np.ndarray]
@@ -50,17 +52,19 @@ def sen2srlite_module(folder: Path) -> torch.nn.Module:
 
 
 def sen2srlite(folder: Path) -> Method:
-    """SEN2SRLite on the CPU, with its own tiler. Square images only."""
+    """SEN2SRLite on the best device, with its own tiler. Square images only."""
     from sen2sr import predict_large
 
-    model = sen2srlite_module(folder)
+    model = copy_on(sen2srlite_module(folder), device := best_device())
 
     @torch.no_grad()
     def run(frames: np.ndarray) -> np.ndarray:
         side = frames.shape[-1]
         tiled = 32 + 96 * max(2, -(-(side - 32) // 96))  # the sides that its tiler stitches rightly
         image = np.pad(frames[0], [(0, 0), (0, tiled - side), (0, tiled - side)], "symmetric")
-        return predict_large(X=torch.from_numpy(image), model=model, overlap=32).numpy()[:, : 4 * side, : 4 * side]
+        return predict_large(X=torch.from_numpy(image).to(device), model=model, overlap=32).numpy()[
+            :, : 4 * side, : 4 * side
+        ]
 
     return run
 

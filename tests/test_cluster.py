@@ -172,6 +172,17 @@ def test_cuda_streams_keep_tiles_in_order_among_threads():
 
 
 @cuda
+def test_cuda_gets_a_module_s_plain_tensors():
+    class Weighted(torch.nn.Upsample):
+        def forward(self, images):
+            return super().forward(images) * self.weights
+
+    module, cube = Weighted(scale_factor=2), as_cube(revisits(1, 8, 8))
+    module.weights = torch.full((4, 1, 1), 0.5)
+    assert np.allclose(*(pixels(cube.sr.upscale(module, scale=2, device=device)) for device in ("cuda", "cpu")))
+
+
+@cuda
 def test_cuda_trains(tmp_path):
     from cubesr.demo.town import draw_town
 

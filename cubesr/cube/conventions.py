@@ -12,7 +12,6 @@ from cubesr.cube.bands import SCL as SCL
 from cubesr.cube.sensor import BANDS as BANDS
 from cubesr.errors import InputError
 
-
 # Look-up tables by scene class. Ground is terrain shadow, vegetation, bare, water, unclassified and snow;
 # cloud is cloud shadow, cloud of two grades, and cirrus. The rest is no data or defective.
 SHOWS_GROUND = np.isin(np.arange(256), [2, 4, 5, 6, 7, 11])

@@ -1,6 +1,5 @@
 """One loaded network a process, fed batches that fit its device."""
 
-import copy
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
@@ -16,7 +15,7 @@ from torch import Tensor
 from cubesr.errors import ModelError
 from cubesr.inference.resources import own_device
 from cubesr.models import load
-from cubesr.models.foreign import Wrapped
+from cubesr.models.foreign import Wrapped, copy_on
 from cubesr.models.registry import Model
 from cubesr.nn.hardware import fast_dtype
 from cubesr.nn.winograd import use_winograd
@@ -33,7 +32,7 @@ class Runner:
     def __init__(self, model: Model, device: torch.device, precision: str) -> None:
         self.model, self.device = model, device
         if isinstance(model, Wrapped):
-            self.network = copy.deepcopy(model.module).to(device)
+            self.network = copy_on(model.module, device)
         else:
             dtype = fast_dtype(device) if precision == "auto" else torch.float32
             network = load(model)

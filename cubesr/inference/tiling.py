@@ -35,7 +35,8 @@ def run_tiled(
     scale, halo = model.spec.scale, model.spec.halo
     tile_px = model.patch_px - 2 * halo if isinstance(model, Wrapped) else tile_px
     multiple = tile_px if isinstance(model, Wrapped) else model.spec.size_multiple
-    output = [np.empty((height, scale, width, scale), np.float32) for _ in range(len(model.spec.bands) + with_error)]
+    count = 1 if model.spec.architecture == "segmenter" else len(model.spec.bands) + with_error
+    output = [np.empty((height, scale, width, scale), np.float32) for _ in range(count)]
     by_shape: dict[tuple[int, int], list[Window]] = defaultdict(list)
     for _, tile in blocks((height, width), tile_px):
         if wanted[tile].any():

@@ -33,6 +33,7 @@ FAMILIES = {
     "rdn": Family("rdn", "Rdn", "RdnConfig"),
     "bicubic": Family("bicubic", "Bicubic", "Config"),
     "borrow": Family("borrow", "Borrow", "BorrowConfig"),
+    "segmenter": Family("segmenter", "Segmenter", "SegmenterConfig"),
 }
 _SHIPPED_EXTRAS = {"psf_sigma": PSF_SIGMA_PX, "error_width": 16}
 # docs/model.md gives the reasons for these departures from the paper.

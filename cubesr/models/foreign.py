@@ -14,6 +14,7 @@ from cubesr.errors import ModelError
 from cubesr.models.checkpoint import FORMAT_VERSION, ModelSpec
 
 if TYPE_CHECKING:
+    import torch
     from torch import Tensor, nn
 
 
@@ -46,6 +47,16 @@ class Wrapped:
         ]
 
 
+def copy_on(module: nn.Module, device: torch.device | str) -> nn.Module:
+    """``to`` leaves behind tensors that are plain attributes, such as SEN2SRLite's low-pass mask."""
+    import torch
+
+    module = copy.deepcopy(module).to(device)
+    for layer in module.modules():
+        vars(layer).update({name: value.to(device) for name, value in vars(layer).items() if torch.is_tensor(value)})
+    return module
+
+
 def wrap(
     module: nn.Module,
     *,
@@ -76,7 +87,7 @@ def wrap(
 
     if not isinstance(scale, int) or scale < 1 or not 0 <= 2 * halo < patch_px:
         raise ModelError(f"scale={scale!r} must be a whole number, and halo={halo} under half of patch_px={patch_px}.")
-    module = copy.deepcopy(module).cpu().float().eval()
+    module = copy_on(module, "cpu").float().eval()
     digest = hashlib.sha256()
     for tensor in module.state_dict().values():
         digest.update(tensor.contiguous().numpy().tobytes())

@@ -59,6 +59,8 @@ def resolve(model: ModelLike, scale: int | None = None, revisits: int | None = N
         else:
             given = wrap(given, scale=scale, revisits=revisits or 1)
     found = given if isinstance(given, Model) else find(given)
+    if found.spec.architecture == "segmenter":
+        raise ModelError(f"{found.name} maps land cover and does not upscale. Give it to cubesr.landcover.segment.")
     if scale not in (None, found.spec.scale):
         raise ModelError(f"scale={scale} was asked for, and {found.name} enlarges {found.spec.scale} times.")
     return found

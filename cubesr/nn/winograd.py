@@ -45,8 +45,9 @@ def use_winograd(network: nn.Module) -> None:
     for parent in list(network.modules()):
         for name, layer in parent.named_children():
             if (
-                isinstance(layer, nn.Conv2d)
+                type(layer) is nn.Conv2d
                 and layer.kernel_size == (3, 3)
+                and (*layer.stride, *layer.padding, *layer.dilation, layer.groups) == (1,) * 7
                 and min(layer.weight.shape[:2]) >= _LEAST_CHANNELS
             ):
                 setattr(parent, name, RowWinograd(layer))

@@ -14,10 +14,13 @@ def revisits_at(step: int) -> int:
 
 
 def vary(crop: Sample, revisits: int, rng: np.random.Generator) -> Sample:
-    """Up to ``revisits`` dates in a new order, flipped and tinted."""
-    order = [0, *(1 + rng.permutation(len(crop.frames) - 1)[: revisits - 1])]
+    """Up to ``revisits`` dates in a new order, flipped and tinted. A stack of crops is varied as one."""
+    order = [0, *(1 + rng.permutation(crop.frames.shape[-4] - 1)[: revisits - 1])]
     flips, transposed = [axis for axis in (-2, -1) if rng.random() < 0.5], rng.random() < 0.5
-    gain = normal(rng, 0.1, len(crop.truth), 1, 1).exp()
+    gain = normal(rng, 0.1, crop.truth.shape[-3], 1, 1).exp().to(crop.truth.device)
     return Sample(
-        *(gain * (image.mT if transposed else image).flip(flips) for image in (crop.frames[order], crop.truth))
+        *(
+            gain * (image.mT if transposed else image).flip(flips)
+            for image in (crop.frames[..., order, :, :, :], crop.truth)
+        )
     )

@@ -57,8 +57,7 @@ class Optimiser:
                 raise ModelError("Training diverged: the gradients are not finite. Start afresh with a lower rate.")
             self.magnify /= 2
             return
-        for gradient in gradients:
-            gradient /= self.magnify * max(norm, 1)
+        torch._foreach_div_(gradients, self.magnify * max(norm, 1))
         for name, weight in self.weights.items():
             self.matrices[name].grad = None if weight.grad is None else _as_matrix(weight.grad)
         with nullcontext() if fast_dtype(loss.device) == torch.bfloat16 else _WithoutBfloat16():

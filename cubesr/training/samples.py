@@ -1,10 +1,13 @@
 """Simulated scenes, and the batches cut from them. Both are pure functions of a seed and an index."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import count
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
 
 from cubesr.revisits.resample import translate
 from cubesr.training import change
@@ -79,7 +82,11 @@ def _hide_and_impute(frames: Tensor, rng: np.random.Generator) -> Tensor:
 
 
 class Batches:
-    """Batches cut from a sliding pool of scenes, since a scene costs more to simulate than to learn from."""
+    """Batches cut from a sliding pool of scenes, since a scene costs more to simulate than to learn from.
+
+    To keep a GPU busy, ``workers`` processes simulate ahead, the pool lies on ``device``, and scenes are stacked,
+    cut and varied ``together``.
+    """
 
     def __init__(
         self,
@@ -90,30 +97,62 @@ class Batches:
         crop_px: int = 32,
         pool: int = 600,  # scenes in memory
         reuse: float = 10.0,  # times that each simulated pixel is learnt from
+        together: int = 1,
+        workers: int = 0,
+        device: torch.device | str = "cpu",
     ) -> None:
-        self.collections, self.seed, self.batch, self.crop_px, self.pool = collections, seed, batch, crop_px, pool
-        self.scenes_per_step = batch * (crop_px / SCENE_PX) ** 2 / reuse
-        self._scenes: dict[int, dict[int, Sample]] = {REVISITS: {}, LONG_REVISITS: {}}
+        self.seed, self.draws, self.crop_px = seed, batch // together, crop_px
+        self.stacks_per_step, self.stacks = self.draws * (crop_px / SCENE_PX) ** 2 / reuse, pool // together
+        self._pools = {
+            dates: _Pool(_Stacks(collections, seed, dates, together), -(-workers // share), torch.device(device))
+            for dates, share in [(REVISITS, 1), (LONG_REVISITS, 4)]
+        }
 
     def __call__(self, step: int) -> Sample:
         rng = np.random.default_rng([self.seed, 0, step])
         revisits = revisits_at(step)
         dates, rarity = (REVISITS, 1) if revisits <= REVISITS else (LONG_REVISITS, _LONG_RARITY)
-        first = int(step * self.scenes_per_step / rarity)
-        self._scenes[dates] = {index: scene for index, scene in self._scenes[dates].items() if index >= first}
-        drawn = first + rng.integers(-(-self.pool // rarity), size=self.batch)
-        crops = [self._crop(self._scene(int(index), dates), revisits, rng) for index in drawn]
-        return Sample.stack(crops)
+        first = int(step * self.stacks_per_step / rarity)
+        drawn = first + rng.integers(-(-self.stacks // rarity), size=self.draws)
+        crops = [self._crop(stack, revisits, rng) for stack in self._pools[dates].take(drawn.tolist(), first)]
+        return Sample(*map(torch.cat, zip(*crops, strict=True)))
 
-    def _scene(self, index: int, dates: int) -> Sample:
-        scenes = self._scenes[dates]
-        if index not in scenes:
-            scenes[index] = simulate_scene(self.collections, np.random.default_rng([self.seed, dates, index]), dates)
-        return scenes[index]
-
-    def _crop(self, scene: Sample, revisits: int, rng: np.random.Generator) -> Sample:
+    def _crop(self, scenes: Sample, revisits: int, rng: np.random.Generator) -> Sample:
         y, x = rng.integers(SCENE_PX - self.crop_px + 1, size=2)
-        return vary(scene.cut(y, x, self.crop_px), revisits, rng)
+        return vary(scenes.cut(y, x, self.crop_px), revisits, rng)
+
+
+@dataclass
+class _Stacks(Dataset[Sample]):
+    collections: Sequence[Collection]
+    seed: int
+    dates: int
+    together: int
+
+    def __getitem__(self, index: int) -> Sample:
+        numbers = range(index * self.together, (index + 1) * self.together)
+        rngs = (np.random.default_rng([self.seed, self.dates, number]) for number in numbers)
+        return Sample.stack([simulate_scene(self.collections, rng, self.dates) for rng in rngs])
+
+
+class _Pool:
+    def __init__(self, stacks: _Stacks, workers: int, device: torch.device) -> None:
+        self.stacks, self.workers, self.device = stacks, workers, device
+        self._held: dict[int, Sample] = {}
+        self._ahead: Iterator[tuple[int, Sample]] | None = None
+
+    def take(self, indices: Sequence[int], first: int) -> list[Sample]:
+        """Those before ``first`` are not wanted again."""
+        self._held = {index: stack for index, stack in self._held.items() if index >= first}
+        if self.workers and self._ahead is None:
+            self._ahead = enumerate(
+                DataLoader(self.stacks, None, sampler=count(first), num_workers=self.workers), first
+            )
+        for wanted in indices:
+            while wanted not in self._held:
+                index, stack = next(self._ahead) if self._ahead else (wanted, self.stacks[wanted])
+                self._held[index] = stack.to(self.device)
+        return [self._held[index] for index in indices]
 
 
 def held_out(collections: Sequence[Collection], batches: int = 3) -> list[Sample]:

@@ -8,13 +8,13 @@ from cubesr.errors import InputError
 
 Place = tuple[int, int]  # a tile's row and column
 PAPER_TILE_PX = 158
-_ENOUGH_TILES = 10
+ENOUGH_TILES = 10
 
 
 def tile_side(shape: tuple[int, int], patch_px: int) -> int:
     """The paper's, or less if the area would not give enough tiles to split."""
     sides = range(max(PAPER_TILE_PX, patch_px), patch_px - 1, -1)
-    return next((side for side in sides if (shape[0] // side) * (shape[1] // side) >= _ENOUGH_TILES), patch_px)
+    return next((side for side in sides if (shape[0] // side) * (shape[1] // side) >= ENOUGH_TILES), patch_px)
 
 
 def patch_starts(size: int, patch_px: int, stride_px: int) -> list[int]:

@@ -1,0 +1,116 @@
+"""Labelled tiles, and their split by place. A patch never leaves its tile, so no ground is in two parts."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import dask
+import dask.array as da
+import numpy as np
+import shapely
+from numpy.typing import NDArray
+from odc.geo import Geometry
+
+from cubesr.cube.area import Area, in_pixels, part_in
+from cubesr.cube.grid import Grid, Window, moved, shape_of, spans
+from cubesr.errors import InputError
+from cubesr.landcover.classes import BLOCK_PX, UNLABELLED
+from cubesr.training.split import ENOUGH_TILES, Place, split
+
+_SIDES_PX = (256, 128, 64)
+# The tiles are held in memory. This is 1,000 km² at 2.5 m.
+MAX_PIXELS = 160_000_000
+
+
+@dataclass(frozen=True)
+class Places:
+    grid: Grid
+    side: int
+    parts: dict[Place, str]  # "train", "validation" or "test"
+
+    @classmethod
+    def of(cls, labels: da.Array, grid: Grid, *, validation: Area, test: Area, with_test: bool) -> "Places":
+        """A tile that an area touches belongs to it. Parts without an area are chosen as ``cubesr.train`` does."""
+        cell, labelled = _SIDES_PX[-1], labels != UNLABELLED
+        padding = [(0, -size % _SIDES_PX[0]) for size in labels.shape]
+        by_cell = dask.compute(
+            *(da.coarsen(np.sum, da.pad(a, padding), {0: cell, 1: cell}) for a in (labelled, labels * labelled))
+        )
+        for side in _SIDES_PX:
+            count, total = (
+                a.reshape(len(a) * cell // side, side // cell, -1, side // cell).sum((1, 3)) for a in by_cell
+            )
+            if np.count_nonzero(count) >= ENOUGH_TILES:
+                break
+        # By the mean of its class numbers, so that validation takes some of each kind of ground.
+        left = {(y, x): total[y, x] / count[y, x] for y, x in np.argwhere(count).tolist()}
+        if len(left) * side**2 > MAX_PIXELS:
+            raise InputError(f"The labelled tiles hold over {MAX_PIXELS:,} pixels. Keep a part of the labels.")
+        places = cls(grid, side, {})
+        for part, area in {"test": test, "validation": validation}.items():
+            if area is not None:
+                inside = in_pixels(area, grid).buffer(-0.5)
+                places.parts.update({p: part for p in left if part_in(inside, places.window(p)).area})
+                left = {place: value for place, value in left.items() if place not in places.parts}
+        wanted = ["validation"] * (validation is None) + ["test"] * (with_test and test is None)
+        chosen = split(left) if wanted and len(left) >= 3 else {}
+        places.parts.update({place: chosen[place] if chosen.get(place) in wanted else "train" for place in left})
+        if lacking := [part for part in ["train", "validation", *["test"] * with_test] if not places.tiles(part)]:
+            raise InputError(
+                f"The labels touch {len(places.parts)} tile(s) of {side} px, which leaves none for {lacking}. "
+                "Label more places, and check that the labels and the areas lie on the image."
+            )
+        return places
+
+    def tiles(self, *parts: str) -> list[Place]:
+        return sorted(place for place, part in self.parts.items() if part in parts)
+
+    def window(self, place: Place) -> Window:
+        ys, xs = (
+            slice(at * self.side, min((at + 1) * self.side, size))
+            for at, size in zip(place, self.grid.shape, strict=True)
+        )
+        return ys, xs
+
+    def area(self, tiles: Sequence[Place]) -> Geometry:
+        boxes = shapely.union_all([shapely.box(x.start, y.start, x.stop, y.stop) for y, x in map(self.window, tiles)])
+        return Geometry(
+            shapely.affinity.affine_transform(boxes, self.grid.transform.to_shapely()), self.grid.crs.to_wkt()
+        )
+
+    def cut(self, array: Any, tiles: Sequence[Place], scale: int = 1) -> dict[Place, NDArray[Any]]:
+        """Compute tiles of (..., y, x), whose pixels are ``scale`` times as large as the grid's."""
+        windows = ([slice(span.start // scale, span.stop // scale) for span in self.window(tile)] for tile in tiles)
+        return dict(zip(tiles, dask.compute(*(array[..., ys, xs] for ys, xs in windows)), strict=True))
+
+    def pasted(self, tiles: Mapping[Place, NDArray[Any]], scale: int = 1) -> tuple[da.Array, Grid]:
+        """(band, y, x) tiles as a lazy image of the box around them, NaN between them, and its grid."""
+        (top, left), (bottom, right) = np.min([*tiles], 0).tolist(), np.max([*tiles], 0).tolist()
+        (ys, xs), (last_ys, last_xs) = self.window((top, left)), self.window((bottom, right))
+        grid = self.grid.part((slice(ys.start, last_ys.stop), slice(xs.start, last_xs.stop))).coarser(scale)
+        side, bands = self.side // scale, len(next(iter(tiles.values())))
+        pieces = defaultdict(list)
+        for (row, column), tile in tiles.items():
+            (down, y), (across, x) = (divmod(at * side, BLOCK_PX) for at in (row - top, column - left))
+            pieces[down, across].append((y, x, tile))
+
+        def block(index: Place, ys: slice, xs: slice) -> da.Array:
+            shape = bands, *shape_of((ys, xs))
+            return da.from_delayed(dask.delayed(partial(_paste, pieces[index], shape), pure=False)(), shape, np.float32)
+
+        rows, columns = (list(enumerate(spans(size, BLOCK_PX))) for size in grid.shape)
+        return da.block([[block((r, c), ys, xs) for c, xs in columns] for r, ys in rows]), grid
+
+    def unpasted(self, array: da.Array, tiles: Sequence[Place]) -> dict[Place, NDArray[Any]]:
+        """``cut``, for an array on the grid that ``pasted`` gave for these tiles."""
+        top, left = (-self.side * np.min(tiles, 0)).tolist()
+        return dict(zip(tiles, dask.compute(*(array[moved(self.window(t), top, left)] for t in tiles)), strict=True))
+
+
+def _paste(pieces: Sequence[tuple[int, int, NDArray[Any]]], shape: tuple[int, ...]) -> NDArray[np.float32]:
+    image = np.full(shape, np.nan, np.float32) if pieces else np.broadcast_to(np.float32(np.nan), shape)
+    for y, x, tile in pieces:
+        image[:, y : y + tile.shape[1], x : x + tile.shape[2]] = tile
+    return image

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from cubesr.archive.open import open_archive
     from cubesr.crossyear.fill import fill_gaps
     from cubesr.crossyear.stable import stable_mask
+    from cubesr.cube.reflectance import to_reflectance
     from cubesr.inference.dry_run import dry_run
     from cubesr.inference.upscale import upscale
     from cubesr.revisits.select import select_revisits
@@ -29,6 +30,7 @@ __all__ = [
     "select_revisits",
     "stable_mask",
     "to_cog",
+    "to_reflectance",
     "to_zarr",
     "train",
     "upscale",
@@ -43,6 +45,7 @@ _HOMES = {
     "select_revisits": "revisits.select",
     "stable_mask": "crossyear.stable",
     "to_cog": "store.cog",
+    "to_reflectance": "cube.reflectance",
     "to_zarr": "store.zarr",
     "train": "training.train",
     "upscale": "inference.upscale",

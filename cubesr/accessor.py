@@ -28,6 +28,19 @@ class SuperResolution(Generic[Cube]):
     def __init__(self, cube: Cube) -> None:
         self._cube: Cube = cube
 
+    def to_reflectance(
+        self,
+        *,
+        scale: float | None = None,
+        offset: float | Sequence[float] | xr.DataArray | None = None,
+        items: Any = None,
+        has_offset: bool | Mapping[str, bool] | None = None,
+    ) -> Cube:
+        """Stored numbers as reflectance, lazily. See :func:`cubesr.to_reflectance`."""
+        from cubesr.cube.reflectance import to_reflectance
+
+        return to_reflectance(self._cube, scale=scale, offset=offset, items=items, has_offset=has_offset)
+
     def select_revisits(self, n: int = 8, *, target: Date | None = None) -> Cube:
         """The ``n`` best revisits of each tile, registered and imputed. See :func:`cubesr.select_revisits`."""
         from cubesr.revisits.select import select_revisits
@@ -47,6 +60,7 @@ class SuperResolution(Generic[Cube]):
         device: str | None = None,
         precision: Literal["auto", "float32"] = "auto",
         resources: Mapping[str, float] | None = None,
+        check_resolution: bool = True,
     ) -> Cube:
         """The target date on a finer grid, lazily. See :func:`cubesr.upscale`."""
         from cubesr.inference.upscale import upscale
@@ -63,6 +77,7 @@ class SuperResolution(Generic[Cube]):
             device=device,
             precision=precision,
             resources=resources,
+            check_resolution=check_resolution,
         )
 
     def stable_mask(
@@ -83,12 +98,21 @@ class SuperResolution(Generic[Cube]):
         geometry: Literal["cube", "archive"] = "cube",
         white: float | None = None,
         device: str | None = None,
+        check_resolution: bool = True,
     ) -> Cube:
         """One sharp image a year, lazily. See :func:`cubesr.fill_gaps`."""
         from cubesr.crossyear.fill import fill_gaps
 
         return fill_gaps(
-            self._cube, archive, model=model, years=years, day=day, geometry=geometry, white=white, device=device
+            self._cube,
+            archive,
+            model=model,
+            years=years,
+            day=day,
+            geometry=geometry,
+            white=white,
+            device=device,
+            check_resolution=check_resolution,
         )
 
     def dry_run(self, model: ModelLike = "sen4x", **options: Any) -> Estimate:

@@ -226,7 +226,7 @@ CUBE, ARCHIVE = coarse_cube(GROUND[None], [2019], 8), sharp_cube(GROUND[None], [
         (CUBE, ARCHIVE.assign_coords(x=ARCHIVE.x + 4800), {}, "ground|overlap"),
         (CUBE, ARCHIVE.rio.write_crs(32612), {}, "like="),
         (ARCHIVE, CUBE, {}, "like="),
-        (CUBE, ARCHIVE.rename({band: band.upper() for band in BANDS}), {}, "Name the bands"),
+        (CUBE, ARCHIVE.rename({band: band[::-1] for band in BANDS}), {}, "no bands in common.*rename"),
         (CUBE, ARCHIVE.isel(time=0, drop=True), {}, "no dates"),
         (255 * CUBE, ARCHIVE, {}, "white=255"),
         (CUBE, ARCHIVE, {"years": ["2019"]}, "whole years"),

@@ -225,10 +225,9 @@ def test_one_date_with_a_scalar_time_and_float64():
         (lambda c: c.where(c.x > c.x[0], -9999).chunk(), r"-9999.*no data"),
         (lambda c: c.isel(x=[0, 1, 5]), r"x coordinates are not evenly spaced"),
         (lambda c: c.isel(y=slice(0)), r"empty along"),
-        (lambda c: c.rename(x="lon"), r"'y' and 'x' are needed"),
-        (lambda c: c.isel(time=0, drop=True), r"expand_dims"),
+        (lambda c: c.rename(x="column"), r"'y' and 'x' are needed"),
+        (lambda c: c.drop_vars("time"), r"no dates.*assign_coords"),
         (lambda c: c.assign_coords(time=[0, 1]), r"must hold a date"),
-        (lambda c: c.assign_attrs(transform=Affine(10, 0, 400_005, 0, -10, 4_999_995)), r"pixel corners"),
     ],
 )
 def test_bad_cubes(spoil, message):

@@ -15,6 +15,7 @@ from dask.task_spec import List
 from cubesr.crossyear.calendar import Year, plan_years
 from cubesr.crossyear.job import MARGIN_PX, Job, fill_block
 from cubesr.crossyear.scenes import markers_of
+from cubesr.cube.axes import directions_of, facing
 from cubesr.cube.conventions import (
     BANDS,
     INFERRED,
@@ -27,12 +28,15 @@ from cubesr.cube.conventions import (
     as_dataset,
     dated,
     like,
+    naming_remedy,
 )
 from cubesr.cube.graph import Call, Graph
 from cubesr.cube.grid import Grid, Window, blocks, grow, nesting, overlap, shape_of
 from cubesr.cube.pixels import Pixels, pixels_of, sliced
 from cubesr.cube.provenance import provenance
+from cubesr.cube.values import masked
 from cubesr.errors import InputError, ModelError
+from cubesr.inference.upscale import check_pixels
 from cubesr.models.checkpoint import SHIPPED, describe
 from cubesr.models.registry import resolve
 from cubesr.revisits.plan import plan_selection
@@ -54,6 +58,7 @@ def fill_gaps(
     geometry: Literal["cube", "archive"] = "cube",
     white: float | None = None,
     device: str | None = None,
+    check_resolution: bool = True,
 ) -> Cube:
     """One sharp image a year, from coarse images of every year and sharp ones of some. Lazy.
 
@@ -81,6 +86,8 @@ def fill_gaps(
         The cube's value of white, if it is not reflectance. It is 255 for a cube of bytes.
     device
         A torch device for the networks.
+    check_resolution
+        False runs a model on pixels of another size than it was trained for.
 
     Returns
     -------
@@ -91,13 +98,12 @@ def fill_gaps(
     """
     if geometry not in ("cube", "archive"):
         raise InputError(f"geometry={geometry!r} is unknown. Use 'cube' or 'archive'.")
-    dataset: xr.Dataset = as_dataset(cube)
+    dataset: xr.Dataset = as_dataset(cube, rescale=white is None)
     sharp: xr.Dataset = dated(as_dataset(archive))
     bands: list[str] = [band for band in BANDS if band in dataset and band in sharp]
     if not bands:
-        raise InputError(
-            f"The cube has {list(dataset)} and the archive {list(sharp)}. Name the bands of both {list(BANDS)}."
-        )
+        remedy = naming_remedy(sharp if set(BANDS) & set(dataset) else dataset)
+        raise InputError(f"The cube has {list(dataset)} and the archive {list(sharp)}: no bands in common. {remedy}")
     if sharp.sizes["time"] > MAX_DATES:
         raise InputError(f"The archive has {sharp.sizes['time']} dates, and the limit is {MAX_DATES}. Select some.")
     markers = markers_of(sharp[[*bands, *[SCL] * (SCL in sharp)]])
@@ -112,6 +118,8 @@ def fill_gaps(
     base = None if model is None else resolve(model)
     if base and (lacking := [band for band in bands if band not in base.spec.bands]):
         raise ModelError(f"{base.name} does not upscale {lacking}. Drop them from the archive, or use another model.")
+    if base and check_resolution:
+        check_pixels(base, coarse)
     read_bands: list[str] = base.spec.bands if base else bands
     dataset, white = _as_reflectance(dataset, read_bands, white)
 
@@ -140,7 +148,7 @@ def fill_gaps(
     ys, xs = shown = job.inside(np.s_[0 : job.shape[0], 0 : job.shape[1]])
     result = fine.part(shown).label(result)
     result = result.assign_coords({d: result[d].copy(data=sharp[d].values[s]) for d, s in [("y", ys), ("x", xs)]})
-    return like(result, cube, bands)
+    return facing(like(result, cube, bands), directions_of(archive))
 
 
 def _as_reflectance(cube: xr.Dataset, bands: Sequence[str], white: float | None) -> tuple[xr.Dataset, float]:
@@ -150,6 +158,7 @@ def _as_reflectance(cube: xr.Dataset, bands: Sequence[str], white: float | None)
     if not white > 0:
         raise InputError(f"white={white!r} must be the cube's value of white, such as 255.")
     if white != 1:
+        cube = masked(cube, present)
         cube = cube.assign({band: cube[band].astype(np.float32) / np.float32(white) for band in present})
     return as_cube(cube, bands), float(white)
 

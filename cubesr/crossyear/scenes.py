@@ -12,6 +12,7 @@ from cubesr.cube.conventions import LAYERS, SCL, SHOWS_GROUND
 from cubesr.cube.graph import Call, Graph
 from cubesr.cube.grid import blocks
 from cubesr.cube.pixels import Read, pixels_of
+from cubesr.cube.values import classes_of, marker_of
 from cubesr.errors import InputError
 
 Image = NDArray[np.float32]  # (band, y, x), NaN for no data
@@ -19,9 +20,8 @@ Markers = dict[str, float | None]  # each variable's no-data value
 
 
 def markers_of(dataset: xr.Dataset) -> Markers:
-    of_all = dataset.attrs.get("_FillValue", dataset.attrs.get("nodata"))  # where a DataArray's ends up
     markers: Markers = {
-        str(name): of_all if array.rio.nodata is None else array.rio.nodata
+        str(name): marker_of(dataset, str(name))
         for name, array in dataset.items()
         if set(array.dims) == {"time", "y", "x"} and name not in LAYERS
     }
@@ -35,10 +35,12 @@ def read_image(read: Read, markers: Markers, step: int) -> Image:
     classes = bands.pop(SCL, None)
     image = np.stack(list(bands.values()), dtype=np.float32)
     empty = ~np.isfinite(image).all(0)
+    if len(bands) >= 3:  # black in all of them is no data, declared or not
+        empty |= ~image.any(0)
     if all(markers[name] is not None for name in bands):
         empty |= np.all([values == markers[name] for name, values in bands.items()], 0)
     if classes is not None:
-        empty |= ~SHOWS_GROUND.take(np.nan_to_num(classes).astype(np.uint8))
+        empty |= ~SHOWS_GROUND.take(classes_of(classes))
     np.copyto(image, np.nan, where=empty)
     return image
 

@@ -15,10 +15,12 @@ from numpy.typing import NDArray
 from cubesr.crossyear.scenes import Markers, markers_of, read_image, scene_limits
 from cubesr.crossyear.similarity import Test
 from cubesr.cube.again import again_after
-from cubesr.cube.conventions import as_dataset
+from cubesr.cube.axes import directions_of, facing
+from cubesr.cube.conventions import BANDS, SCL, as_dataset
 from cubesr.cube.graph import Call, Graph
 from cubesr.cube.grid import Grid, Window, blocks, grow, moved, shape_of, spans, within
 from cubesr.cube.pixels import Read, pixels_of
+from cubesr.cube.times import by_day
 from cubesr.errors import InputError
 
 MAX_DATES, MAX_WINDOW_PX = 64, 64
@@ -42,7 +44,8 @@ def stable_mask(
     Parameters
     ----------
     cube
-        Two or more dates of any bands, in any unit, as (time, y, x). Clouds of an ``scl`` count as no data.
+        Two or more dates of any bands, in any unit, as (time, y, x). Where it has all of red, green, blue
+        and nir, only those are compared. Clouds of an ``scl`` count as no data.
     window, stride
         The side of a window and the step between windows, in pixels.
     threshold
@@ -64,6 +67,9 @@ def stable_mask(
     if threshold != "adaptive" and not (isinstance(threshold, Real) and -1 <= float(threshold) <= 1):
         raise InputError(f"threshold={threshold!r} must be an SSIM from -1 to 1, or 'adaptive'.")
     dataset = as_dataset(cube)
+    if set(BANDS) <= set(dataset):
+        dataset = dataset[[*BANDS, *[SCL] * (SCL in dataset)]]
+    dataset = by_day(dataset)
     if not 2 <= (dates := dataset.sizes.get("time", 1)) <= MAX_DATES:
         raise InputError(f"The cube has {dates} date(s) along 'time', and 2 to {MAX_DATES} are needed. Select some.")
     markers = markers_of(dataset)
@@ -92,7 +98,7 @@ def stable_mask(
     first, second = times[np.transpose(pairs)]
     along = {"first": first, "second": second, "stable_share": stable / da.where(known > 0, known, np.nan)}
     result = xr.Dataset({"stable": (("pair", "y", "x"), mask)}, {name: ("pair", v) for name, v in along.items()})
-    return grid.label(result)["stable"]
+    return facing(grid.label(result), directions_of(cube))["stable"]
 
 
 def _compare(

@@ -1,21 +1,25 @@
 """The one entrance for users' cubes, and the way back out."""
 
 from collections.abc import Sequence
-from typing import TypeVar
 
 import numpy as np
-import rioxarray  # noqa: F401  (registers .rio)
 import xarray as xr
-from numpy.typing import NDArray
 
+from cubesr.cube.axes import NORTH_UP, axis_names, directions_of, facing, with_centres, with_crs, with_our_axes
+from cubesr.cube.axes import Cube as Cube
 from cubesr.cube.bands import SCL as SCL
+from cubesr.cube.bands import bands_in_cube
+from cubesr.cube.metadata import carried_units
 from cubesr.cube.sensor import BANDS as BANDS
+from cubesr.cube.sensor import SHOWS_CLOUD as SHOWS_CLOUD
+from cubesr.cube.sensor import SHOWS_GROUND as SHOWS_GROUND
+from cubesr.cube.times import dated as dated
+from cubesr.cube.times import in_utc
+from cubesr.cube.units import converted, without_units
+from cubesr.cube.values import SCALE_REMEDY, check_reflectance, masked
+from cubesr.cube.variables import images_of, split, without_objects
 from cubesr.errors import InputError
 
-# Look-up tables by scene class. Ground is terrain shadow, vegetation, bare, water, unclassified and snow;
-# cloud is cloud shadow, cloud of two grades, and cirrus. The rest is no data or defective.
-SHOWS_GROUND = np.isin(np.arange(256), [2, 4, 5, 6, 7, 11])
-SHOWS_CLOUD = np.isin(np.arange(256), [3, 8, 9, 10])
 CLOUD_SHADOW, VEGETATION, UNCLASSIFIED, SNOW = 3, 4, 7, 11
 # Layers that say how each pixel of a result was observed, with their types and meanings.
 QUALITY = {
@@ -29,103 +33,90 @@ SOURCE = "source"
 MISSING, OBSERVED, INFERRED = 0, 1, 2
 # What a result holds beside its bands.
 LAYERS = (*QUALITY, UNCERTAINTY, SOURCE)
-# Level-2A can store -0.1 to 6.55.
-_LOWEST_REFLECTANCE, _HIGHEST_REFLECTANCE = -1, 7
-_SCALE_REMEDY = (
-    "Convert to float reflectance first: `cube[bands].where(cube[bands] > 0) / 10000`, less 0.1 where the "
-    "processing baseline is 04.00 or later and the provider has not removed that offset. "
-    "cubesr.open_sentinel2 does this for you. To fill_gaps, give the value of white instead: white=255 (--white)."
-)
-
-Cube = TypeVar("Cube", xr.Dataset, xr.DataArray)
+_L2A_BANDS = [*(f"B0{number}" for number in range(1, 9)), "B8A", "B09", "B11", "B12"]
 
 
-def as_dataset(image: xr.Dataset | xr.DataArray) -> xr.Dataset:
-    """One variable a band, with a CRS."""
-    if not {"y", "x"} <= set(image.dims):
-        raise InputError(
-            f"The dimensions are {list(image.dims)}, and 'y' and 'x' are needed. "
-            "Rename them, for example with `cube.rename(latitude='y', longitude='x')`."
-        )
-    crs = image.rio.crs
-    if crs is None:
-        raise InputError("The cube has no CRS. Set the one its coordinates are in: `cube.rio.write_crs('EPSG:326xx')`.")
+def tidied(image: xr.Dataset | xr.DataArray) -> xr.Dataset:
+    """One variable a band, on our axes, with a CRS. Its band names, directions and values are still the user's."""
+    in_degrees = any(str(name).lower().startswith("lat") for name in axis_names(image))
+    dataset = split(with_our_axes(image))  # type: ignore[type-var]
     if isinstance(image, xr.DataArray):
-        if "band" in image.dims:
-            image = image.assign_coords(band=[str(name) for name in image["band"].values]).to_dataset("band")
-        else:
-            image = image.to_dataset(name=image.name or "value")
-        image = image.reset_coords([name for name in LAYERS if name in image.coords])
-    return image if "spatial_ref" in image.coords else image.rio.write_crs(crs, grid_mapping_name="spatial_ref")  # type: ignore[no-any-return]
+        dataset = dataset.reset_coords([name for name in LAYERS if name in dataset.coords])
+    return in_utc(with_centres(with_crs(dataset, in_degrees=in_degrees)))
+
+
+def as_stored(image: xr.Dataset | xr.DataArray) -> xr.Dataset:
+    """``tidied``, and as reflectance where the cube carries its scale."""
+    dataset = tidied(image)
+    units = carried_units(dataset)
+    return without_objects(converted(dataset, units, judge=True) if units else dataset)
+
+
+def as_dataset(image: xr.Dataset | xr.DataArray, *, rescale: bool = True) -> xr.Dataset:
+    """One variable a band under our names, north up, with a CRS. Only what carries its scale is rescaled."""
+    dataset = as_stored(image) if rescale else without_objects(without_units(tidied(image)))
+    names = {name: band for band, name in bands_in_cube(images_of(dataset)).items() if name != band}
+    return facing(dataset.rename(names) if names else dataset, NORTH_UP)
 
 
 def like(result: xr.Dataset, original: Cube, bands: Sequence[str]) -> Cube:
-    """``result`` in the form that ``original`` came in."""
+    """``result`` in the form that ``original`` came in, with its band names and its directions."""
+    given: list[str] = images_of(split(with_our_axes(original)))
+    names = {band: name for band, name in bands_in_cube(given).items() if band in bands and band != name}
+    result = facing(result.rename(names) if names else result, directions_of(original))
     if isinstance(original, xr.Dataset):
         return result
-    order = [name for name in map(str, original["band"].values) if name in bands]
-    array = result[order].to_dataarray("band").transpose(..., "band", "y", "x")
+    own: list[str] = [names.get(band, band) for band in bands]
+    return in_form_of(result[[*(n for n in given if n in own), *(n for n in LAYERS if n in result)]], original)
+
+
+def in_form_of(dataset: xr.Dataset, original: Cube) -> Cube:
+    """As a DataArray if ``original`` is one, with the layers as coordinates."""
+    if isinstance(original, xr.Dataset):
+        return dataset
+    names = [name for name in images_of(dataset) if name not in LAYERS]
+    if "band" in with_our_axes(original).dims:
+        array = dataset[names].to_dataarray("band").transpose(..., "band", "y", "x")
+    else:
+        array = dataset[names[0]].assign_attrs(dataset.attrs)
     array.encoding["grid_mapping"] = "spatial_ref"
-    return array.assign_coords({name: result[name].variable for name in LAYERS if name in result})
+    return array.assign_coords({name: dataset[name].variable for name in LAYERS if name in dataset})
+
+
+def naming_remedy(dataset: xr.Dataset) -> str:
+    """How to give a cube's bands names that are understood."""
+    names = images_of(dataset)
+    if not all(name.isdigit() for name in names):
+        return "Load them, or rename them, as in `cube.rename(infra='nir')`. B04, B4 and Red are understood too."
+    example = _L2A_BANDS if len(names) == len(_L2A_BANDS) else [*BANDS, *names[len(BANDS) :]][: len(names)]
+    return f"Numbers do not tell which is which. Name them in their order, as in `cube.assign_coords(band={example})`."
 
 
 def check_bands(cube: xr.Dataset, bands: Sequence[str], dims: Sequence[str]) -> None:
     """Refuse a cube whose bands are missing, misshapen or plainly not reflectance. Dask arrays are not computed."""
     if missing := [band for band in bands if band not in cube.data_vars]:
-        raise InputError(
-            f"The cube lacks the band(s) {missing}; it has {list(cube.data_vars)}. Load them, or rename them: "
-            "`cube.rename(B04='red', B03='green', B02='blue', B08='nir')`."
-        )
+        raise InputError(f"The cube lacks the band(s) {missing}; it has {list(cube.data_vars)}. {naming_remedy(cube)}")
     for name in [*bands, *([SCL] if SCL in cube else [])]:
         if set(cube[name].dims) != set(dims):
             raise InputError(
                 f"{name!r} has the dimensions {cube[name].dims}, and {tuple(dims)} are needed. "
-                "Drop other ones with `isel`; give a single image a date with `expand_dims(time=[...])`."
+                "Drop other ones with `isel`, or make one the time axis: `cube.rename(scene='time')`."
             )
     if empty := [dim for dim in dims if not cube.sizes[dim]]:
         raise InputError(f"The cube is empty along {empty}. Check the selection that made it; y usually descends.")
     for band in bands:
         if cube[band].dtype.kind != "f":
-            raise InputError(f"{band!r} holds unscaled {cube[band].dtype} numbers, not reflectance. {_SCALE_REMEDY}")
-        if cube[band].chunks is None:
-            check_reflectance(cube[band].variable.isel(dict.fromkeys(dims, slice(32))).values)
-
-
-def check_reflectance(values: NDArray[np.floating]) -> None:
-    """Refuse raw numbers and undeclared no-data markers, which a network would turn into noise."""
-    if ((values < _LOWEST_REFLECTANCE) & (values > -np.inf)).any():
-        lowest = values[np.isfinite(values)].min()
-        raise InputError(
-            f"The cube holds {lowest:g}, which is no reflectance. If it marks no data, use "
-            f"`cube.where(cube != {lowest:g})`. If the numbers are unscaled: {_SCALE_REMEDY}"
-        )
-    high = (values > _HIGHEST_REFLECTANCE) & (values < np.inf)
-    if high.any() and (values[high].max() > 100 or 2 * high.sum() > (values > 0).sum()):
-        raise InputError(
-            f"The cube holds values up to {values[high].max():g}: unscaled numbers, not reflectance. {_SCALE_REMEDY}"
-        )
+            raise InputError(f"{band!r} holds unscaled {cube[band].dtype} numbers, not reflectance. {SCALE_REMEDY}")
 
 
 def as_cube(image: xr.Dataset | xr.DataArray, bands: Sequence[str]) -> xr.Dataset:
-    """A checked time series of ``bands``."""
+    """A checked time series of ``bands`` in reflectance: in order, one step a day, and NaN for no data."""
     cube = as_dataset(image)
-    if "time" in cube.coords and cube["time"].ndim == 0:
+    if "time" not in cube.dims:
         cube = cube.expand_dims("time")
     check_bands(cube, bands, ("time", "y", "x"))
+    cube = masked(cube, bands)
+    for band in bands:
+        if cube[band].chunks is None:
+            check_reflectance(cube[band].variable[:32, :32, :32].values)
     return dated(cube)
-
-
-def dated(cube: xr.Dataset) -> xr.Dataset:
-    """With a time dimension of dates in UTC."""
-    if "time" not in cube.coords:
-        raise InputError("The images have no dates. Set them: `cube.expand_dims(time=[numpy.datetime64(day)])`.")
-    if cube["time"].ndim == 0:
-        cube = cube.expand_dims("time")
-    if getattr(cube.indexes.get("time"), "tz", None) is not None:
-        cube = cube.assign_coords(time=cube.indexes["time"].tz_convert(None))
-    if cube["time"].dtype.kind != "M" or cube["time"].isnull().any():
-        raise InputError(
-            f"The time coordinate must hold a date for every image; it is {cube['time'].values[:3]}. "
-            "Set it with `cube.assign_coords(time=pandas.to_datetime(dates))`."
-        )
-    return cube

@@ -13,10 +13,13 @@ Date = str | dt.date | np.datetime64
 Period = Date | tuple[Date | None, Date | None]
 _ISO = re.compile(r"\d{4}(-\d\d?(-\d\d?([T ].+)?)?)?")
 
+_COMPACT = re.compile(r"^((?:19|20)\d\d)/?([01]\d)/?([0-3]\d)(?=$|[T ])")
+
 
 def _extent(value: Any) -> tuple[pd.Timestamp, pd.Timestamp]:
     """The first and last instant, in UTC, of a year, month, day or moment."""
     text = str(value.values if hasattr(value, "values") else value).strip()
+    text = _COMPACT.sub(r"\1-\2-\3", text)
     try:
         if not _ISO.fullmatch(text):
             raise ValueError("not ISO 8601")
@@ -35,6 +38,12 @@ def parse_date(value: Any) -> np.datetime64:
     if last - first > pd.Timedelta(days=1):
         raise InputError(f"{value!r} is a period, and one day is needed, such as '{first + (last - first) / 2:%F}'.")
     return np.datetime64(first.to_datetime64(), "ns")
+
+
+def utc_offset(value: Any) -> np.timedelta64:
+    """How far the zone that a date was given in is ahead of UTC."""
+    zoned = re.search(r":.*([+-])(\d\d):?(\d\d)$", str(value))
+    return np.timedelta64(int(zoned[1] + "1") * (60 * int(zoned[2]) + int(zoned[3])) if zoned else 0, "m")
 
 
 def parse_period(period: Period) -> tuple[pd.Timestamp | None, pd.Timestamp | None]:

@@ -1,5 +1,6 @@
 """Pixel grids: reading one from coordinates, nesting a finer one in it, and cutting it into windows."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import product
@@ -18,6 +19,8 @@ if TYPE_CHECKING:
     from odc.geo.geobox import GeoBox
 
 Window = tuple[slice, slice]
+_M_PER_DEGREE = 111_319.5
+_LIKE_SIZE, _MOST_OBLONG = 1.3, 3
 
 
 @dataclass(frozen=True)
@@ -27,7 +30,7 @@ class Grid:
     crs: CRS
 
     @classmethod
-    def of(cls, cube: xr.Dataset) -> "Grid":
+    def of(cls, cube: xr.Dataset | xr.DataArray) -> "Grid":
         """The grid of a cube's pixel-centre coordinates."""
         if missing := [dim for dim in ("y", "x") if dim not in cube.coords]:
             raise InputError(f"The cube has no {missing} coordinates. Assign the pixel centres, in its CRS.")
@@ -38,12 +41,6 @@ class Grid:
             side = abs(dx or dy) or PIXEL_M
             dy = dy or (float(recorded[5]) if recorded else -side)
             dx = dx or (float(recorded[1]) if recorded else side)
-        declared = cube.attrs.get("transform")
-        if isinstance(declared, Affine) and abs(((x[0] - declared.c) / dx + 0.5) % 1 - 0.5) < 0.01:
-            raise InputError(
-                "The cube's coordinates are pixel corners, so results would be half a pixel off. "
-                "Make it with `stackstac.stack(..., xy_coords='center')`."
-            )
         return cls((len(y), len(x)), Affine(dx, 0, x[0] - dx / 2, 0, dy, y[0] - dy / 2), cube.rio.crs)
 
     @classmethod
@@ -56,8 +53,25 @@ class Grid:
         return abs(self.transform.a) * self.crs.linear_units_factor[1] if self.crs.is_projected else None
 
     @property
+    def ground_m(self) -> tuple[float, float]:
+        """The height and width of the middle pixel on the ground, also in degrees and in Web Mercator."""
+        height, width = abs(self.transform.e), abs(self.transform.a)
+        y = self.transform.f + self.transform.e * self.shape[0] / 2
+        if self.crs.is_geographic:
+            return _M_PER_DEGREE * height, _M_PER_DEGREE * width * math.cos(math.radians(y))
+        unit = self.crs.units_factor[1]
+        if "Pseudo-Mercator" in self.crs.wkt:
+            unit /= math.cosh(math.radians(y / _M_PER_DEGREE))
+        return unit * height, unit * width
+
+    def resembles(self, pixel_m: float) -> bool:
+        """Whether pixels are about this size. Those in degrees are oblong, and either side may be it."""
+        short, long = sorted(self.ground_m)
+        return short / _LIKE_SIZE <= pixel_m <= long * _LIKE_SIZE and long <= _MOST_OBLONG * short
+
+    @property
     def is_sentinel2(self) -> bool:
-        return abs((self.pixel_m or 0) / PIXEL_M - 1) < 0.01
+        return self.resembles(PIXEL_M) if self.pixel_m is None else abs(self.pixel_m / PIXEL_M - 1) < 0.01
 
     def finer(self, scale: int) -> "Grid":
         """The grid that splits every pixel into ``scale`` x ``scale``."""

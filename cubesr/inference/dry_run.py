@@ -14,6 +14,7 @@ from cubesr.cube.area import in_pixels, part_in
 from cubesr.cube.conventions import SCL, as_dataset
 from cubesr.cube.grid import Grid, blocks, grow, shape_of
 from cubesr.cube.pixels import FromChunks, pixels_of
+from cubesr.cube.times import by_day
 from cubesr.inference.tiling import TILE_PX, run_tiled
 from cubesr.inference.upscale import upscale
 from cubesr.models.registry import Model, resolve
@@ -68,6 +69,7 @@ def dry_run(cube: xr.Dataset | xr.DataArray, model: ModelLike = "sen4x", **optio
     fine, grid, spec = upscale(dataset, found, **options), Grid.of(dataset), found.spec
     area = None if options.get("area") is None else in_pixels(options["area"], grid)
     dim = "revisit" if "revisit" in dataset.dims else "time"
+    dataset = by_day(dataset)
     dates, targets = dataset.sizes.get(dim, 1), fine.sizes.get("time", 1)
     revisits = dates if dim == "revisit" else min(options.get("revisits") or spec.revisits, dates)
     names = [*spec.bands, *[SCL] * (SCL in dataset)]
@@ -83,7 +85,7 @@ def dry_run(cube: xr.Dataset | xr.DataArray, model: ModelLike = "sen4x", **optio
     rate = _seconds_a_megapixel(found, revisits, options) + revisits * _SECONDS_A_REVISIT + _SECONDS_TO_WRITE
     working = max(min(cores(), targets * len(wanted(2 * TILE_PX))), 1)
     return Estimate(
-        area_km2=float(pixels * abs(grid.transform.determinant) / 1e6),
+        area_km2=float(pixels * np.prod(grid.ground_m) / 1e6),
         targets=targets,
         dates=dates,
         least_reads=len(windows) * dates_read * len(names),

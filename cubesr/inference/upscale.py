@@ -15,7 +15,7 @@ from cubesr.cube.area import Area
 from cubesr.cube.conventions import UNCERTAINTY, Cube, as_dataset, like
 from cubesr.cube.dates import Date, parse_date
 from cubesr.cube.graph import Call
-from cubesr.cube.grid import Window, scaled, shape_of, within
+from cubesr.cube.grid import Grid, Window, scaled, shape_of, within
 from cubesr.cube.provenance import provenance
 from cubesr.errors import InputError, ModelError
 from cubesr.inference.tiling import blanked, run_tiled
@@ -43,13 +43,15 @@ def upscale(
     device: str | None = None,
     precision: Literal["auto", "float32"] = "auto",
     resources: Mapping[str, float] | None = None,
+    check_resolution: bool = True,
 ) -> Cube:
     """Super-resolve a cube, showing the ground as it was on the target date. Lazy.
 
     Parameters
     ----------
     cube
-        Reflectance (time, y, x) with the model's bands, or the result of ``select_revisits``.
+        Reflectance (time, y, x) with the model's bands, in any form of docs/cubes.md; or the result
+        of ``select_revisits``.
     model
         ``"sen4x"``, ``"sen4x-lite"`` or ``"bicubic"``; the path of a checkpoint; a Hugging Face repository
         as ``"hf://owner/name"``; or a torch module.
@@ -76,6 +78,8 @@ def upscale(
         a residual, which is added in float32.
     resources
         What the network's tasks need of a ``distributed`` worker, such as ``{"GPU": 1}``.
+    check_resolution
+        False runs a model on pixels of another size than it was trained for.
 
     Returns
     -------
@@ -111,6 +115,8 @@ def upscale(
         options |= {"revisits": int(n), "target": dates if several or not dates else dates[0]}
         options |= {"geometry": anchor} if anchor else {}
 
+    if check_resolution:
+        check_pixels(checkpoint, plan.grid)
     if plan.area is not None:
         options["area"] = hashlib.sha256(plan.area.wkb).hexdigest()[:16]
     weights = plan.graph.constant("model", checkpoint)
@@ -128,8 +134,18 @@ def upscale(
         meaning = "expected absolute error of the bands" if band == UNCERTAINTY else f"{band} surface reflectance"
         result[band] = ("time", "y", "x"), data, {"long_name": meaning, "units": "1"}
     result = result.assign(plan.quality(CHUNK_PX, spec.scale))
-    result = result.assign_coords(time=plan.times) if several else result.isel(time=0).assign_coords(time=plan.times[0])
+    result = result.assign_coords(time=plan.times) if several else plan.at_target(result.isel(time=0))
     return like(plan.grid.finer(spec.scale).label(result), cube, spec.bands)
+
+
+def check_pixels(model: Model, grid: Grid) -> None:
+    """Refuse pixels of another size than the model knows: it would draw detail of the wrong size."""
+    if (known := model.spec.pixel_m) is not None and not grid.resembles(known):
+        height, width = grid.ground_m
+        raise InputError(
+            f"The cube's pixels are {width:.3g} x {height:.3g} m, and {model.name} was trained for {known:.3g} m. Load "
+            f"it at {known:.3g} m, use model='bicubic' or weights from cubesr.train, or pass check_resolution=False."
+        )
 
 
 def _anchor_day(geometry: Date, targets: Sequence[Date]) -> str | None:
@@ -142,9 +158,11 @@ def _anchor_day(geometry: Date, targets: Sequence[Date]) -> str | None:
 def _check_agrees(selection: xr.Dataset, targets: list[Date] | None, revisits: int | None, geometry: Date) -> None:
     if geometry not in ("auto", "own"):
         raise InputError("A selection is registered already. For geometry=, call upscale on the cube itself.")
-    time = selection["time"]
+    time = selection.get("time")
     if targets is not None and (
-        time.chunks is not None or [parse_date(t).astype("M8[D]") for t in targets] != [time.values.astype("M8[D]")]
+        time is None
+        or time.chunks is not None
+        or [parse_date(t).astype("M8[D]") for t in targets] != [time.values.astype("M8[D]")]
     ):
         raise InputError(
             f"These revisits were not selected for target={targets}. Give the target to select_revisits, "

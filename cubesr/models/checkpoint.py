@@ -5,22 +5,23 @@ from __future__ import annotations
 import hashlib
 import json
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from safetensors import SafetensorError, safe_open
 
-from cubesr.cube.sensor import BANDS
+from cubesr.cube.sensor import BANDS, PIXEL_M
 from cubesr.errors import ModelError, OutputExistsError
 from cubesr.models.architectures import assemble, family_of
 
 if TYPE_CHECKING:
     from cubesr.nn.network import Network
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 SHIPPED = Path(__file__).parent / "weights"
 _HEADER_KEY = "cubesr"
+_FOR_ANY_PIXELS = ("bicubic", "borrow")  # of the shipped weights; the others are for Sentinel-2
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,7 @@ class ModelSpec:
     halo: int  # input pixels of context on each side of a tile
     size_multiple: int
     license: str
+    pixel_m: float | None = None  # the size of input pixel that it was trained for, if that is known
 
 
 @dataclass(frozen=True)
@@ -69,6 +71,8 @@ def describe(path: Path) -> Checkpoint:
             f"{path} has checkpoint format {version}, and this cubesr reads up to {FORMAT_VERSION}. Upgrade cubesr."
         )
     content, shipped = path.read_bytes(), path.parent == SHIPPED
+    if shipped and path.stem not in _FOR_ANY_PIXELS:
+        spec = replace(spec, pixel_m=PIXEL_M)
     return Checkpoint(
         path.stem if shipped else path.name, hashlib.sha256(content).hexdigest(), spec, None if shipped else content
     )
@@ -97,6 +101,7 @@ def snapshot(
     revisits: int | None = None,
     halo: int | None = None,
     license: str = "unspecified",
+    pixel_m: float | None = None,
 ) -> Checkpoint:
     """The network's present weights, as a checkpoint in memory."""
     from safetensors.torch import save as save_tensors
@@ -115,7 +120,7 @@ def snapshot(
     if halo % multiple:
         raise ModelError(f"halo={halo} must be a multiple of the attention window, {multiple}.")
     spec = ModelSpec(
-        format_version=FORMAT_VERSION,
+        format_version=2 if pixel_m is None else FORMAT_VERSION,  # format 3 only adds pixel_m
         architecture=family,
         config=asdict(config),
         bands=list(bands),
@@ -125,9 +130,11 @@ def snapshot(
         halo=halo,
         size_multiple=multiple,
         license=license,
+        pixel_m=pixel_m,
     )
     tensors = {name: value.detach().cpu().float().contiguous() for name, value in network.state_dict().items()}
-    content = save_tensors(tensors, {_HEADER_KEY: json.dumps(asdict(spec))})
+    header = {key: value for key, value in asdict(spec).items() if value is not None}
+    content = save_tensors(tensors, {_HEADER_KEY: json.dumps(header)})
     return Checkpoint(type(network).__name__, hashlib.sha256(content).hexdigest(), spec, content)
 
 
@@ -135,7 +142,8 @@ def save(network: Network, path: str | Path, *, overwrite: bool = False, **spec:
     """Write ``network`` as a checkpoint that ``upscale(model=path)`` takes.
 
     ``spec`` may give ``bands`` (red, green, blue and nir by default), ``reflectance_scale`` (1), ``revisits``
-    and ``halo`` (the architecture's own), and ``license``.
+    and ``halo`` (the architecture's own), ``license``, and ``pixel_m``, the size of input pixel that ``upscale``
+    then insists on.
     """
     path = Path(path)
     if path.exists() and not overwrite:

@@ -10,9 +10,10 @@ import cachetools
 import numpy as np
 from numpy.typing import NDArray
 
-from cubesr.cube.conventions import SCL, SHOWS_GROUND, UNCLASSIFIED, check_reflectance
+from cubesr.cube.conventions import SCL, SHOWS_GROUND, UNCLASSIFIED
 from cubesr.cube.grid import Window, shape_of, within
 from cubesr.cube.pixels import Read
+from cubesr.cube.values import check_reflectance, classes_of
 
 Observation = tuple[NDArray[np.float32], NDArray[np.bool_]]  # (band, y, x) reflectance, and where it is clear
 # Pixels that a block keeps for its next target: 16 dates of a full block, about 400 MB, and more of a smaller one.
@@ -41,7 +42,7 @@ def _remembered(function: Callable[..., Any], size: int) -> Callable[..., Any]:
 
 
 def _read_classes(step: int, read: Read) -> NDArray[np.uint8]:
-    return np.nan_to_num(read(SCL, step)).astype(np.uint8, copy=False)
+    return classes_of(read(SCL, step))
 
 
 def _read_image(step: int, read: Read, bands: Sequence[str]) -> Observation:

@@ -11,11 +11,12 @@ import xarray as xr
 from dask.task_spec import List, Task, TaskRef
 
 from cubesr.cube.area import Area, in_pixels, outside, part_in
-from cubesr.cube.conventions import QUALITY, SCL, as_cube, check_bands, check_reflectance
-from cubesr.cube.dates import Date, parse_date
+from cubesr.cube.conventions import QUALITY, SCL, as_cube, check_bands
+from cubesr.cube.dates import Date, parse_date, utc_offset
 from cubesr.cube.graph import Call, Graph
 from cubesr.cube.grid import Grid, Window, blocks, grow, spans, within
 from cubesr.cube.pixels import Pixels, Read, pixels_of
+from cubesr.cube.values import check_reflectance
 from cubesr.errors import InputError
 from cubesr.revisits.frames import Frames
 from cubesr.revisits.mosaic import MARGIN_PX, Selector, Stack
@@ -24,6 +25,7 @@ from cubesr.revisits.ranking import clear_middle_date
 MAX_REVISITS = 64
 MAX_DAYS_OUTSIDE = 90
 _SAMPLE_PX = 256
+_NO_DATE = np.datetime64("2000-01-01", "ns")
 
 
 @dataclass
@@ -37,6 +39,7 @@ class Plan:
     times: xr.Variable  # the targets
     area: shapely.Geometry | None  # in pixels
     selector: Selector | None = None
+    has_dates: bool = True  # or else ``times`` only holds a place
 
     def over_chunks(self, chunk_px: int) -> dict[tuple[int, ...], tuple[TaskRef, Window]]:
         """The window of each chunk of a result, and the stack that holds it."""
@@ -49,6 +52,10 @@ class Plan:
 
     def compute_stacks(self) -> tuple[Stack, ...]:
         return self.graph.compute(list(self.stacks.values()))
+
+    def at_target(self, result: xr.Dataset) -> xr.Dataset:
+        """With the one target as its ``time``."""
+        return result.assign_coords(time=self.times[0]) if self.has_dates else result
 
     def chunks(self, chunk_px: int, scale: int) -> list[list[int]]:
         """The (time, y, x) chunks of a result."""
@@ -89,6 +96,10 @@ def plan_selection(
     """Select from a time series. ``key`` is what else the caller's tasks will depend on."""
     if isinstance(n, bool) or not isinstance(n, int | np.integer) or not 1 <= n <= MAX_REVISITS:
         raise InputError(f"The number of revisits is {n!r}. Give a whole number from 1 to {MAX_REVISITS}.")
+    lone = "time" not in cube.coords and cube.sizes.get("time", 1) == 1 and len(targets or ()) < 2
+    if lone:  # one image needs no date, and takes the target's
+        day = parse_date(targets[0]) if targets else _NO_DATE
+        cube = cube.assign_coords(time=[day] if "time" in cube.dims else day)
     cube = as_cube(cube, bands)
     grid, times = Grid.of(cube), cube["time"].values.astype("M8[ns]")
     anchored = None if geometry is None else parse_date(geometry)
@@ -122,7 +133,8 @@ def plan_selection(
         for number, target in enumerate(known)
     }
     stacks = graph.add("select", calls)
-    return Plan(graph, grid, pixels.block_px, stacks, xr.Variable("time", values), polygon, selector)
+    has_dates = bool(targets) or not lone
+    return Plan(graph, grid, pixels.block_px, stacks, xr.Variable("time", values), polygon, selector, has_dates)
 
 
 def _regions(
@@ -139,12 +151,15 @@ def _regions(
 def _checked_target(target: Date, times: np.ndarray) -> np.datetime64:
     date, slack = parse_date(target), np.timedelta64(MAX_DAYS_OUTSIDE, "D")
     if not times.min() - slack <= date <= times.max() + slack:
-        first, last, day = (np.datetime_as_string(time, "D") for time in (times.min(), times.max(), date))
+        first, last, asked = (np.datetime_as_string(time, "D") for time in (times.min(), times.max(), date))
         raise InputError(
-            f"The target {day} is more than {MAX_DAYS_OUTSIDE} days outside the cube's period, {first} to {last}. "
+            f"The target {asked} is more than {MAX_DAYS_OUTSIDE} days outside the cube's period, {first} to {last}. "
             "Choose a target in that period, or load a cube with dates around the target."
         )
-    return date
+    # A day in another zone straddles two of UTC, and its image may be in either.
+    zone, day = utc_offset(target), date.astype("M8[D]")
+    on_local_day = times[(times + zone).astype("M8[D]") == (date + zone).astype("M8[D]")]
+    return on_local_day[0] if len(on_local_day) and day not in times.astype("M8[D]") else date
 
 
 def _plan_default_target(graph: Graph, pixels: Pixels, selector: Selector) -> tuple[list[TaskRef], da.Array]:
@@ -168,7 +183,7 @@ def _default_target(selector: Selector, reads: list[Read], windows: list[Window]
 def plan_selected(selection: xr.Dataset, bands: Sequence[str], *, area: Area, halo: int, key: object) -> Plan:
     """Take the stacks from the result of ``select_revisits``."""
     check_bands(selection, bands, ("revisit", "y", "x"))
-    if missing := [name for name in (*QUALITY, "time") if name not in selection.variables]:
+    if missing := [name for name in QUALITY if name not in selection.variables]:
         raise InputError(f"The selection lacks {missing}. Pass it with all that `select_revisits` gave.")
     grid = Grid.of(selection)
     pixels = pixels_of(selection, [*bands, *QUALITY], "revisit", halo)
@@ -180,8 +195,9 @@ def plan_selected(selection: xr.Dataset, bands: Sequence[str], *, area: Area, ha
         else (Stack.unseen, region, revisits, len(bands))
         for index, region, part in _regions(grid, pixels.block_px, halo, polygon)
     }
-    times = selection["time"].variable.set_dims("time")
-    return Plan(graph, grid, pixels.block_px, graph.add("gather", calls), times, polygon)
+    has_dates = "time" in selection.variables
+    times = selection["time"].variable.set_dims("time") if has_dates else xr.Variable("time", [_NO_DATE])
+    return Plan(graph, grid, pixels.block_px, graph.add("gather", calls), times, polygon, has_dates=has_dates)
 
 
 def _gather(read: Read, region: Window, bands: Sequence[str], revisits: int, area: shapely.Geometry | None) -> Stack:

@@ -29,7 +29,7 @@ def select_revisits(cube: Cube, n: int = 8, *, target: Date | None = None) -> Cu
     Parameters
     ----------
     cube
-        Reflectance (time, y, x) with the bands red, green, blue and nir.
+        Reflectance (time, y, x) with the bands red, green, blue and nir, in any form of docs/cubes.md.
     n
         How many revisits to keep. A cube with fewer dates gives as many as it has.
     target
@@ -46,12 +46,13 @@ def select_revisits(cube: Cube, n: int = 8, *, target: Date | None = None) -> Cu
     plan = plan_selection(dataset, BANDS, n=n, targets=None if target is None else [target])
     assert plan.selector is not None
     _, *chunks = plan.chunks(plan.block_px, 1)
-    result = xr.Dataset(attrs=provenance(dataset, {"revisits": int(n), "target": target and str(target)}))
+    day = None if target is None else np.datetime_as_string(plan.times.values[0], "auto").item()
+    result = xr.Dataset(attrs=provenance(dataset, {"revisits": int(n), "target": day}))
     for number, band in enumerate(BANDS):
         calls: dict[tuple[int, ...], Call] = {index: (_band, stack, number) for index, stack in plan.stacks.items()}
         result[band] = ("revisit", "y", "x"), plan.graph.array(band, calls, [[plan.selector.n], *chunks], np.float32)
     result = result.assign({name: layer[0] for name, layer in plan.quality(plan.block_px, 1).items()})
-    result = result.assign_coords(revisit=np.arange(plan.selector.n), time=plan.times[0])
+    result = plan.at_target(result.assign_coords(revisit=np.arange(plan.selector.n)))
     return like(plan.grid.label(result).merge(_tile_tables(plan, plan.selector)), cube, BANDS)
 
 
@@ -70,7 +71,7 @@ def _tile_tables(plan: Plan, selector: Selector) -> xr.Dataset:
         call = (_table, List(*choices.values()), field, selector.times, shape, dtype)
         data = plan.graph.array(name, {(0, 0, 0): call}, [[size] for size in shape], dtype)
         tables[name] = ("revisit", "tile_y", "tile_x"), data, {"long_name": meaning}
-    return tables
+    return tables if plan.has_dates else tables.drop_vars("tile_date")
 
 
 def _table(

@@ -10,8 +10,11 @@ import xarray as xr
 from dask.base import tokenize
 from rasterio.windows import Window
 
-from cubesr.cube.conventions import LAYERS, as_dataset
+from cubesr.cube.axes import NORTH_UP, facing
+from cubesr.cube.conventions import LAYERS, as_stored
 from cubesr.cube.grid import Grid, blocks
+from cubesr.cube.values import masked
+from cubesr.cube.variables import images_of
 from cubesr.errors import InputError
 from cubesr.store.layout import CHUNK_PX
 from cubesr.store.staging import check_overwrite, local, staged
@@ -29,9 +32,9 @@ def to_cog(
     """
     if "://" in os.fspath(path):
         raise InputError("to_cog writes local files. Give a path and upload the file, or use to_zarr for a URL.")
-    dataset = as_dataset(image)
-    names = [name for name in dataset.data_vars if name not in LAYERS] or list(dataset.data_vars)
-    dataset = dataset[names]
+    dataset = facing(as_stored(image), NORTH_UP)
+    names = [name for name in images_of(dataset) if name not in LAYERS] or images_of(dataset)
+    dataset = masked(dataset[names], names)
     extra = {dim: size for dim, size in dataset.sizes.items() if dim not in ("y", "x")}
     if any(size != 1 for size in extra.values()):
         raise InputError(

@@ -7,6 +7,8 @@ import xarray as xr
 
 from cubesr.cube.conventions import QUALITY
 from cubesr.cube.grid import Grid
+from cubesr.cube.values import masked
+from cubesr.cube.variables import MARKER_ATTRS
 from cubesr.errors import InputError
 
 FORMAT_VERSION = 2
@@ -34,7 +36,7 @@ def bands_of(dataset: xr.Dataset) -> list[str]:
 
 def prepared(dataset: xr.Dataset, *, pack: bool) -> xr.Dataset:
     """The dataset with the store's encoding, and with its CRS where each reader looks."""
-    grid = Grid.of(dataset)
+    grid, dataset = Grid.of(dataset), masked(dataset, [name for name in bands_of(dataset) if name in dataset.data_vars])
     dataset = grid.label(dataset.drop_encoding()).drop_encoding().transpose(..., "y", "x")
     kept = {
         key: value
@@ -46,7 +48,8 @@ def prepared(dataset: xr.Dataset, *, pack: bool) -> xr.Dataset:
     for name in images_of(dataset):
         variable = dataset.variables[name]
         # In the attributes, since xarray applies an encoded grid_mapping only with decode_coords="all".
-        variable.attrs = variable.attrs | _geozarr(grid)
+        spent = (*MARKER_ATTRS, "scale_factor", "add_offset") if name in packed else ()
+        variable.attrs = {key: value for key, value in variable.attrs.items() if key not in spent} | _geozarr(grid)
         variable.attrs |= {"grid_mapping": "spatial_ref", "_CRS": {"wkt": grid.crs.to_wkt()}}
         chunks = [
             min(CHUNK_PX, size) if dim in ("y", "x") else 1 if dim == "time" else size

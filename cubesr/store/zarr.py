@@ -14,7 +14,7 @@ from tqdm.auto import tqdm
 from zarr.abc.store import Store
 from zarr.storage import FsspecStore, LocalStore
 
-from cubesr.cube.conventions import as_dataset
+from cubesr.cube.conventions import as_stored
 from cubesr.errors import InputError, OutputExistsError
 from cubesr.store import layout
 from cubesr.store.append import as_series, axes_from, check_belongs, joined_axes, joined_provenance
@@ -67,8 +67,8 @@ def to_zarr(
     """
     if zarr_format not in (2, 3):
         raise InputError(f"zarr_format={zarr_format!r} is unknown. Use 2 or 3.")
-    dataset = as_series(as_dataset(image)) if append else as_dataset(image)
-    dataset = layout.prepared(dataset, pack=pack)
+    dataset = as_stored(image)
+    dataset = layout.prepared(as_series(dataset) if append else dataset, pack=pack)
     token = tokenize(dataset, pack, overviews, zarr_format, layout.FORMAT_VERSION)
     job, target = Job(token, pack, overviews, zarr_format), _as_store(store, storage_options)
     if is_dask_collection(dataset):

@@ -10,10 +10,12 @@ import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
 
-from cubesr.cube.conventions import SCL, as_cube, as_dataset
+from cubesr.cube.conventions import SCL, as_cube, as_dataset, naming_remedy
 from cubesr.cube.grid import Grid, Window, moved, nesting, overlap, scaled, shape_of
 from cubesr.cube.pixels import sliced
 from cubesr.cube.sensor import BANDS, PIXEL_M
+from cubesr.cube.times import by_day
+from cubesr.cube.values import masked
 from cubesr.errors import InputError
 from cubesr.revisits.impute import inpaint
 from cubesr.revisits.plan import plan_selection
@@ -53,8 +55,9 @@ class Archive:
         self.archive, self.settings = as_dataset(archive), settings
         if "time" not in self.archive.dims:
             self.archive = self.archive.expand_dims("time")
-        self.grid, self.dates = Grid.of(self.archive), self.archive.sizes["time"]
         self.bands: Sequence[str] = [band for band in BANDS if band in self.archive]
+        self.archive = by_day(masked(self.archive, self.bands))
+        self.grid, self.dates = Grid.of(self.archive), self.archive.sizes["time"]
         self.scale = SCALE
         self.shape = self.grid.shape[0] // SCALE, self.grid.shape[1] // SCALE
 
@@ -76,8 +79,9 @@ class Archive:
 
     def check(self) -> None:
         if list(self.bands[:3]) != list(BANDS[:3]):
-            raise InputError(f"The archive has the bands {list(self.archive)}, and red, green and blue are needed.")
-        if not self.grid.crs.is_projected or abs(abs(self.grid.transform.a) * SCALE / PIXEL_M - 1) > 0.2:
+            has, remedy = list(self.archive), naming_remedy(self.archive)
+            raise InputError(f"The archive has the bands {has}, and red, green and blue are needed. {remedy}")
+        if any(abs(side * SCALE / PIXEL_M - 1) > 0.2 for side in self.grid.ground_m):
             raise InputError(
                 f"The archive's pixels are {abs(self.grid.transform.a):g} wide in {self.grid.crs}, and the simulator "
                 f"needs {PIXEL_M / SCALE} m. Open it with cubesr.open_archive(..., resolution={PIXEL_M / SCALE})."
@@ -119,9 +123,11 @@ class Pairs(Archive):
     def __init__(self, cube: xr.Dataset | xr.DataArray, archive: xr.Dataset | xr.DataArray, settings: Settings) -> None:
         super().__init__(archive, settings)
         self.revisits = 8
-        self.bands = [band for band in self.bands if band in as_dataset(cube)]
+        cube = as_dataset(cube)
+        remedy = naming_remedy(cube if self.bands else self.archive)
+        self.bands = [band for band in self.bands if band in cube]
         if not self.bands:
-            raise InputError(f"The cube and the archive share none of the bands {list(BANDS)}. Rename them.")
+            raise InputError(f"The cube and the archive share none of the bands {list(BANDS)}. {remedy}")
         cube = as_cube(cube, self.bands)
         coarse = Grid.of(cube)
         self.scale, corner = nesting(coarse, self.grid)

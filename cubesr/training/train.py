@@ -88,7 +88,8 @@ def train(
     if made:
         cube, archive = downsampled(archive, chosen.scale or SCALE, chosen.stretch)
     grid = Grid.of(as_dataset(archive)).coarser(SCALE) if cube is None else Grid.of(as_dataset(cube))
-    chosen = chosen.for_pixels_of(grid.pixel_m)
+    pixel_m = round(math.sqrt(math.prod(grid.ground_m)), 6)
+    chosen = chosen.for_pixels_of(pixel_m)
     kind = MaskedPairs if chosen.masked_pairs else Pairs
     source = Archive(archive, chosen) if cube is None else kind(cube, archive, chosen)
     if chosen.scale not in (None, source.scale):
@@ -155,7 +156,7 @@ def train(
         tqdm.write(
             f"From {start}: {report['test_db']:+.2f} dB over bicubic on the test tiles. See {folder}/report.json."
         )
-    return models.save(network, folder / hub.MODEL_FILE, bands=bands, overwrite=True)
+    return models.save(network, folder / hub.MODEL_FILE, bands=bands, pixel_m=pixel_m, overwrite=True)
 
 
 def _starting_point(

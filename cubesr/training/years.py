@@ -10,9 +10,11 @@ from numpy.typing import NDArray
 from cubesr.crossyear.scenes import scene_limits
 from cubesr.crossyear.similarity import Test
 from cubesr.crossyear.stable import stable_mask
-from cubesr.cube.conventions import as_dataset
+from cubesr.cube.conventions import as_dataset, naming_remedy
 from cubesr.cube.grid import Grid, Window, scaled
 from cubesr.cube.sensor import BANDS
+from cubesr.cube.times import by_day
+from cubesr.cube.values import masked
 from cubesr.errors import InputError
 from cubesr.training.harmonise import Image, coarsen
 from cubesr.training.settings import Settings
@@ -29,9 +31,9 @@ def downsampled(archive: xr.Dataset | xr.DataArray, scale: int, stretch: bool) -
     Pixels of 10 m are blurred as Sentinel-2's are, and others are plain means.
     """
     sharp = as_dataset(archive)
-    sharp = sharp[[band for band in BANDS if band in sharp]]
-    if not sharp:
-        raise InputError(f"The archive has none of the bands {list(BANDS)}. Rename them.")
+    if not (bands := [band for band in BANDS if band in sharp]):
+        raise InputError(f"The archive has none of the bands {list(BANDS)}. {naming_remedy(sharp)}")
+    sharp = by_day(masked(sharp[bands], bands))
     sharp = sharp if "time" in sharp.dims else sharp.expand_dims("time")
     height, width = (size - size % scale for size in Grid.of(sharp).shape)
     sharp = sharp.isel(y=slice(height), x=slice(width)).transpose("time", "y", "x")

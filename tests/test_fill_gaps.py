@@ -130,9 +130,16 @@ def test_a_hole_in_the_coarse_image_stays_one():
 
 
 def test_observed_pixels_outlast_an_empty_coarse_image():
-    series = fill({2018: GROUND, 2019: GROUND * np.nan, 2020: GROUND * np.nan}, {2019: display(GROUND)})
-    assert [np.unique(year).tolist() for year in series.source] == [[2019], [OBSERVED], [0]]
-    assert gain(values(series)[:, 1], GROUND) > 10
+    cube = coarse_cube(np.stack([GROUND, GROUND * np.nan, GROUND * np.nan]), [2018, 2019, 2020], 8)
+    archive = sharp_cube(display(GROUND)[None], [2020])
+    with pytest.warns(UserWarning, match=r"no image of \[2019, 2020\]"):
+        known = cube.sr.fill_gaps(archive).compute()
+    assert known.has_coarse_image.values.tolist() == [True, False, False]
+    for series in (known, cube.chunk().sr.fill_gaps(archive).compute()):
+        assert [np.unique(year).tolist() for year in series.source] == [[2020], [0], [OBSERVED]]
+        assert gain(values(series)[:, 2], GROUND) > 10
+    with pytest.raises(InputError, match="holds no data"):
+        cube.isel(time=[1, 2]).sr.fill_gaps(archive)
 
 
 @pytest.mark.parametrize(("marker", "declared"), [(0, False), (-9999, False), (65535, True)])

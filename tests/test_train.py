@@ -252,3 +252,13 @@ def test_other_ground_and_other_folders_are_refused(cube, archive, tmp_path):
     assert cubesr.train(cube, archive, out=tmp_path / "run", **QUICK).exists()
     with pytest.raises(OutputExistsError):
         cubesr.train(cube, archive, out=tmp_path, **QUICK)
+
+
+def test_a_cube_and_an_archive_in_other_forms_train_the_same_weights(cube, archive, tmp_path):
+    stored = (cube * 1e4).round().clip(1)
+    clean = cubesr.train(stored / np.float32(1e4), archive, out=tmp_path / "clean", **QUICK)
+    packed = (stored + 1000).astype("uint16").rename(red="B04", green="B03", blue="B02", nir="B08").to_dataarray("band")
+    packed = packed.assign_attrs(scale_factor=1e-4, add_offset=-0.1).isel(time=[2, 0, 1, 0], y=slice(None, None, -1))
+    turned = archive.rename(red="Red", x="easting").transpose("easting", "y", "time")
+    assert cubesr.train(packed, turned, out=tmp_path / "odd", **QUICK).read_bytes() == clean.read_bytes()
+    assert cubesr.models.find(clean).spec.pixel_m == 10

@@ -12,10 +12,11 @@ from cubesr.cube.dates import parse_date
 from cubesr.errors import InputError
 
 MAX_YEARS = 100
+_SPARE_YEARS = 3
 
 
 class Coarse(NamedTuple):
-    """The cube's images of one year, and the day to show of them."""
+    """Some of the cube's images, and the day to show of them."""
 
     steps: list[int]
     day: np.datetime64
@@ -27,19 +28,24 @@ class Year(NamedTuple):
     own: list[tuple[int, int]]
     others: list[tuple[int, int]]
     has_coarse: bool
-    # Its own, then for observed pixels the nearest other years, which give only a radiometry where it has no data.
+    # Its own, then for observed pixels the nearest years', which give only a radiometry where it has no data.
     coarse: list[Coarse]
 
 
 def plan_years(
-    coarse: pd.DatetimeIndex, sharp: pd.DatetimeIndex, years: Sequence[int] | int | None, day: str | None
+    coarse: pd.DatetimeIndex,
+    seen: set[int],
+    sharp: pd.DatetimeIndex,
+    years: Sequence[int] | int | None,
+    day: str | None,
 ) -> list[Year]:
+    """``seen`` is the years of ``coarse`` that are not known to be empty."""
     listed: Any = range(coarse.year.min(), coarse.year.max() + 1) if years is None else years
     listed = listed if isinstance(listed, range) else np.atleast_1d(listed)
     if not 0 < len(listed) <= MAX_YEARS or not all(isinstance(y, Integral) and 1900 <= int(y) <= 2200 for y in listed):
         raise InputError(f"The years are {listed}. Give 1 to {MAX_YEARS} whole years, such as years=[2019, 2021].")
     season = _usual_day(sharp) if day is None else _month_and_day(day)
-    return [_plan_year(int(year), season, coarse, sharp) for year in sorted(set(listed))]
+    return [_plan_year(int(year), season, coarse, seen, sharp) for year in sorted(set(listed))]
 
 
 def _month_and_day(day: str) -> pd.Timestamp:
@@ -56,7 +62,9 @@ def _usual_day(sharp: pd.DatetimeIndex) -> pd.Timestamp:
     return pd.Timestamp("2000-12-31") + pd.Timedelta(days=days[np.minimum(apart, 365 - apart).sum(1).argmin()])
 
 
-def _plan_year(year: int, season: pd.Timestamp, coarse: pd.DatetimeIndex, sharp: pd.DatetimeIndex) -> Year:
+def _plan_year(
+    year: int, season: pd.Timestamp, coarse: pd.DatetimeIndex, seen: set[int], sharp: pd.DatetimeIndex
+) -> Year:
     day = season.replace(year=year)
 
     def nearest_first(chosen: np.ndarray) -> list[tuple[int, int]]:
@@ -70,11 +78,13 @@ def _plan_year(year: int, season: pd.Timestamp, coarse: pd.DatetimeIndex, sharp:
     sides.sort(key=lambda side: abs(sharp[side[0][0]] - day))
     others = [date for date in chain(*zip_longest(*sides)) if date]
 
-    def images_of(other: int) -> Coarse:
+    def images_of(other: int, *more: int) -> Coarse:
         days = coarse[coarse.year == other].normalize()
         nearest = min(max(day + pd.DateOffset(years=other - year), days.min()), days.max())
-        return Coarse(np.flatnonzero(coarse.year == other).tolist(), nearest.to_datetime64())
+        return Coarse(np.flatnonzero(coarse.year.isin([other, *more])).tolist(), nearest.to_datetime64())
 
-    near = sorted(set(coarse.year.tolist()), key=lambda other: (abs(other - year), other))
-    images = [images_of(other) for other in near[: 2 if own else int(near[0] == year)]]
+    near = sorted(seen, key=lambda other: (abs(other - year), other))
+    images = [images_of(near[0])] if own or near[0] == year else []
+    if own and len(near) > 1:  # with the first among them, so that the steps are a run
+        images.append(images_of(*near[1 : 1 + _SPARE_YEARS], near[0]))
     return Year(images[0].day if images and not own else day.to_datetime64(), own, others, near[0] == year, images)

@@ -130,7 +130,7 @@ def fill_gaps(
     layout = shape_of(covered), scale, corner, fine.shape
     job = Job(bands, read_bands, markers, *layout, white, geometry == "archive", device, borrower, base)
     pixels = pixels_of(sharp, list(markers), "time", scale * MARGIN_PX, block_px=scale * job.block_px)
-    plans = plan_years(dataset.indexes["time"], sharp.indexes["time"], years, day)
+    plans = plan_years(dataset.indexes["time"], _years_seen(dataset, read_bands), sharp.indexes["time"], years, day)
     steps = [_year(dataset, covered, pixels, year, job) for year in plans]
 
     days = np.array([year.day for year in plans], "M8[ns]")
@@ -161,6 +161,20 @@ def _as_reflectance(cube: xr.Dataset, bands: Sequence[str], white: float | None)
         cube = masked(cube, present)
         cube = cube.assign({band: cube[band].astype(np.float32) / np.float32(white) for band in present})
     return as_cube(cube, bands), float(white)
+
+
+def _years_seen(cube: xr.Dataset, bands: Sequence[str]) -> set[int]:
+    """Those with a date. Of a cube in memory, a year without one pixel of data is left out."""
+    years = cube.indexes["time"].year.tolist()
+    if not all(cube.variables[band]._in_memory for band in bands):
+        return set(years)
+    seen = set()
+    for step, year in enumerate(years):
+        if year not in seen and any(np.nan_to_num(cube.variables[band].values[step]).any() for band in bands):
+            seen.add(year)
+    if not seen:
+        raise InputError("The cube holds no data: every pixel is NaN or 0. Check its area and its dates.")
+    return seen
 
 
 def _year(cube: xr.Dataset, covered: Window, archive: Pixels, year: Year, job: Job) -> list[da.Array]:

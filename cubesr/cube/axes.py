@@ -1,7 +1,7 @@
 """A user's axes as ours: their names, the CRS, pixel centres and direction."""
 
 from collections.abc import Hashable, Mapping
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 import rioxarray  # noqa: F401  (registers .rio)

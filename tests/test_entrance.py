@@ -71,6 +71,7 @@ FORMS = {
     "zoned objects": lambda c: c.assign_coords(
         time=[pd.Timestamp(t, tz="UTC").tz_convert(f"Etc/GMT+{3 * n}") for n, t in enumerate(c.time.values)]
     ),
+    "scenes": lambda c: c.swap_dims(time="scene"),
     "crs as data": lambda c: c.drop_encoding().reset_coords("spatial_ref").rename(spatial_ref="crs"),
 }
 

@@ -96,6 +96,20 @@ def test_what_users_do_to_a_stack(tmp_path):
         (stack(items, rescale=False) / 10_000).sr.upscale("bicubic").compute()
 
 
+@pytest.mark.parametrize("provider", ["legacy", "legacy new"])
+def test_a_mosaic_that_lost_its_properties_is_refused(tmp_path, provider):
+    items = items_of(tmp_path, provider)
+    items[1].properties |= {FLAG: None, "s2:processing_baseline": "05.10"}
+    for each in items:
+        each.properties["constellation"] = "sentinel-2"
+    given = stack(items, assets=KEYS)
+    for mosaic in (given.resample(time="5D").first(), given.median("time")):
+        with pytest.raises(InputError, match=r"lost the properties|does not tell"):
+            mosaic.sr.upscale("bicubic").compute()
+    own = (stack(items_of(tmp_path, "planetary"), assets=KEYS).median("time") / 10_000).compute()
+    np.testing.assert_allclose(as_dataset(own).red, own[0], rtol=1e-6)
+
+
 def test_numbers_that_were_harmonised_lose_no_second_offset(tmp_path):
     given = stack(items_of(tmp_path, "planetary new", DARK), assets=KEYS)
     assert float(as_dataset(given).red.mean()) == pytest.approx(np.nanmean(DARK[:, 0]), abs=1e-5)

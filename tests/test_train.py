@@ -5,7 +5,7 @@ import subprocess
 import sys
 import time
 from collections import Counter
-from itertools import pairwise
+from itertools import chain, pairwise
 
 import numpy as np
 import pytest
@@ -20,6 +20,7 @@ from cubesr import models
 from cubesr.cli import main
 from cubesr.demo.town import draw_town
 from cubesr.errors import InputError, ModelError, OutputExistsError
+from cubesr.nn.vgg import _STAGES
 from cubesr.stac import reader
 from cubesr.training import adversarial, harmonise, split
 from cubesr.training.losses import Comparison, Sample
@@ -184,7 +185,7 @@ def vgg(tmp_path_factory):
     """VGG-16's layout, narrow and untrained."""
     torch.manual_seed(0)
     weights = {}
-    for number, (inputs, outputs) in zip(adversarial._VGG16, pairwise([3] + [8] * 13), strict=True):
+    for number, (inputs, outputs) in zip(chain(*_STAGES), pairwise([3] + [8] * 13), strict=True):
         weights[f"features.{number}.weight"] = torch.randn(outputs, inputs, 3, 3) / 6
         weights[f"features.{number}.bias"] = torch.zeros(outputs)
     save_file(weights, path := tmp_path_factory.mktemp("vgg") / "vgg.safetensors")

@@ -9,6 +9,7 @@ import xarray as xr
 from affine import Affine
 
 from cubesr.cube.grid import Grid
+from cubesr.cube.variables import STACKSTAC
 from cubesr.errors import InputError
 
 Cube = TypeVar("Cube", xr.Dataset, xr.DataArray)
@@ -19,7 +20,7 @@ _ALIASES = {
     "time": ("time", "t", "date", "datetime", "timestamp"),
     "band": ("band", "bands", "variable", "channel"),
 }
-_STACKSTAC_ATTRS = ("spec", "transform", "crs", "epsg")
+_STACKSTAC_ATTRS = ("transform", "crs", "epsg")
 
 
 def axis_names(image: xr.Dataset | xr.DataArray) -> dict[Hashable, str]:
@@ -40,6 +41,8 @@ def axis_names(image: xr.Dataset | xr.DataArray) -> dict[Hashable, str]:
 def with_our_axes(image: Cube) -> Cube:
     names = axis_names(image)
     image = image.rename(names) if names else image
+    if "time" in image.coords and len(along := image["time"].dims) == 1 and along[0] not in (*_ALIASES, "revisit"):
+        image = image.swap_dims({along[0]: "time"})
     if not {"y", "x"} <= set(image.dims):
         raise InputError(
             f"The dimensions are {list(image.dims)}, and 'y' and 'x' are needed. "
@@ -91,7 +94,7 @@ def _cornered(dataset: xr.Dataset) -> dict[str, float] | None:
     grid, given = Grid.of(dataset), dataset.attrs.get("transform")
     own = Affine.scale(abs(grid.transform.a), -abs(grid.transform.e))
     if isinstance(given, Affine | tuple | list | np.ndarray) and len(tuple(given)) in (6, 9):
-        lattice, from_stackstac = Affine(*tuple(given)[:6]), "spec" in dataset.attrs
+        lattice, from_stackstac = Affine(*tuple(given)[:6]), STACKSTAC in dataset.attrs
     elif _epsg(dataset) == grid.crs.to_epsg():
         lattice, from_stackstac = own, True  # it snaps corners to multiples of the pixel
     else:

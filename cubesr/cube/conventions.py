@@ -49,7 +49,7 @@ def as_stored(image: xr.Dataset | xr.DataArray) -> xr.Dataset:
     """``tidied``, and as reflectance where the cube carries its scale."""
     dataset = tidied(image)
     units = carried_units(dataset)
-    return without_objects(converted(dataset, units, judge=True) if units else dataset)
+    return without_objects(converted(dataset, units, judge=True, check=False) if units else dataset)
 
 
 def as_dataset(image: xr.Dataset | xr.DataArray, *, rescale: bool = True) -> xr.Dataset:

@@ -10,14 +10,15 @@ import xarray as xr
 from cubesr.cube.bands import band_named, find_bands, is_spectral
 from cubesr.cube.dates import parse_date
 from cubesr.cube.radiometry import BOA_OFFSET, PROPERTIES, baseline_of, declared_in, radiometry_of
-from cubesr.cube.units import Units
-from cubesr.cube.variables import DECLARED, images_of
+from cubesr.cube.units import UNKNOWN, Units
+from cubesr.cube.variables import DECLARED, STACKSTAC, images_of
 from cubesr.errors import InputError
 
 Item = Mapping[str, Any]  # as in JSON
 HasOffset = bool | Mapping[str, bool] | None
 _FLAG = "earthsearch:boa_offset_applied"
 _EARTH_SEARCH_ID = re.compile(r"S2[A-Z]_\d\d?[A-Z]{3}_\d{8}_\d+_L2A")
+_OF_COLLECTION_1 = "storage:region"  # a property that the older collection lacks
 # What saving a coordinate makes of True, False and None.
 _SAVED = {"True": True, "False": False, "None": None, "nan": None, "": None}
 _ONE_DAY_S_PASSES = np.timedelta64(6, "h")
@@ -34,6 +35,8 @@ def carried_units(dataset: xr.Dataset, has_offset: HasOffset = None) -> dict[str
     if has_offset is not None or _tells_of_sentinel2(dataset, names):
         items = _carried_items(dataset, names)
         units = {name: [_units(item, name, has_offset) for item in items] for name in names}
+    elif STACKSTAC in dataset.attrs:
+        units = {name: [UNKNOWN] * steps for name in names if dataset[name].dtype == np.float64}
     for name in names if has_offset is None else ():
         attrs = dataset.variables[name].attrs
         packing = Units(_number(attrs.get("scale_factor", 1)), _number(attrs.get("add_offset", 0)))
@@ -73,12 +76,15 @@ def _carried_items(dataset: xr.Dataset, names: list[str]) -> list[Item]:
     for name in names:
         declared = np.ravel(dataset.variables[name].attrs.get(DECLARED, shared))[0]
         assets[name] = {DECLARED: [declared]} if isinstance(declared, dict) else {}
+    declares_offset = any(declared_in(asset).get("offset") for asset in assets.values())
+    may_be_earth_search = declares_offset and _OF_COLLECTION_1 not in dataset.variables
     items: list[Item] = []
     for step in range(steps):
         own = {key: _SAVED.get(str(column[step]), column[step]) for key, column in columns.items()}
         item_id, properties = str(own.get("id") or ""), _single_date_attrs(dataset) | own
-        if _EARTH_SEARCH_ID.fullmatch(item_id) and not any("boa_offset" in key for key in properties):
-            properties[_FLAG] = False  # it was left out, and without it nothing is known
+        suspect = _EARTH_SEARCH_ID.fullmatch(item_id) if item_id else may_be_earth_search
+        if suspect and not any("boa_offset" in key for key in properties):
+            properties[_FLAG] = False  # it was left out, or lost in a mosaic, and without it nothing is known
         collection = dataset.attrs.get("collection")  # cubo's
         items.append({"id": item_id, "properties": properties, "assets": assets, "collection": str(collection)})
     return items

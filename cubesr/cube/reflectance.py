@@ -49,20 +49,14 @@ def to_reflectance(
         units = units_from_items(dataset, items, has_offset)
     else:
         units = carried_units(dataset, has_offset) if offset is None and scale != 1 else {}
-    if stated and not (units and all(np.isclose(step.scale, scale or 0) for of in units.values() for step in of)):
-        return _finished(converted(dataset, _stated(dataset, scale, offset), judge=False), cube)
-    if not units and not spectral_in(dataset):
-        raise InputError(f"None of {images_of(dataset)} is a band of Sentinel-2. Name them, or give scale=.")
-    if not units:
-        units = {name: [Units(1, 0)] for name in spectral_in(dataset)}
-        if any(dataset[name].dtype.kind != "f" for name in units):
+    judge = bool(units) and (not stated or all(np.isclose(u.scale, scale or 0) for of in units.values() for u in of))
+    if not (judge or stated):
+        if not (names := spectral_in(dataset)):
+            raise InputError(f"None of {images_of(dataset)} is a band of Sentinel-2. Name them, or give scale=.")
+        if any(dataset[name].dtype.kind != "f" for name in names):
             raise InputError(f"The cube does not say what its numbers mean. {SCALE_REMEDY}")
-        return _finished(converted(dataset, units, judge=False), cube)
-    return _finished(converted(dataset, units, judge=True), cube)
-
-
-def _finished(dataset: xr.Dataset, original: Cube) -> Cube:
-    return in_form_of(without_objects(dataset), original)
+    dataset = converted(dataset, units if judge else _stated(dataset, scale, offset), judge=judge, check=True)
+    return in_form_of(without_objects(dataset), cube)
 
 
 def _stated(dataset: xr.Dataset, scale: float | None, offset: Any) -> dict[str, list[Units]]:

@@ -3,7 +3,7 @@
 Metadata outlives arithmetic, so it may describe numbers that were scaled since. Each task first judges its own.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ import xarray as xr
 from numpy.typing import NDArray
 
 from cubesr.cube.bands import SCL, bands_in_cube
-from cubesr.cube.radiometry import PROPERTIES
+from cubesr.cube.radiometry import BOA_OFFSET, BOA_SCALE, PROPERTIES
 from cubesr.cube.values import check_reflectance, looks_unscaled, marker_of
 from cubesr.cube.variables import DECLARED, MARKER_ATTRS, in_chunks
 from cubesr.errors import InputError
@@ -21,9 +21,10 @@ from cubesr.errors import InputError
 # What spoke of the stored numbers.
 _SPENT = (*PROPERTIES, DECLARED, "raster:scale", "raster:offset", "scale_factor", "add_offset")
 # With an offset taken twice, plants and water fall this low. No ground does over such a share of a chunk.
-_TOO_LOW, _LOW_SHARE, _LOW_PIXELS = -0.04, 0.1, 16
+_TOO_LOW, _TELLING_SHARE = -0.04, 0.1
 _COARSEST_16_BIT_SCALE, _HIGHEST_MARKER = 1e-3, -9999
-_SAMPLE = 4096
+_ENOUGH, _SAMPLE = 16, 4096  # values that are evidence, and the most of a band that are looked at
+_AT_ONCE = "`cube.sr.to_reflectance()` straight after stackstac.stack"
 
 
 class Units(NamedTuple):
@@ -32,6 +33,10 @@ class Units(NamedTuple):
     scale: float
     offset: float
     declared: float = np.nan  # the offset that stackstac adds if it rescales, which may be wrong
+
+
+# Of a cube from stackstac that has lost its items' properties.
+UNKNOWN = Units(np.nan, np.nan, BOA_OFFSET)
 
 
 def without_units(dataset: xr.Dataset, bands: list[str] | None = None) -> xr.Dataset:
@@ -44,8 +49,11 @@ def without_units(dataset: xr.Dataset, bands: list[str] | None = None) -> xr.Dat
     return result
 
 
-def converted(dataset: xr.Dataset, units: Mapping[str, list[Units]], *, judge: bool) -> xr.Dataset:
-    """The bands in ``units`` as float32 reflectance. Without ``judge``, the values are taken to be the stored ones."""
+def converted(dataset: xr.Dataset, units: Mapping[str, list[Units]], *, judge: bool, check: bool) -> xr.Dataset:
+    """The bands in ``units`` as float32 reflectance.
+
+    Without ``judge``, the values are taken to be the stored ones. With ``check``, an implausible result fails.
+    """
     dataset = in_chunks(dataset, list(units))
     main = [name for band, name in bands_in_cube(units).items() if band != SCL] or list(units)
     result = without_units(dataset, list(units))
@@ -63,6 +71,7 @@ def converted(dataset: xr.Dataset, units: Mapping[str, list[Units]], *, judge: b
             *chain(*((array, axes) for array in arrays)),
             marker=marker_of(dataset, name),
             judge=judge,
+            check=check,
             meta=np.empty((0,) * band.ndim, np.float32),
         )
         attrs = {k: v for k, v in result[name].attrs.items() if k not in MARKER_ATTRS} | {"units": "1"}
@@ -70,7 +79,7 @@ def converted(dataset: xr.Dataset, units: Mapping[str, list[Units]], *, judge: b
     return result
 
 
-def _convert(*arrays: NDArray[Any], marker: float | None, judge: bool) -> NDArray[np.float32]:
+def _convert(*arrays: NDArray[Any], marker: float | None, judge: bool, check: bool) -> NDArray[np.float32]:
     """Takes the fields of ``Units``, the band, and the other main bands."""
     table, bands = arrays[:3], arrays[3:]
     result = np.empty(bands[0].shape, np.float32)
@@ -78,7 +87,7 @@ def _convert(*arrays: NDArray[Any], marker: float | None, judge: bool) -> NDArra
         units = Units(*(np.broadcast_to(field, result.shape)[*index, 0, 0].item() for field in table))
         planes = [band[index] for band in bands]
         result[index] = (_judged if judge else _reflectance)(planes, units, marker)
-    if not judge:
+    if check:
         check_reflectance(result)
     return result
 
@@ -96,21 +105,24 @@ def _reflectance(stored: list[NDArray[Any]], units: Units, marker: float | None)
 
 def _judged(bands: list[NDArray[Any]], units: Units, marker: float | None) -> NDArray[np.float32]:
     scale, offset, declared = units
-    if bands[0].dtype.kind != "f" or any(map(looks_unscaled, bands)):
+    if np.isnan(scale):
+        _check_not_rescaled(_sample(bands))
+        values = _as_they_are(bands[0], marker)
+    elif bands[0].dtype.kind != "f" or any(map(looks_unscaled, bands)):
         values = _reflectance(bands, units, marker)
-    elif _are_exactly(bands, lambda values: np.rint((values - declared) / scale) * scale + declared):
+    elif _rescaled(sample := _sample(bands), scale, declared).all():
         values = _reflectance([np.rint((bands[0] - declared) / scale)], units, marker)
         values[~np.any(bands, 0)] = np.nan  # stackstac's fill_value=0
-    elif np.isnan(declared) or declared == offset or _are_plainly_scaled(bands, scale):
-        values = np.where(bands[0] == marker, np.nan, bands[0]).astype(np.float32)
+    elif np.isnan(declared) or declared == offset or _plainly_scaled(sample, scale).all():
+        values = _as_they_are(bands[0], marker)
     else:
         raise InputError(
             f"The cube's items declare an offset of {declared:g}, which is wrong, and its values were altered after "
-            f"stackstac read them. If it rescaled them, use `cube.sr.to_reflectance(offset={offset - declared:g})`"
-            "; if they are reflectance, offset=0. Or call `to_reflectance()` straight after stackstac.stack."
+            f"stackstac read them. If it rescaled them, use `cube.sr.to_reflectance(offset={offset - declared:g})`; if "
+            f"they are reflectance, offset=0. Or call {_AT_ONCE}."
         )
     low = np.count_nonzero(values < _TOO_LOW)
-    if (offset or declared < 0) and low > max(_LOW_SHARE * np.isfinite(values).sum(), _LOW_PIXELS):
+    if (offset or declared < 0) and low > max(_TELLING_SHARE * np.isfinite(values).sum(), _ENOUGH):
         raise InputError(
             f"Read as its metadata says, the cube has wide ground of reflectance below {_TOO_LOW}, so the offset seems "
             "to be taken twice. Say how to read the values as they are, such as "
@@ -119,14 +131,29 @@ def _judged(bands: list[NDArray[Any]], units: Units, marker: float | None) -> ND
     return values
 
 
-def _are_plainly_scaled(bands: list[NDArray[Any]], scale: float) -> bool:
-    return _are_exactly(bands, lambda values: np.rint(values / scale) / (1 / scale)) or _are_exactly(
-        bands, lambda values: np.rint(values / scale) * scale
-    )
+def _check_not_rescaled(sample: NDArray[np.float64]) -> None:
+    """A mosaic or a median keeps many values as they were."""
+    telling = np.count_nonzero(_rescaled(sample, BOA_SCALE, BOA_OFFSET) & ~_plainly_scaled(sample, BOA_SCALE))
+    if telling > max(_TELLING_SHARE * len(sample), _ENOUGH):
+        raise InputError(
+            "stackstac took 0.1 off these values, which is wrong for Earth Search's sentinel-2-l2a, and the cube has "
+            f"lost the properties that tell. Call {_AT_ONCE}, or give it offset=0 if they are right."
+        )
 
 
-def _are_exactly(bands: list[NDArray[Any]], remade: Callable[[NDArray[np.float64]], NDArray[np.float64]]) -> bool:
-    """Each way from whole numbers to float64 rounds its own way, so the last bits tell which was taken."""
+def _as_they_are(band: NDArray[Any], marker: float | None) -> NDArray[np.float32]:
+    return np.where(band == marker, np.nan, band).astype(np.float32)
+
+
+def _sample(bands: list[NDArray[Any]]) -> NDArray[np.float64]:
     finite = (band[np.isfinite(band)] for band in bands)
-    sample = np.concatenate([values[:: len(values) // _SAMPLE + 1] for values in finite], dtype=np.float64)
-    return np.array_equal(remade(sample), sample)
+    return np.concatenate([values[:: len(values) // _SAMPLE + 1] for values in finite], dtype=np.float64)
+
+
+def _rescaled(values: NDArray[np.float64], scale: float, offset: float) -> NDArray[np.bool_]:
+    """What stackstac could have made. Each way from whole numbers rounds its own way, so the last bits tell."""
+    return np.asarray(np.rint((values - offset) / scale) * scale + offset == values)
+
+
+def _plainly_scaled(values: NDArray[np.float64], scale: float) -> NDArray[np.bool_]:
+    return np.asarray((np.rint(values / scale) / (1 / scale) == values) | _rescaled(values, scale, 0))

@@ -16,6 +16,7 @@ _OF_EACH_BAND = ("scale_factor", "add_offset", *MARKER_ATTRS)
 # rioxarray's attributes where they differ by band.
 _BY_BAND = {"scales": "scale_factor", "offsets": "add_offset"}
 DECLARED = "raster:bands"
+STACKSTAC = "spec"  # an attribute that only its cubes have
 
 
 def images_of(dataset: xr.Dataset) -> list[str]:
@@ -74,7 +75,7 @@ def _from_array(array: xr.DataArray) -> xr.Dataset:
         return (
             array.drop_vars("band", errors="ignore")
             .to_dataset(name=label if isinstance(label, str) else array.name or "value")
-            .assign_attrs({key: attrs[key] for key in ("transform", "spec", "epsg") if key in attrs})
+            .assign_attrs({key: attrs[key] for key in ("transform", STACKSTAC, "epsg") if key in attrs})
         )
     names, variables = band_names(array), {}
     for index, name in enumerate(names):
@@ -117,7 +118,10 @@ def _by_band(array: xr.DataArray, key: str) -> list[Any] | None:
 
 
 def without_objects(dataset: xr.Dataset) -> xr.Dataset:
-    """Without the sets and dicts that stackstac makes coordinates of, which nothing can store."""
+    """Without the objects that stackstac makes coordinates and attributes of, which nothing can store."""
+    if STACKSTAC in dataset.attrs and not isinstance(dataset.attrs[STACKSTAC], str):
+        dataset = dataset.copy()
+        del dataset.attrs[STACKSTAC]
     held = {name: v for name, v in dataset.coords.variables.items() if v.dtype == object and name not in dataset.dims}
     odd = [name for name, v in held.items() if not all(isinstance(value, str) for value in v.values.flat)]
     return dataset.drop_vars(odd) if odd else dataset

@@ -83,6 +83,10 @@ def test_what_users_do_to_a_stack(tmp_path):
     items = items_of(tmp_path, "legacy new")
     given = stack(items)
     cubo = stack(items, xy_coords="center").drop_attrs().assign_attrs(epsg=32631, collection="sentinel-2-l2a")
+    cubo = cubo.assign_coords({"cubo:distance_from_center": (("y", "x"), np.ones(cubo.shape[2:]))})
+    cubo.sr.to_zarr(tmp_path / "cubo.zarr")
+    cubo.sr.upscale("bicubic").sr.to_cog(tmp_path / "cubo.tif")
+    assert_true(xr.open_zarr(tmp_path / "cubo.zarr"), items)
     for altered in (given.compute(), given.to_dataset("band"), given.drop_attrs(), given.sr.to_reflectance(), cubo):
         assert_true(altered, items)
     assert_true(stack(items, assets=KEYS, rescale=False) / 10_000, items)

@@ -72,11 +72,11 @@ def _from_array(array: xr.DataArray) -> xr.Dataset:
     attrs = {k: value for k, value in array.attrs.items() if k not in (*_OF_EACH_BAND, *_BY_BAND, "long_name")}
     if "band" not in array.dims:
         label = array["band"].item() if "band" in array.coords else None
-        return (
-            array.drop_vars("band", errors="ignore")
-            .to_dataset(name=label if isinstance(label, str) else array.name or "value")
-            .assign_attrs({key: attrs[key] for key in ("transform", STACKSTAC, "epsg") if key in attrs})
-        )
+        name = label if isinstance(label, str) else array.name or "value"
+        of_grid = {key: attrs[key] for key in ("transform", STACKSTAC, "epsg") if key in attrs}
+        alone = array.drop_vars("band", errors="ignore").drop_attrs(deep=False)
+        own = {key: value for key, value in array.attrs.items() if key not in of_grid}
+        return alone.assign_attrs(own).to_dataset(name=name).assign_attrs(of_grid)
     names, variables = band_names(array), {}
     for index, name in enumerate(names):
         band = variables[name] = array.variable.isel(band=index)

@@ -16,9 +16,11 @@ lint: .venv/installed
 	$(BIN)/lint-imports
 
 # torch is pinned here, to the release that the published figures were measured with.
-# The peer comes without its dependencies, which would bring a CUDA build of torch.
+# The peer, the oracles and some extras come without their dependencies, which would bring a CUDA build of torch
+# or an older pandas.
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet torch==2.13.0 --editable '.[dev]'
-	$(BIN)/pip install --quiet --no-deps sen2sr==0.8.5 einops
+	$(BIN)/pip install --quiet --no-deps sen2sr==0.8.5 einops stackstac==0.5.1 torchvision==0.28.0 timm lpips==0.1.4 \
+		opensr-test==1.3.3 satalign==0.1.17 opencv-python-headless kornia kornia_rs mpltern satlaspretrain-models==0.3.1
 	touch $@

@@ -7,6 +7,7 @@ compare: the land-cover test on a labelled place, for those and for the shipped 
 import argparse
 import math
 import os
+from itertools import product
 from pathlib import Path
 
 import cpu_torchvision  # noqa: F401
@@ -25,32 +26,22 @@ NETWORKS = ("swin2sr", "highresnet", "esrgan", "sen4x", "sen4x-late")
 
 
 def train(args: argparse.Namespace) -> None:
-    """For each seed, every network learns from the same batches. ESRGAN has its own loss."""
+    """Every network learns from the same batches, and the seed sets its first weights. ESRGAN has its own loss."""
     packed = args.imagery
     if packed.is_dir():
         imagery.pack(args.imagery, packed := args.out / "imagery.safetensors")
-    collections, scenes = imagery.load(packed, validation=False), held_out(imagery.load(packed, validation=True), 1)
-    for seed in args.seed:
-        pool = {"pool": 1600, "reuse": math.inf, "together": 8, "workers": args.workers, "device": best_device()}
-        batches = Batches(collections, seed=seed, batch=32, **pool)
-        for name in NETWORKS:
-            torch.manual_seed(seed)
-            network = models.build(name)
-            network.start_as_bicubic()
-            loss = AdversarialLoss(4, locate(args.vgg)) if name == "esrgan" else RelativeLoss()
-            out, schedule = args.out / f"{name}-{seed}", Schedule(args.steps, save_every=args.steps // 2)
-            fit(
-                network,
-                batches,
-                loss,
-                schedule,
-                out=out,
-                identity={},
-                validation=lambda: scenes,
-                on_step=lambda *_: None,
-            )
-            models.save(network, out / "model.safetensors", overwrite=True)
-            print(out.name, (out / "log.jsonl").read_text().splitlines()[-1], flush=True)
+    pool = {"pool": 1600, "reuse": math.inf, "together": 8, "workers": args.workers, "device": best_device()}
+    batches = Batches(imagery.load(packed, validation=False), seed=0, batch=32, **pool)
+    scenes, steps = held_out(imagery.load(packed, validation=True), 1), args.steps or 1500
+    for seed, name in product(args.seed, args.network):
+        torch.manual_seed(seed)
+        network, out = models.build(name), args.out / f"{name}-{seed}"
+        network.start_as_bicubic()
+        loss = AdversarialLoss(4, locate(args.vgg)) if name == "esrgan" else RelativeLoss()
+        schedule = Schedule(steps, save_every=steps)
+        fit(network, batches, loss, schedule, out=out, identity={}, validation=lambda: scenes, on_step=lambda *_: None)
+        models.save(network, out / "model.safetensors", overwrite=True)
+        print(out.name, (out / "log.jsonl").read_text().splitlines()[-1], flush=True)
 
 
 def compare(args: argparse.Namespace) -> None:
@@ -76,7 +67,7 @@ def compare(args: argparse.Namespace) -> None:
         encoder=args.encoder,
         weights=args.weights,
         batch=16,
-        epoch_steps=args.steps // 30,
+        epoch_steps=(args.steps or 1800) // 30,
     )
     print(args.place, report.scores.attrs, report, sep="\n")
 
@@ -88,14 +79,15 @@ def main(argv: list[str] | None = None) -> None:
     add("imagery", type=Path)
     add("out", type=Path)
     add("--seed", type=int, nargs="+", default=[0, 1, 2])
-    add("--steps", type=int, default=2100, help="of each network or segmenter")
+    add("--steps", type=int, help="of each network (default: 1500) or segmenter (1800)")
+    add("--network", nargs="+", default=NETWORKS)
     add("--workers", type=int, default=os.cpu_count() // 4, help="processes that simulate scenes")
     add("--vgg", default="hf://timm/vgg16.tv_in1k")
     add("--place", choices=["ohio", "dubai"], default="ohio")
     add("--peer", type=Path, help="the folder of SEN2SRLite's weights")
     add("--model", nargs="+", default=["sen4x-lite", "sen4x"])
     add("--control", nargs="*", default=["bicubic", "sen4x"])
-    add("--encoder", default="timm/resnet18.a1_in1k")
+    add("--encoder", default="swin")
     add("--weights", help="the encoder's, as a file")
     add("--lpips", action=argparse.BooleanOptionalAction, default=True)
     args = parser.parse_args(argv)

@@ -8,7 +8,7 @@ import xarray as xr
 
 if TYPE_CHECKING:
     import os
-    from collections.abc import Mapping, Sequence
+    from collections.abc import Iterable, Mapping, Sequence
 
     from zarr.abc.store import Store
 
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from cubesr.cube.dates import Date
     from cubesr.inference.dry_run import Estimate
     from cubesr.models.registry import ModelLike
+    from cubesr.plot.plots import Plots
 
 Cube = TypeVar("Cube", xr.Dataset, xr.DataArray)
 
@@ -23,10 +24,22 @@ Cube = TypeVar("Cube", xr.Dataset, xr.DataArray)
 @xr.register_dataset_accessor("sr")
 @xr.register_dataarray_accessor("sr")
 class SuperResolution(Generic[Cube]):
-    """Select revisits, upscale, and write the result."""
+    """Select revisits, upscale, fill years, score, draw, and write the result."""
 
     def __init__(self, cube: Cube) -> None:
         self._cube: Cube = cube
+
+    def __repr__(self) -> str:
+        from cubesr.plot.summary import summarise
+
+        return summarise(self._cube)
+
+    @property
+    def plot(self) -> Plots:
+        """Call it for true colour, or use its methods. See :class:`cubesr.plot.plots.Plots`."""
+        from cubesr.plot.plots import Plots
+
+        return Plots(self._cube)
 
     def to_reflectance(
         self,
@@ -113,6 +126,31 @@ class SuperResolution(Generic[Cube]):
             white=white,
             device=device,
             check_resolution=check_resolution,
+        )
+
+    def evaluate(
+        self,
+        reference: xr.Dataset | xr.DataArray | None = None,
+        *,
+        data_range: float | None = None,
+        cube: xr.Dataset | xr.DataArray | None = None,
+        target: Date | Sequence[Date] | None = None,
+        metrics: str | Iterable[str] | None = None,
+        align: bool = False,
+        harmonise: bool = False,
+    ) -> xr.Dataset:
+        """Scores against a true image or the coarse input, lazily. See :func:`cubesr.evaluate`."""
+        from cubesr.evaluation.scores import evaluate
+
+        return evaluate(
+            self._cube,
+            reference,
+            data_range=data_range,
+            cube=cube,
+            target=target,
+            metrics=metrics,
+            align=align,
+            harmonise=harmonise,
         )
 
     def dry_run(self, model: ModelLike = "sen4x", **options: Any) -> Estimate:

@@ -16,6 +16,8 @@ import rasterio
 from hypothesis import settings
 
 from cubesr import demo
+from cubesr.errors import ModelError
+from cubesr.models import hub
 
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=12)
@@ -45,6 +47,29 @@ def real_data():
     if not (folder := os.environ.get("CUBESR_DATA")):
         pytest.skip("set CUBESR_DATA to the folder of real imagery and items (docs/development.md)")
     return Path(folder)
+
+
+def _from_hub(address):
+    """Session fixtures run outside the guard. Tests that use the file then switch the hub's client off."""
+    try:
+        return hub.download(address)
+    except ModelError as error:
+        pytest.skip(str(error))
+
+
+@pytest.fixture(scope="session")
+def vgg16():
+    return _from_hub("hf://timm/vgg16.tv_in1k")
+
+
+@pytest.fixture(scope="session")
+def resnet18():
+    return _from_hub("hf://timm/resnet18.a1_in1k")
+
+
+@pytest.fixture
+def hub_offline(monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
 
 
 @pytest.fixture(scope="session")

@@ -14,7 +14,6 @@ from cubesr.errors import InputError, ModelError
 from cubesr.evaluation import passes, perceptual, phase
 from cubesr.evaluation.distribution import Distribution
 from cubesr.evaluation.scores import evaluate
-from cubesr.models import hub
 
 THEIR_NAMES = {"hallucination": "ha_metric", "omission": "om_metric", "improvement": "im_metric"}
 SEVEN = ["reflectance", "spectral", "spatial", "synthesis", *THEIR_NAMES]
@@ -103,12 +102,9 @@ def test_merged_distributions_match_histograms_as_the_whole_does(rounded):
 
 
 @pytest.fixture(scope="module")
-def their_lpips():
+def their_lpips(vgg16):
     lpips = pytest.importorskip("lpips")
-    try:
-        weights = load_file(hub.download("hf://timm/vgg16.tv_in1k"))
-    except ModelError as error:
-        pytest.skip(str(error))
+    weights = load_file(vgg16)
     torchvision = pytest.importorskip("torchvision")
     vgg = torch.nn.Module()
     vgg.features = torchvision.models.vgg.make_layers(torchvision.models.vgg.cfgs["D"])

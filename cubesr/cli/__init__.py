@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 
 import cubesr
-from cubesr.cli import demo, fill_gaps, train, upscale
+from cubesr.cli import compare, demo, fill_gaps, train, upscale
 from cubesr.errors import CubesrError
 
 
@@ -13,7 +13,8 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="cubesr", description="Super-resolve satellite data cubes.")
     parser.add_argument("--version", action="version", version=cubesr.__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, module in {"upscale": upscale, "fill-gaps": fill_gaps, "train": train, "demo": demo}.items():
+    modules = {"upscale": upscale, "fill-gaps": fill_gaps, "train": train, "compare": compare, "demo": demo}
+    for name, module in modules.items():
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.configure(command)
         command.set_defaults(run=module.run)
@@ -28,6 +29,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"cubesr: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
-        print("cubesr: stopped. Run the same command to go on.", file=sys.stderr)
+        print("cubesr: stopped." + " Run the same command to go on." * (args.run is not compare.run), file=sys.stderr)
         return 130
     return 0

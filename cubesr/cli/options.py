@@ -3,6 +3,11 @@
 from argparse import ArgumentParser, BooleanOptionalAction, Namespace
 from typing import Any
 
+import pandas as pd
+import xarray as xr
+
+import cubesr
+
 STORING = ("append", "pack", "overviews")
 
 
@@ -54,6 +59,16 @@ def add_sentinel2(parser: ArgumentParser) -> None:
 def sentinel2_of(args: Namespace) -> dict[str, Any]:
     """Arguments of ``open_sentinel2``."""
     return {"has_offset": args.has_offset, "bands": bands_of(args.sentinel2_bands), "scale": args.reflectance_scale}
+
+
+def cube_around(archive: xr.Dataset, args: Namespace, days: int, target: str | None = None) -> xr.Dataset:
+    """Sentinel-2 of the archive's ground, within so many days of its dates or of ``target``."""
+    from cubesr.cube.dates import parse_date
+
+    taken, reach = pd.DatetimeIndex([parse_date(target)] if target else archive["time"]), pd.Timedelta(days=days)
+    period = (taken.min() - reach).date(), (taken.max() + reach).date()
+    area = bbox_of(args) or archive.rio.transform_bounds("EPSG:4326")
+    return cubesr.open_sentinel2(args.sentinel2, bbox=area, datetime=period, **sentinel2_of(args))
 
 
 def source_of(places: list[str]) -> str | list[str]:

@@ -3,7 +3,7 @@
 import argparse
 
 import cubesr
-from cubesr.cli.options import add_archive, add_common, add_sentinel2, archive_of, bbox_of, sentinel2_of
+from cubesr.cli.options import add_archive, add_common, add_sentinel2, archive_of, bbox_of, cube_around
 from cubesr.training.settings import RECIPES, Settings
 
 _MODEL = ("model", "size", "pretrained", "recipe", "device")
@@ -33,18 +33,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    import pandas as pd
-
     given = {name: value for name in (*_MODEL, *_SETTINGS) if (value := getattr(args, name)) is not None}
     usual = None if args.scale and not args.sentinel2 else 10 / (args.scale or 4)
     options = archive_of(args)
     options["resolution"] = usual if args.resolution is None else args.resolution
     cube, archive = None, cubesr.open_archive(bbox=bbox_of(args), **options)
     if args.sentinel2:
-        reach, taken = pd.Timedelta(days=given.get("max_days", Settings.max_days)), archive.indexes["time"]
-        period = (taken.min() - reach).date(), (taken.max() + reach).date()
-        area = bbox_of(args) or archive.rio.transform_bounds("EPSG:4326")
-        cube = cubesr.open_sentinel2(args.sentinel2, bbox=area, datetime=period, **sentinel2_of(args))
+        cube = cube_around(archive, args, given.get("max_days", Settings.max_days))
         archive = cubesr.open_archive(like=cube, **options)
     weights = cubesr.train(cube, archive, out=args.out, progress=not args.quiet, **given)
     if not args.quiet:

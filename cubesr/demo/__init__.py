@@ -4,6 +4,7 @@ from pathlib import Path
 
 import xarray as xr
 
+from cubesr.demo.archive import make_archive
 from cubesr.demo.catalog import write_catalog
 from cubesr.demo.town import SYNTHETIC, TARGET, observe_town
 from cubesr.errors import OutputExistsError
@@ -12,7 +13,7 @@ from cubesr.plot.images import compare
 from cubesr.stac.sentinel2 import open_sentinel2
 from cubesr.store.zarr import to_zarr
 
-__all__ = ["TARGET", "make_catalog", "run"]
+__all__ = ["TARGET", "make_archive", "make_catalog", "run"]
 
 
 def make_catalog(folder: str | Path) -> Path:

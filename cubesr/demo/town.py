@@ -13,6 +13,7 @@ from cubesr.training.sensor import Acquisition, observe
 
 SYNTHETIC = "Synthetic data made by cubesr. It shows no real place."
 TARGET = "2023-06-15"
+SEED = 4
 _SIDE = 512  # pixels of 2.5 m
 _BLOCK = (40, 64)
 # Red, green, blue and nir.
@@ -46,8 +47,8 @@ def _block(rng: np.random.Generator, built_up: bool) -> NDArray[np.float64]:
     return block
 
 
-def draw_town(rng: np.random.Generator) -> NDArray[np.float32]:
-    """Reflectance (band, y, x) at 2.5 m."""
+def _surfaces(rng: np.random.Generator) -> NDArray[np.float64]:
+    """The even colours of the ground, as (y, x, band)."""
     rows = [
         np.hstack([_block(rng, np.hypot(row - 8.5, 1.6 * (column - 5)) < 6.5) for column in range(11)])
         for row in range(18)
@@ -56,11 +57,23 @@ def draw_town(rng: np.random.Generator) -> NDArray[np.float32]:
     town[(town[..., 3] > 4 * town[..., 0]) & (_noise(rng, _SIDE, 2) + 0.6 * _noise(rng, _SIDE, 25) > 1.2)] = _TREE
     y, x = np.mgrid[:_SIDE, :_SIDE]
     town[np.abs(y - 440 + 0.15 * x - 22 * np.sin(x / 55)) < 9] = _WATER
-    return (town * (1 + 0.04 * _noise(rng, _SIDE, 1))[..., None]).transpose(2, 0, 1).astype(np.float32)
+    return town
+
+
+def draw_town(rng: np.random.Generator) -> NDArray[np.float32]:
+    """Reflectance (band, y, x) at 2.5 m."""
+    return (_surfaces(rng) * (1 + 0.04 * _noise(rng, _SIDE, 1))[..., None]).transpose(2, 0, 1).astype(np.float32)
+
+
+def label_town(rng: np.random.Generator) -> NDArray[np.uint8]:
+    """The land cover of ``draw_town``, numbered as the Sen4X paper's classes are: each pixel's nearest surface."""
+    colours = np.array([*_ROOFS, _ROAD, _WATER, _TREE, _GRASS, np.add(_GRASS, _SOIL) / 2, _SOIL])
+    nearest = np.square(_surfaces(rng)[:, :, None] - colours).sum(-1).argmin(-1)
+    return np.maximum(nearest - len(_ROOFS) + 1, 0).astype(np.uint8)
 
 
 def observe_town() -> Iterator[Pass]:
-    rng = np.random.default_rng(4)
+    rng = np.random.default_rng(SEED)
     town = torch.from_numpy(draw_town(rng))
     for number, (days, cloudy) in enumerate(_PASSES.items()):
         dy, dx = rng.normal(0, 0.3, 2) if days else (0, 0)

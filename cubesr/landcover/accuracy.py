@@ -25,7 +25,7 @@ def score(predicted: xr.DataArray, labels: xr.DataArray) -> xr.Dataset:
     grid, count = Grid.of(as_dataset(predicted)), len(classes)
     ours = numbers_on(predicted, grid)
     counts = da.map_blocks(
-        lambda *pair: confusion(*pair, count)[None, None],
+        lambda truth, found: confusion(truth, found, count)[None, None],
         numbers_on(labels, grid).rechunk(ours.chunks),
         ours,
         new_axis=[2, 3],

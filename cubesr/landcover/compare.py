@@ -138,4 +138,4 @@ def _named(models: Any) -> dict[str, list[Contender]]:
             named[name] = [found]
     if refused := [name for name, runs in named.items() if name in (REFERENCE, MAJORITY) or not runs]:
         raise InputError(f"The names {refused} are those of fixed rows, or have no model. Rename or drop them.")
-    return {BICUBIC: [resolve(BICUBIC)]} | named
+    return {BICUBIC: [one(BICUBIC)], **named}

@@ -100,7 +100,7 @@ class _Patches:
         patches = []
         for number in rng.choice(len(self.tiles), count, p=self.counts / self.counts.sum()):
             y, x = (self._span(counts[number], rng) for counts in (self.rows, self.columns))
-            turns, step = rng.integers(4), rng.choice([-1, 1])
+            turns, step = int(rng.integers(4)), rng.choice([-1, 1])
             image, labels = (np.rot90(part[..., y, x], turns, (-2, -1))[..., ::step] for part in self.tiles[number])
             tint = np.exp(rng.normal(0, 0.1) + rng.normal(0, 0.03, (len(image), 1, 1)), dtype=np.float32)
             patches.append(Tile(image * tint, labels))

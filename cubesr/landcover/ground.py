@@ -15,6 +15,7 @@ from cubesr.cube.conventions import BANDS
 from cubesr.cube.dates import Date
 from cubesr.cube.grid import Grid, nesting
 from cubesr.errors import InputError
+from cubesr.evaluation.reference import bring
 from cubesr.inference.upscale import upscale
 from cubesr.landcover.classes import UNLABELLED, classes_of, numbers_on
 from cubesr.landcover.fit import Tile
@@ -23,7 +24,6 @@ from cubesr.landcover.segment import RAW, one_image, read_tiles
 from cubesr.models.registry import Model
 from cubesr.revisits.impute import known_in
 from cubesr.revisits.select import select_revisits
-from cubesr.training import harmonise as sensors
 from cubesr.training.split import Place
 
 Contender = Model | xr.Dataset  # a model, or an image that something else upscaled
@@ -116,14 +116,12 @@ def _day_of(reference: xr.Dataset, cube: xr.Dataset) -> Any:
 def _brought(tile: Tile, coarse: Image, align: bool, harmonise: bool) -> Tile:
     """The labels were drawn on the reference, so they move with it. A tile with no sure match stays where it is."""
     (image, labels), scale = tile, tile.labels.shape[0] // coarse.shape[1]
-    if align and (found := sensors.align(image, coarse)):
-        image, shift = found
-        labels = ndimage.shift(labels, [-round(scale * distance) for distance in shift], order=0, cval=UNLABELLED)
-    if harmonise and (sensors.wholly_known(image, scale) & known_in(coarse)).any():
-        image = sensors.match_sensor(image, coarse)
-    elif harmonise:
-        image = np.full_like(image, np.nan)
-    elif np.nanmax(image, initial=0) > RAW and np.nanmean(image) > RAW:
+    if not harmonise and np.nanmax(image, initial=0) > RAW and np.nanmean(image) > RAW:
         raise InputError("The reference is not in reflectance. Leave harmonise on, to bring it to the cube's values.")
+    image, shift = bring(tile.image, coarse, align=align, harmonise=harmonise)
+    if shift is not None:
+        labels = ndimage.shift(labels, [-round(distance) for distance in shift], order=0, cval=UNLABELLED)
+    elif align:
+        image, _ = bring(tile.image, coarse, align=False, harmonise=harmonise)
     known = known_in(image) & known_in(coarse).repeat(scale, 0).repeat(scale, 1)
     return Tile(np.where(known, image, np.nan), np.where(known, labels, UNLABELLED))

@@ -140,7 +140,7 @@ def _outline(path: str, grid: Grid) -> shapely.Geometry:
 
 
 def _projected(shapes: Sequence[shapely.Geometry], crs: Any, grid: Grid) -> NDArray[np.object_]:
-    to_grid = CRS(crs).transformer_to_crs(_geobox(grid).crs)
+    to_grid = CRS(crs).transformer_to_crs(CRS(grid.crs.to_wkt()))
     return np.asarray(shapely.transform(shapes, to_grid, interleaved=False))
 
 

@@ -43,7 +43,9 @@ def one_image(image: xr.Dataset | xr.DataArray, what: str = "image") -> tuple[xr
     dataset = as_dataset(image)
     dataset = dataset if "time" in dataset.dims else dataset.expand_dims("time")
     if (dates := dataset.sizes["time"]) != 1:
-        raise InputError(f"The {what} has {dates} dates, and labels belong to one. Choose it: `.isel(time=-1)`.")
+        raise InputError(
+            f"The {what} has {dates} dates, and labels belong to one. Choose it: `.isel(time=-1)` (--datetime)."
+        )
     markers = markers_of(dataset)
     return dataset, {name: markers[name] for name in [*BANDS, *markers] if name in markers}
 

@@ -56,9 +56,9 @@ def timm_features(name: str, **options: Any) -> Any:
         import timm
     except ImportError:
         raise ModelError(f"The encoder {name!r} needs timm. Install cubesr with the extra [timm].") from None
-    any_size = {"strict_img_size": False} if name.removeprefix(TIMM).startswith("swin") else {}
+    options |= {"strict_img_size": False} if name.removeprefix(TIMM).startswith("swin") else {}
     try:
-        model = timm.create_model(name.removeprefix(TIMM), features_only=True, **any_size, **options)
+        model: Any = timm.create_model(name.removeprefix(TIMM), features_only=True, **options)
     except RuntimeError as error:
         raise ModelError(f"timm cannot give the encoder {name!r} ({error}). See timm.list_models().") from None
     if tuple(model.feature_info.reduction()[-4:]) != STRIDES:

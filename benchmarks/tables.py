@@ -30,9 +30,9 @@ def train(args: argparse.Namespace) -> None:
     packed = args.imagery
     if packed.is_dir():
         imagery.pack(args.imagery, packed := args.out / "imagery.safetensors")
-    pool = {"pool": 1600, "reuse": math.inf, "together": 8, "workers": args.workers, "device": best_device()}
-    batches = Batches(imagery.load(packed, validation=False), seed=0, batch=32, **pool)
-    scenes, steps = held_out(imagery.load(packed, validation=True), 1), args.steps or 1500
+    pool = {"pool": 1280, "reuse": math.inf, "together": 16, "workers": args.workers, "device": best_device()}
+    batches = Batches(imagery.load(packed, validation=False), seed=2, batch=32, **pool)
+    scenes, steps = held_out(imagery.load(packed, validation=True), 1), args.steps or 1000
     for seed, name in product(args.seed, args.network):
         torch.manual_seed(seed)
         network, out = models.build(name), args.out / f"{name}-{seed}"
@@ -66,8 +66,7 @@ def compare(args: argparse.Namespace) -> None:
         progress=False,
         encoder=args.encoder,
         weights=args.weights,
-        batch=16,
-        epoch_steps=(args.steps or 1800) // 30,
+        epoch_steps=(args.steps or 1200) // 30,
     )
     print(args.place, report.scores.attrs, report, sep="\n")
 
@@ -79,7 +78,7 @@ def main(argv: list[str] | None = None) -> None:
     add("imagery", type=Path)
     add("out", type=Path)
     add("--seed", type=int, nargs="+", default=[0, 1, 2])
-    add("--steps", type=int, help="of each network (default: 1500) or segmenter (1800)")
+    add("--steps", type=int, help="of each network (default: 1000) or segmenter (1200)")
     add("--network", nargs="+", default=NETWORKS)
     add("--workers", type=int, default=os.cpu_count() // 4, help="processes that simulate scenes")
     add("--vgg", default="hf://timm/vgg16.tv_in1k")

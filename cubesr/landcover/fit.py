@@ -1,7 +1,7 @@
 """Training a segmenter on tiles in memory: masked cross-entropy, Adam with cosine decay, and early stopping."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from numbers import Integral
 from pathlib import Path
@@ -23,6 +23,7 @@ from cubesr.nn.hardware import device_named, fast_dtype
 from cubesr.nn.segmenter import Segmenter, SegmenterConfig
 from cubesr.revisits.impute import inpaint, known_in
 from cubesr.training.optimiser import Optimiser
+from cubesr.training.replay import training_pass
 
 _LOWEST_RATE = 1e-8
 # SATLAS takes display values from 0 to 1, which have about this mean and spread. timm takes standard scores.
@@ -147,20 +148,23 @@ def fit(
     network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
     optimiser = Optimiser(network, muon=False, scale_loss=dtype == torch.float16)
 
-    def run(tiles: list[Tile]) -> tuple[Tensor, Tensor]:
+    # What timm's networks do in a pass is not known, so they are not recorded.
+    learn = training_pass(network, dtype, record=not settings.encoder.startswith(TIMM))
+    apply = training_pass(network, dtype, record=False)
+
+    def run(forward: Callable[[Tensor], Tensor], tiles: list[Tile]) -> tuple[Tensor, Tensor]:
         images, labels = (torch.from_numpy(np.stack(part)).to(device) for part in zip(*tiles, strict=True))
-        with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
-            return network(images[:, None]), labels
+        return forward(images[:, None]), labels
 
     history: list[float] = []
     for epoch in trange(settings.epochs, desc="segmenter", unit="epoch", leave=False, disable=not progress):
         network.train()
         for step in range(epoch * settings.epoch_steps, (epoch + 1) * settings.epoch_steps):
-            optimiser.step(masked_cross_entropy(*run(patches.draw(settings.batch, rng))), settings.rate_at(step))
+            optimiser.step(masked_cross_entropy(*run(learn, patches.draw(settings.batch, rng))), settings.rate_at(step))
         network.eval()
         counts = np.zeros((len(classes),) * 2, np.int64)
         with torch.no_grad():
-            for logits, labels in map(run, held_out.whole(settings.batch)):
+            for logits, labels in (run(apply, batch) for batch in held_out.whole(settings.batch)):
                 counts += confusion(labels.cpu().numpy(), logits.argmax(1).byte().cpu().numpy(), len(classes))
         history.append(float(scores_of(counts, list(classes))["miou"]))
         if (flat := epoch - np.argmax(history)) == 0:

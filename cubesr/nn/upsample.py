@@ -1,5 +1,6 @@
 """Fixed resampling as convolutions, which on a CPU are ten times as fast as ``F.interpolate``."""
 
+import json
 from collections.abc import Sequence
 from functools import cache
 from typing import Any
@@ -12,8 +13,14 @@ _REACH = 2
 
 
 def constant(values: Sequence[Any], like: Tensor) -> Tensor:
-    """As ``new_tensor``, which would make the host wait for all that a GPU has queued."""
-    return torch.tensor(values, dtype=like.dtype).to(like.device, non_blocking=like.is_cuda)
+    """As ``new_tensor``, but copied to a device only once: a copy makes the host wait, and cannot be recorded."""
+    return _constant(json.dumps(values), like.dtype, like.device)
+
+
+@cache
+def _constant(values: str, dtype: torch.dtype, device: torch.device) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.tensor(json.loads(values), dtype=dtype, device=device)
 
 
 @cache

@@ -17,6 +17,7 @@ from cubesr.nn.network import Network
 from cubesr.training import state
 from cubesr.training.losses import Comparison, Loss, Sample
 from cubesr.training.optimiser import Optimiser
+from cubesr.training.replay import training_pass
 
 Record = dict[str, Any]
 # Small, so that the error head has no say in how gradients are clipped.
@@ -112,19 +113,19 @@ def fit(
     else:
         checkpoint({"step": 0})
 
-    losses, started = [], time.monotonic()
+    forward, losses, started = training_pass(network, dtype), [], time.monotonic()
     for step in range(log[-1]["step"], schedule.steps):
         if schedule.is_over(log):
             break
         sample, rate = batches(step).to(device), schedule.rate_at(step, log)
-        with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
-            output = network(sample.frames, with_error=network.error is not None)
+        output = forward(sample.frames)
         seen = Comparison(output[:, : network.config.bands], sample)
         value = loss(seen, step / schedule.steps)
         losses.append(value.item())
         if network.error is not None:
             value = value + _CALIBRATION_WEIGHT * seen.miscalibration(output[:, -1])
         optimiser.step(value, rate)
+        del output, seen, value  # a pass cannot be recorded while the last one's graph is alive
         if (step + 1) % schedule.save_every == 0 or step + 1 == schedule.steps:
             mean, seconds = round(sum(losses) / len(losses), 6), round(time.monotonic() - started, 1)
             checkpoint({"step": step + 1, "loss": mean, "learning_rate": rate, "seconds": seconds})

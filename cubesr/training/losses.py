@@ -123,3 +123,27 @@ class RelativeLoss(Loss):
         absolute = error.abs().mean((1, 2, 3)) / (baseline.abs().mean((1, 2, 3)) + 1e-3)
         squared = 0.7 * _rms(error) + 0.2 * _rms(F.avg_pool2d(error, 4 * seen.sample.scale))
         return (0.3 * absolute + squared / (_rms(baseline) + 1e-3)).mean()
+
+
+class TextureLoss(RelativeLoss):
+    """Adds the error in how much fine detail there is nearby, wherever exactly it lies.
+
+    The least squared error leaves edges and tree tops too smooth, and land cover is read from their contrast.
+    """
+
+    def __init__(self, weight: float) -> None:
+        super().__init__()
+        self.weight = weight
+
+    def forward(self, seen: Comparison, done: float) -> Tensor:
+        unit = seen.bicubic_error().abs().mean((1, 2, 3)) + 1e-3
+        pairs = zip(_detail_levels(seen.truth + seen.error), _detail_levels(seen.truth), strict=True)
+        texture = torch.stack([(ours - true).abs().mean((1, 2, 3)) for ours, true in pairs]).sum(0)
+        return super().forward(seen, done) + self.weight * (texture / unit).mean()
+
+
+def _detail_levels(image: Tensor) -> list[Tensor]:
+    """The RMS, over windows of 8 px, of the two finest bands of detail."""
+    soft = F.avg_pool2d(image, 3, 1)
+    bands = image[..., 1:-1, 1:-1] - soft, soft[..., 2:-2, 2:-2] - F.avg_pool2d(soft, 5, 1)
+    return [(F.avg_pool2d(band.square(), 8, 4) + 1e-7).sqrt() for band in bands]

@@ -39,7 +39,7 @@ class Optimiser:
         self.matrices = {name: _as_matrix(weight.detach()) for name, weight in self.weights.items()}
         others = [p for name, p in named.items() if name not in self.weights]
         self.parts: dict[str, torch.optim.Optimizer] = {
-            "adam": torch.optim.Adam(others, betas=(0.9, 0.99 if muon else 0.999))
+            "adam": torch.optim.Adam(others, betas=(0.9, 0.99 if muon else 0.999), fused=others[0].is_cuda or None)
         }
         if self.matrices:
             self.parts["muon"] = torch.optim.Muon(

@@ -5,16 +5,19 @@ Run it again with the same arguments to go on after an interruption.
 
 import argparse
 import json
+import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
 from cubesr import models
+from cubesr.cube.sensor import PIXEL_M
 from cubesr.models.architectures import assemble
+from cubesr.nn.hardware import best_device
 from cubesr.training import imagery
 from cubesr.training.loop import Record, Schedule, fit
-from cubesr.training.losses import RelativeLoss
+from cubesr.training.losses import RelativeLoss, TextureLoss
 from cubesr.training.samples import Batches, held_out
 
 
@@ -24,21 +27,36 @@ class Round(NamedTuple):
     steps: int
     learning_rate: float
     reuse: float = 0
+    batch: int = 8
+    texture: float = 0  # the weight of that loss
+
+    def batches(self) -> dict[str, Any]:
+        """Options of ``Batches``. Large ones are made for a GPU, with the CPU's other cores simulating."""
+        large = {"together": 16, "pool": 1280, "workers": (os.cpu_count() or 1) * 3 // 4, "device": best_device()}
+        return {"batch": self.batch, "reuse": self.reuse} | (large if self.batch > 16 else {})
 
 
 ROUNDS = {
-    "sen4x": [Round(45_000, 1.5e-3, 10), Round(18_000, 8e-4, 10)],
-    "sen4x-lite": [Round(30_000, 2e-3, 16), Round(28_000, 1.2e-3, 16)],
+    "sen4x": [Round(45_000, 1.5e-3, 10), Round(18_000, 8e-4, 10), Round(11_000, 1.5e-3, 36, 128, 0.07)],
+    "sen4x-lite": [Round(30_000, 2e-3, 16), Round(28_000, 1.2e-3, 16), Round(8_000, 2e-3, 27, 128, 0.07)],
     "borrow": [Round(24_000, 1.5e-3)],
 }
 
 
 def train(
-    source: Path, out: Path, *, model: str = "sen4x", size: str = "compact", steps: int | None = None, **batches: Any
+    source: Path,
+    out: Path,
+    *,
+    model: str = "sen4x",
+    size: str = "compact",
+    steps: int | None = None,
+    start: str | None = None,
+    **batches: Any,
 ) -> Path:
     """Train on a folder of imagery, or on a file packed from one, and return the checkpoint's path.
 
-    With ``steps`` there is one round of that length. ``batches`` are options of ``Batches``.
+    With ``steps`` there is one round of that length. With ``start``, a checkpoint, only the last round is run, from
+    those weights. ``batches`` are options of ``Batches``.
     """
     out.mkdir(parents=True, exist_ok=True)
     packed, lends = source, model == "borrow"
@@ -54,21 +72,26 @@ def train(
     else:
         network, scenes = models.build(model, size=size), held_out(unseen)
     network.start_as_bicubic()
-    rounds = ROUNDS[model] if steps is None else [ROUNDS[model][0]._replace(steps=steps)]
-    for number, (length, learning_rate, reuse) in enumerate(rounds):
+    rounds = list(enumerate(ROUNDS[model]))
+    if start is not None:
+        network, rounds = models.load(models.find(start)), rounds[-1:]
+    if steps is not None:
+        rounds = [(number, first._replace(steps=steps)) for number, first in rounds[:1]]
+    for number, this in rounds:
         fit(
             network,
             lending.Lending(collections, **batches)
             if lends
-            else Batches(collections, seed=number, reuse=reuse, **batches),
-            RelativeLoss(),
-            Schedule(length, learning_rate),
+            else Batches(collections, seed=number, **this.batches() | batches),
+            TextureLoss(this.texture) if this.texture else RelativeLoss(),
+            Schedule(this.steps, this.learning_rate),
             out=out / f"round-{number + 1}" if number else out,
-            identity=batches,
+            identity=batches | ({"start": start} if start else {}),
             validation=lambda: scenes,
             on_step=_print_new_line,
         )
-    return models.save(network, out / f"{model}.safetensors", license="Apache-2.0", overwrite=True)
+    spec = {"license": "Apache-2.0", "pixel_m": None if lends else PIXEL_M}
+    return models.save(network, out / f"{model}.safetensors", overwrite=True, **spec)
 
 
 def _print_new_line(step: int, line: Record) -> None:
@@ -83,9 +106,11 @@ def main() -> None:
     parser.add_argument("--model", choices=list(ROUNDS), default="sen4x")
     parser.add_argument("--size", choices=["compact", "paper"], default="compact")
     parser.add_argument("--steps", type=int, help="train for one round of this length")
-    parser.add_argument("--batch", type=int, default=8)
+    parser.add_argument("--batch", type=int, help="in place of each round's own")
+    parser.add_argument("--start", metavar="MODEL", help="run only the last round, from these weights")
     args = parser.parse_args()
-    print(train(args.imagery, args.out, model=args.model, size=args.size, steps=args.steps, batch=args.batch))
+    given = {name: value for name in ("model", "size", "steps", "start", "batch") if (value := getattr(args, name))}
+    print(train(args.imagery, args.out, **given))
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Simulated scenes, and the batches cut from them. Both are pure functions of a seed and an index."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import count
@@ -101,6 +102,7 @@ class Batches:
         workers: int = 0,
         device: torch.device | str = "cpu",
     ) -> None:
+        together = math.gcd(together, batch)
         self.seed, self.draws, self.crop_px = seed, batch // together, crop_px
         self.stacks_per_step, self.stacks = self.draws * (crop_px / SCENE_PX) ** 2 / reuse, pool // together
         self._pools = {

@@ -112,6 +112,16 @@ def test_rims_that_the_scl_missed_are_hidden_but_change_elsewhere_is_not():
     assert np.abs(pixels(best)[:, 0] - truth).max() < 0.01
 
 
+def test_water_beside_a_cloud_is_not_taken_for_its_shadow():
+    frames = revisits(4, 80, 80)
+    scl = clear_scl(frames)
+    frames[:, :, 40:46] = 0.02  # a river
+    frames[0] = ndimage.shift(frames[0], (0, -0.6, 0), order=1, mode="nearest")
+    frames[1:, :, :20], frames[0, :, :20] = 0.014, 0.008  # a lake
+    cover(frames, scl, np.s_[0, 20:40, 30:50])
+    assert np.array_equal(select(as_cube(frames, scl=scl)).target_hidden, scl[0] == CLOUD)
+
+
 def test_matching_brightness_keeps_water_dark():
     frames = revisits(2, 40, 40)
     frames[1, 3] += 0.25

@@ -19,13 +19,16 @@ _REACH_PX = 24
 # How much a pixel must stand out from the rest of its tile, against the other dates.
 _HAZE_REFLECTANCE = 0.02
 _HAZE_LOG_RATIO = 0.2
+_SHADOW_REFLECTANCE = -0.01  # water is so dark that any two dates differ by a large ratio
 _SHADOW_LOG_RATIO = -0.25
+# The dates are not registered yet. This much of an edge is no evidence; less for haze, which is faint.
+_SHADOW_SLACK_PX, _HAZE_SLACK_PX = 1.0, 0.5
 
 
-def _sums_of_nine(image: NDArray[np.float32]) -> NDArray[np.float32]:
+def _of_nine(combine: np.ufunc, image: NDArray[np.float32]) -> NDArray[np.float32]:
     padded = np.pad(image, ((0, 0), (1, 1), (1, 1)), "edge")
-    rows = padded[:, :-2] + padded[:, 1:-1] + padded[:, 2:]
-    return rows[..., :-2] + rows[..., 1:-1] + rows[..., 2:]
+    rows = combine(combine(padded[:, :-2], padded[:, 1:-1]), padded[:, 2:])
+    return combine(combine(rows[..., :-2], rows[..., 1:-1]), rows[..., 2:])
 
 
 def missed_fringe(
@@ -48,27 +51,32 @@ def missed_fringe(
     usual = ordered[0]
     for rank, values in enumerate(ordered[1 : (len(ordered) + 1) // 2], 1):
         usual = np.where(seen > 2 * rank, values, usual)  # the lower median
-    weights = np.maximum(_sums_of_nine(compared[None].astype(np.float32)), 0.9)
+    weights = np.maximum(_of_nine(np.add, compared[None].astype(np.float32)), 0.9)
 
     def local(values: NDArray[np.float32]) -> NDArray[np.float32]:
-        """Means of a few pixels, so that misregistration is not taken for change."""
-        return np.maximum(_sums_of_nine(np.where(compared, values, 0)) / weights, 0.005)
+        """Means of a few pixels, in which noise is not taken for change."""
+        return np.maximum(_of_nine(np.add, np.where(compared, values, 0)) / weights, 0.005)
 
     now, before = local(image), local(usual)
     excess, ratio = now - before, np.log(now / before)
 
-    def beyond(values: NDArray[np.float32], among: NDArray[np.bool_], quantile: float) -> NDArray[np.float32]:
+    # At a bank or the edge of a roof, a date that lies a little off may show anything between these.
+    lowest = before + _SHADOW_SLACK_PX * (_of_nine(np.minimum, before) - before)
+    highest = before + _HAZE_SLACK_PX * (_of_nine(np.maximum, before) - before)
+
+    def level(values: NDArray[np.float32], among: NDArray[np.bool_], quantile: float) -> NDArray[np.float32]:
         ranked = np.sort(values.reshape(len(values), -1).compress(among.ravel(), 1))
-        levels: NDArray[np.float32] = ranked[:, int(quantile * ranked.shape[1]), None, None]
-        return values - levels
+        return ranked[:, int(quantile * ranked.shape[1]), None, None]
 
     # Haze brightens all visible bands; shadow darkens the last band, the infrared, and brightens none.
-    darker = beyond(ratio, compared, 0.5)
-    shadow = (darker[-1] < _SHADOW_LOG_RATIO) & (darker.max(0) < 0.1)
+    light = level(ratio, compared, 0.5)
+    darkest = lowest[-1] * np.exp(light[-1])
+    shadow = now[-1] < np.minimum(darkest * np.exp(_SHADOW_LOG_RATIO), darkest + _SHADOW_REFLECTANCE)
+    shadow &= (ratio - light).max(0) < 0.1
     lit = compared & ~shadow
-    haze = beyond(excess[:-1], lit, 0.25).min(0) > _HAZE_REFLECTANCE
-    haze &= beyond(ratio[:-1], lit, 0.25).min(0) > _HAZE_LOG_RATIO
-    haze &= beyond(excess[-1:], lit, 0.25)[0] > -_HAZE_REFLECTANCE  # a harvest darkens the infrared
+    added, gain = level(excess, lit, 0.25), np.exp(level(ratio[:-1], lit, 0.25) + _HAZE_LOG_RATIO)
+    haze = (now[:-1] > np.maximum(highest[:-1] + added[:-1] + _HAZE_REFLECTANCE, highest[:-1] * gain)).all(0)
+    haze &= excess[-1] - added[-1] > -_HAZE_REFLECTANCE  # a harvest darkens the infrared
 
     def attached(suspect: NDArray[np.bool_], seeds: NDArray[np.bool_]) -> NDArray[np.bool_]:
         if not (suspect.any() and seeds.any()):

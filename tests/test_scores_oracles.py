@@ -1,5 +1,6 @@
 """LPIPS and opensr-test's scores against the packages that define them."""
 
+import dask.array as da
 import numpy as np
 import pytest
 import torch
@@ -8,6 +9,7 @@ from helpers import BANDS, as_cube, no_computing, texture
 from safetensors.torch import load_file
 from scipy import ndimage
 from skimage.exposure import match_histograms
+from skimage.registration import phase_cross_correlation
 
 from cubesr.cube.grid import Grid
 from cubesr.errors import InputError, ModelError
@@ -53,6 +55,15 @@ def test_opensr_scores_equal_the_packages(scale, block_px, levels, monkeypatch):
     images = triple(176 // scale, 208 // scale, scale)
     images = [np.round(each * levels) / levels for each in images] if levels else images
     assert seven_of(*images) == pytest.approx(oracle(*images), rel=3e-3)
+
+
+@pytest.mark.parametrize("shape", [(40, 4200), (4201, 41), (63, 64)])
+def test_the_shift_of_a_blurred_image_is_scikit_images(shape, monkeypatch):
+    monkeypatch.setattr(phase, "_STRIP_PIXELS", 50_000)
+    truth = texture(*shape)[0]
+    blurred = ndimage.shift(ndimage.gaussian_filter(truth, 1), (1.3, -0.6), mode="reflect")
+    found = phase.phase_shift(*(da.from_array(each, 1000) for each in (truth, blurred))).compute()
+    assert found == pytest.approx(phase_cross_correlation(truth, blurred, upsample_factor=50)[0], abs=1e-5)
 
 
 def test_past_one_fourier_tile_the_shift_is_found_from_several(monkeypatch):

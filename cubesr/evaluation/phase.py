@@ -1,52 +1,81 @@
-"""The shift between two images by phase correlation, as scikit-image finds it, in bounded memory."""
+"""The shift between two images by phase correlation, as scikit-image finds it, a strip at a time.
+
+Every frequency has an equal say, so the spectra of both images are held whole: about 12 bytes a pixel, up to ``TILE_PX``.
+"""
 
 import math
+from functools import partial
+from itertools import product
 
 import dask.array as da
 import numpy as np
 from numpy.typing import NDArray
 from scipy import fft
 
+from cubesr.cube.grid import spans
 from cubesr.evaluation.passes import Value
 from cubesr.revisits.impute import inpaint, known_in
 
-TILE_PX = 2048
+TILE_PX = 16_384
+_FILLED_PX, _STRIP_PIXELS = 2048, 2**21
 _STEPS_A_PIXEL = 50
+_OFFSETS = np.arange(-(3 * _STEPS_A_PIXEL // 4), 3 * _STEPS_A_PIXEL // 4 + 1) / _STEPS_A_PIXEL
+Spectrum = NDArray[np.complex64]
 
 
 def phase_shift(fixed: da.Array, moving: da.Array) -> Value:
-    """The (y, x) pixels that ``moving`` must move to lie on ``fixed``. NaN if they share no data.
-
-    A large image is cut into n equal tiles a side, whose sum has every n-th frequency of the whole. Correlating tiles
-    one by one would give their edges a weight that the whole image's do not have.
-    """
-    counts = [math.ceil(size / TILE_PX) for size in fixed.shape]
-    height, width = (int(size // count) for size, count in zip(fixed.shape, counts, strict=True))
-    tiles = (image[: counts[0] * height, : counts[1] * width].rechunk((height, width)) for image in (fixed, moving))
-    pairs = da.map_blocks(
-        _filled, *tiles, new_axis=(2, 3, 4), chunks=(1, 1, 2, height, width), meta=np.empty((0,) * 5, np.float32)
-    )
-    return da.map_blocks(_peak, pairs.sum((0, 1), split_every=4), drop_axis=(0, 1, 2), meta=np.empty((), object))
+    """The (y, x) pixels that ``moving`` must move to lie on ``fixed``. NaN if they share no data."""
+    pair = _folded(da.stack([fixed, moving]).rechunk((2, _FILLED_PX, _FILLED_PX)).map_blocks(_filled, dtype=np.float32))
+    shape, meta = pair.shape[1:], np.empty((0, 0), np.complex64)
+    spectrum = _strips(da.fft.fft_wrap(fft.rfft)(pair), -2).map_blocks(_whitened, drop_axis=0, meta=meta)
+    surface = da.fft.fft_wrap(fft.irfft)(_strips(da.fft.fft_wrap(fft.ifft)(spectrum, axis=0), -1), shape[1])
+    peak = abs(surface).argmax()
+    near = da.blockwise(partial(_along_y, shape=shape), "yx", spectrum, "yx", peak, "", meta=meta)
+    found = partial(_finer_peak, shape=shape)
+    return da.blockwise(found, "", near, "yx", peak, "", concatenate=False, meta=np.empty((), object))
 
 
-def _filled(*tiles: NDArray[np.float32]) -> NDArray[np.float32]:
+def _filled(pair: NDArray[np.float32]) -> NDArray[np.float32]:
     """Smoothly, since the edge of a hole that both images have would vote for no shift."""
-    pair = np.stack(tiles)
-    return inpaint(pair, known_in(pair))[None, None]
+    return inpaint(pair, known_in(pair))
 
 
-def _peak(pair: NDArray[np.float32]) -> NDArray[np.float64]:
-    if not pair.any():
+def _strips(array: da.Array, whole: int) -> da.Array:
+    """In chunks that span the axis -1 or -2."""
+    return array.rechunk({whole: -1, -3 - whole: max(_STRIP_PIXELS // array.shape[whole], 1)}, method="tasks")
+
+
+def _folded(pair: da.Array) -> da.Array:
+    """The sum of n equal tiles a side, which has every n-th frequency of the whole."""
+    counts = [math.ceil(size / TILE_PX) for size in pair.shape[1:]]
+    tiles = product(*(spans(size, size // n)[:n] for size, n in zip(pair.shape[1:], counts, strict=True)))
+    first, *others = (_strips(pair[:, *tile], -1) for tile in tiles)
+    return sum(others, first)
+
+
+def _whitened(pair: Spectrum) -> Spectrum:
+    spectrum = fft.fft(pair[0], axis=0) * fft.fft(pair[1], axis=0).conj()
+    return spectrum / np.abs(spectrum).clip(100 * np.finfo(np.float32).eps)
+
+
+def _around(peak: int, shape: tuple[int, int]) -> NDArray[np.float64]:
+    whole, sizes = np.array(np.unravel_index(peak, shape)), np.array(shape)
+    return np.where(whole > sizes // 2, whole - sizes, whole)[:, None] + _OFFSETS
+
+
+def _waves(lags: NDArray[np.float64], size: int) -> Spectrum:
+    return np.exp(2j * np.pi * np.outer(lags, fft.fftfreq(size))).astype(np.complex64)
+
+
+def _along_y(spectrum: Spectrum, peak: int, shape: tuple[int, int]) -> Spectrum:
+    """Some columns at the lags around the peak, and their mirror images, which a real transform leaves out."""
+    waves = _waves(_around(peak, shape)[0], shape[0])
+    return np.stack([waves @ spectrum, waves @ np.roll(spectrum[::-1], 1, 0).conj()])
+
+
+def _finer_peak(strips: list[list[Spectrum]], peak: int, shape: tuple[int, int]) -> NDArray[np.float64]:
+    (half, mirrored), tried = np.concatenate(strips[0], -1), _around(peak, shape)
+    columns = np.hstack([half, mirrored[:, (shape[1] - 1) // 2 : 0 : -1]])
+    if not (surface := np.abs(columns @ _waves(tried[1], shape[1]).T)).any():
         return np.full(2, np.nan)
-    spectrum = fft.fft2(pair[0]) * fft.fft2(pair[1]).conj()
-    spectrum /= np.maximum(np.abs(spectrum), 100 * np.finfo(np.float32).eps)
-    shape = np.array(spectrum.shape)
-    whole = np.array(np.unravel_index(np.abs(fft.ifft2(spectrum)).argmax(), spectrum.shape))
-    reach = 3 * _STEPS_A_PIXEL // 4
-    tried = np.where(whole > shape // 2, whole - shape, whole)[:, None] + np.arange(-reach, reach + 1) / _STEPS_A_PIXEL
-    along_y, along_x = (
-        np.exp(2j * np.pi * np.outer(lags, fft.fftfreq(size))).astype(np.complex64)
-        for lags, size in zip(tried, shape, strict=True)
-    )
-    surface = np.abs(along_y @ spectrum @ along_x.T)
-    return np.where(shape > 1, tried[[0, 1], np.unravel_index(surface.argmax(), surface.shape)], 0)
+    return np.where(np.array(shape) > 1, tried[[0, 1], np.unravel_index(surface.argmax(), surface.shape)], 0)

@@ -111,6 +111,24 @@ def test_filled_years_are_compared_with_their_own_years(white):
     assert (scores.inconsistency[::2] < 0.005 * white).all()
 
 
+@pytest.mark.parametrize(("chunks", "data_range"), [(None, None), (20, 255)])
+def test_a_series_of_floats_up_to_255_is_scored_as_reflectance_is(cloudy, chunks, data_range):
+    fine = cubesr.upscale(cloudy, "bicubic", target=TARGET).compute()
+    image, cube = (each.assign(255 * each[BANDS]) for each in (fine, cloudy))
+    found = evaluate(image, cube=cube.chunk(chunks) if chunks else cube, data_range=data_range).inconsistency
+    assert float(found) == pytest.approx(255 * float(evaluate(fine, cube=cloudy).inconsistency), rel=1e-3)
+
+
+def test_a_filled_series_knows_the_white_of_its_lazy_cube():
+    truth = ground(128, 128)
+    cube = as_cube(255 * np.stack([sensed(truth)] * 2), days=[0, 365]).chunk()
+    archive = on_fine_grid(500 * truth, cube).expand_dims(time=cube.time[:1])
+    series = cubesr.fill_gaps(cube, archive, model=None, white=255)
+    assert (evaluate(series, cube=cube).inconsistency < 0.005 * 255).all()
+    with pytest.raises(InputError, match="data_range=255"):
+        evaluate(series.drop_attrs(deep=False), cube=cube).compute()
+
+
 def test_a_cube_that_does_not_fit_is_refused(cloudy):
     fine = cubesr.upscale(cloudy, "bicubic", target=TARGET)
     with pytest.raises(InputError, match="as cube="):

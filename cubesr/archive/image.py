@@ -7,14 +7,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-import rasterio
 from odc.geo.geobox import GeoBox
 from rasterio.enums import ColorInterp
 
 from cubesr.cube.bands import band_named
 from cubesr.cube.sensor import BANDS
 from cubesr.errors import SourceError
-from cubesr.stac.files import attempt
+from cubesr.stac.files import with_raster
 from cubesr.stac.local import BandOrder, date_tag, day_in, grid_of, path_of
 
 _YEAR = re.compile(r"(?<!\d)(19[3-9]\d|20\d\d)(?!\d)")
@@ -41,21 +40,20 @@ class Image:
 def inspect_file(href: str, order: BandOrder | None, configured: Mapping[str, Any]) -> Image:
     name = path_of(href).name
 
-    def read(address: str, _: object) -> Image:
-        with rasterio.open(address) as file:
-            grid, alpha = grid_of(file, name), _true_alpha(file)
-            bands = _bands_of(file, name, alpha) if order is None else order
-            if len(bands) > file.count:
-                raise SourceError(f"bands={list(bands)} names {len(bands)} bands, and {name} has {file.count}.")
-            layers = {
-                band: Layer(href, index + 1, file.scales[index], file.offsets[index], alpha)
-                for index, band in enumerate(bands)
-                if band
-            }
-            time = _date_in(date_tag(file)) or _date_in(name) or _date_in(path_of(href).parent.name)
-            return Image(name, time, layers, grid)
+    def inspect(file: Any) -> Image:
+        grid, alpha = grid_of(file, name), _true_alpha(file)
+        bands = _bands_of(file, name, alpha) if order is None else order
+        if len(bands) > file.count:
+            raise SourceError(f"bands={list(bands)} names {len(bands)} bands, and {name} has {file.count}.")
+        layers = {
+            band: Layer(href, index + 1, file.scales[index], file.offsets[index], alpha)
+            for index, band in enumerate(bands)
+            if band
+        }
+        time = _date_in(date_tag(file)) or _date_in(name) or _date_in(path_of(href).parent.name)
+        return Image(name, time, layers, grid)
 
-    return attempt(read, href, configured, name)
+    return with_raster(inspect, href, configured, name)
 
 
 def _true_alpha(file: Any) -> int | None:

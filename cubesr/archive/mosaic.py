@@ -15,7 +15,7 @@ from rasterio.warp import reproject
 from rasterio.windows import Window as FileWindow
 
 from cubesr.archive.image import Image, Layer
-from cubesr.cube.grid import Window, overlap, shape_of, within
+from cubesr.cube.grid import Grid, Window, overlap, shape_of, whole, within
 from cubesr.stac.files import attempt
 from cubesr.stac.layout import window_of
 
@@ -71,7 +71,7 @@ def _warp_file(
     """The bands, with zero for no data, and then the mask of data, each averaged over the pixels of ``cell``."""
 
     def locate(file: Any) -> tuple[Window, float]:
-        window = window_of(cell, GeoBox(file.shape, file.transform, file.crs.to_wkt()), margin=0)
+        window = window_of(cell, Grid(file.shape, file.transform, file.crs).geobox, margin=0)
         return window, min(inside / size for inside, size in zip(shape_of(window), cell.shape.yx, strict=True))
 
     with rasterio.open(address) as file:
@@ -81,7 +81,7 @@ def _warp_file(
         wanted, fineness = locate(file)
         step = max(int(fineness / _OVERSAMPLING), 1)
         ys, xs = (slice((s.start // step - 2) * step, (s.stop // step + 3) * step) for s in wanted)
-        inside = overlap((ys, xs), (slice(0, file.height), slice(0, file.width)))
+        inside = overlap((ys, xs), whole(file.shape))
         output = np.zeros((len(layers) + 1, *cell.shape.yx), np.float32)
         if not all(shape_of(inside)):
             return output

@@ -22,7 +22,7 @@ from cubesr.archive.reader import ArchiveReader
 from cubesr.cube.area import Area, box_around, check_side, in_degrees, projected
 from cubesr.cube.conventions import as_dataset
 from cubesr.cube.dates import Period, parse_date
-from cubesr.cube.grid import Grid, overlap, shape_of
+from cubesr.cube.grid import Grid, overlap, shape_of, whole
 from cubesr.cube.pixels import READER_KEY
 from cubesr.cube.sensor import BANDS
 from cubesr.cube.vectors import LON_LAT
@@ -103,7 +103,7 @@ def open_archive(
 
     days: dict[Any, list[Image]] = defaultdict(list)
     for image in images:
-        if all(shape_of(overlap(window_of(image.grid, grid, margin=0), np.s_[0 : grid.height, 0 : grid.width]))):
+        if all(shape_of(overlap(window_of(image.grid, grid, margin=0), whole(grid.shape.yx)))):
             days[np.datetime64(image.time, "D")].append(image)  # type: ignore[call-overload]
     if not days:
         raise SourceError(f"None of the {len(images)} images, such as {images[0].id}, lies in the area {area}.")
@@ -131,8 +131,7 @@ def _nested(coarse: Grid, resolution: float | None) -> GeoBox:
         raise InputError(
             f"Pixels of {resolution} m do not nest in the cube's of {pixel:g} m. Use {pixel / max(round(scale), 1):g}."
         )
-    fine = coarse.finer(round(scale))
-    return GeoBox(fine.shape, fine.transform, fine.crs.to_wkt())
+    return coarse.finer(round(scale)).geobox
 
 
 def _own_grid(images: Sequence[Image], bbox: Geometry | None, resolution: float | None) -> GeoBox:

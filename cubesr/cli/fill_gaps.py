@@ -10,6 +10,7 @@ from cubesr.cli.options import (
     STORING,
     add_archive,
     add_common,
+    add_model_check,
     add_sentinel2,
     add_storing,
     archive_of,
@@ -35,6 +36,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--geometry", choices=["cube", "archive"], default="cube", help="where filled years lie (default: cube)")
     add("--resolution", type=float, metavar="METRES", help="of the output (default: the archive's, at most 8x)")
     add("--model", default="auto", help="a name or a checkpoint, or none (default: sen4x for Sentinel-2, else none)")
+    add_model_check(parser)
     add_common(parser)
     add_sentinel2(parser)
     add_archive(parser)
@@ -43,9 +45,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def _white_of(cube: Any) -> float:
     """It only sets the contrast that the networks see. The result keeps the files' unit."""
-    if (peak := float(cube.to_dataarray().max())) > 255:
+    from cubesr.cube.values import HIGHEST_REFLECTANCE, white_for
+
+    if white_for(peak := float(cube.to_dataarray().max())) > 255:
         raise InputError(f"The coarse images reach {peak:g}. Give their value of white, such as --white 10000.")
-    return 255 if peak > 7 else 1
+    return 255 if peak > HIGHEST_REFLECTANCE else 1
 
 
 def run(args: argparse.Namespace) -> None:
@@ -63,7 +67,7 @@ def run(args: argparse.Namespace) -> None:
     resolution = usual if args.resolution is None else args.resolution
     archive = cubesr.open_archive(like=cube, resolution=resolution, **archive_of(args))
     model = None if args.model == "none" else args.model
-    options = {name: getattr(args, name) for name in ("day", "geometry", "white", "device")}
+    options = {name: getattr(args, name) for name in ("day", "geometry", "white", "device", "check_resolution")}
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The cube has no image")
         series = cubesr.fill_gaps(cube, archive, model=model, years=years, **options)

@@ -19,6 +19,11 @@ def add_common(parser: ArgumentParser) -> None:
     add("--quiet", action="store_true", help="print nothing but errors")
 
 
+def add_model_check(parser: ArgumentParser) -> None:
+    told = "run a model on pixels of another size than it was trained for"
+    parser.add_argument("--no-check-resolution", dest="check_resolution", action="store_false", help=told)
+
+
 def bbox_of(args: Namespace) -> Any:
     """What to load."""
     return args.bbox or args.area

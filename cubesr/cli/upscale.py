@@ -4,10 +4,19 @@ import argparse
 from typing import Any
 
 import cubesr
-from cubesr.cli.options import STORING, add_common, add_sentinel2, add_storing, bbox_of, sentinel2_of, source_of
+from cubesr.cli.options import (
+    STORING,
+    add_common,
+    add_model_check,
+    add_sentinel2,
+    add_storing,
+    bbox_of,
+    sentinel2_of,
+    source_of,
+)
 from cubesr.errors import InputError
 
-_UPSCALING = ("model", "revisits", "area", "geometry", "uncertainty", "device", "precision")
+_UPSCALING = ("model", "revisits", "area", "geometry", "uncertainty", "device", "precision", "check_resolution")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -28,6 +37,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--engine", choices=["odc", "stackstac"], default="odc", help="the library that reads (default: odc)")
     add("--precision", choices=["auto", "float32"], default="auto")
     add("--dry-run", action="store_true", help="tell the area, reads, size and time, and stop")
+    add_model_check(parser)
     add_common(parser)
     add_sentinel2(parser)
     add_storing(parser)

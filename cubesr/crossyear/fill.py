@@ -16,25 +16,24 @@ from cubesr.crossyear.calendar import Year, plan_years
 from cubesr.crossyear.job import MARGIN_PX, Job, fill_block
 from cubesr.crossyear.scenes import markers_of
 from cubesr.cube.axes import directions_of, facing
+from cubesr.cube.bands import with_scl
 from cubesr.cube.conventions import (
     BANDS,
     INFERRED,
     MISSING,
     OBSERVED,
-    SCL,
     SOURCE,
     Cube,
-    as_cube,
+    as_cube_of_white,
     as_dataset,
     dated,
     like,
     naming_remedy,
 )
 from cubesr.cube.graph import Call, Graph
-from cubesr.cube.grid import Grid, Window, blocks, grow, nesting, overlap, shape_of
+from cubesr.cube.grid import Grid, Window, blocks, grow, nesting, overlap, shape_of, whole
 from cubesr.cube.pixels import Pixels, pixels_of, sliced
 from cubesr.cube.provenance import provenance
-from cubesr.cube.values import masked
 from cubesr.errors import InputError, ModelError
 from cubesr.inference.upscale import check_pixels
 from cubesr.models.checkpoint import SHIPPED, describe
@@ -106,7 +105,7 @@ def fill_gaps(
         raise InputError(f"The cube has {list(dataset)} and the archive {list(sharp)}: no bands in common. {remedy}")
     if sharp.sizes["time"] > MAX_DATES:
         raise InputError(f"The archive has {sharp.sizes['time']} dates, and the limit is {MAX_DATES}. Select some.")
-    markers = markers_of(sharp[[*bands, *[SCL] * (SCL in sharp)]])
+    markers = markers_of(sharp[with_scl(bands, sharp)])
     if flat := [band for band in bands if band not in markers]:
         raise InputError(f"The archive's {flat} must have the dimensions (time, y, x).")
     coarse, fine = Grid.of(dataset), Grid.of(sharp)
@@ -121,10 +120,10 @@ def fill_gaps(
     if base and check_resolution:
         check_pixels(base, coarse)
     read_bands: list[str] = base.spec.bands if base else bands
-    dataset, white = _as_reflectance(dataset, read_bands, white)
+    dataset, white = as_cube_of_white(dataset, read_bands, white)
 
     ys, xs = (slice(-at // scale, -((at - size) // scale)) for at, size in zip(corner, fine.shape, strict=True))
-    covered = overlap((ys, xs), np.s_[0 : coarse.shape[0], 0 : coarse.shape[1]])
+    covered = overlap((ys, xs), whole(coarse.shape))
     corner = corner[0] + scale * covered[0].start, corner[1] + scale * covered[1].start
     borrower = describe(SHIPPED / "borrow.safetensors")
     layout = shape_of(covered), scale, corner, fine.shape
@@ -135,7 +134,8 @@ def fill_gaps(
 
     days = np.array([year.day for year in plans], "M8[ns]")
     targets = np.datetime_as_string(days, "D").tolist()
-    options = {"model": base and base.name, "day": day, "geometry": geometry, "target": targets}
+    options: dict[str, object] = {"model": base and base.name, "day": day, "geometry": geometry, "target": targets}
+    options |= {"white": white} if white != 1 else {}
     attrs = provenance(
         dataset, options, model="borrow", model_sha256=borrower.sha256 + (f"+{base.sha256}" if base else "")
     )
@@ -145,22 +145,10 @@ def fill_gaps(
         result[name] = ("time", "y", "x"), da.concatenate([layers[number] for layers in steps]), meaning
     if absent := [year.day.astype("M8[Y]").item().year for year in plans if not year.has_coarse]:
         warnings.warn(f"The cube has no image of {absent}, so only observed pixels are filled in.", stacklevel=3)
-    ys, xs = shown = job.inside(np.s_[0 : job.shape[0], 0 : job.shape[1]])
+    ys, xs = shown = job.inside(whole(job.shape))
     result = fine.part(shown).label(result)
     result = result.assign_coords({d: result[d].copy(data=sharp[d].values[s]) for d, s in [("y", ys), ("x", xs)]})
     return facing(like(result, cube, bands), directions_of(archive))
-
-
-def _as_reflectance(cube: xr.Dataset, bands: Sequence[str], white: float | None) -> tuple[xr.Dataset, float]:
-    present = [band for band in bands if band in cube]
-    if white is None:
-        white = 255 if all(cube[band].dtype == np.uint8 for band in present) else 1
-    if not white > 0:
-        raise InputError(f"white={white!r} must be the cube's value of white, such as 255.")
-    if white != 1:
-        cube = masked(cube, present)
-        cube = cube.assign({band: cube[band].astype(np.float32) / np.float32(white) for band in present})
-    return as_cube(cube, bands), float(white)
 
 
 def _years_seen(cube: xr.Dataset, bands: Sequence[str]) -> set[int]:
@@ -190,7 +178,7 @@ def _year(cube: xr.Dataset, covered: Window, archive: Pixels, year: Year, job: J
     kinds = [*[(np.nan, np.float32)] * len(job.bands), (MISSING, np.uint16)]
     if not year.coarse:
         return [da.full(tuple(map(sum, chunks)), value, dtype=dtype, chunks=chunks) for value, dtype in kinds]
-    graph, names, stacks = Graph(archive), [*job.read_bands, *[SCL] * (SCL in cube)], []
+    graph, names, stacks = Graph(archive), with_scl(job.read_bands, cube), []
     for number, (steps, day) in enumerate(year.coarse):
         n = job.model.spec.revisits if job.model and year.has_coarse and not number else 1
         part, key = sliced(cube, names, steps, covered), (year, job)

@@ -8,7 +8,7 @@ import numpy as np
 from cubesr.crossyear.calendar import Year
 from cubesr.crossyear.scenes import Image, Markers, read_image
 from cubesr.cube.conventions import MISSING
-from cubesr.cube.grid import Window, grow, moved, overlap, scaled, shape_of, within
+from cubesr.cube.grid import Window, grow, moved, overlap, scaled, shape_of, whole, within
 from cubesr.cube.pixels import Read
 from cubesr.inference.tiling import run_tiled
 from cubesr.models.checkpoint import Checkpoint
@@ -50,7 +50,7 @@ class Job:
         return moved(scaled(window, self.scale), *self.corner)
 
     def inside(self, window: Window) -> Window:
-        return overlap(self.in_archive(window), np.s_[0 : self.archive_shape[0], 0 : self.archive_shape[1]])
+        return overlap(self.in_archive(window), whole(self.archive_shape))
 
 
 def fill_block(stacks: list[Stack], read: Read, core: Window, year: Year, tasks: int, job: Job) -> list[np.ndarray]:
@@ -62,12 +62,12 @@ def fill_block(stacks: list[Stack], read: Read, core: Window, year: Year, tasks:
 
     region, order = grow(core, MARGIN_PX, job.shape), [job.read_bands.index(band) for band in job.bands]
     images, *spare = (stack.images[..., *within(region, stack.window)] for stack in stacks)
-    whole = job.in_archive(region)
+    under = job.in_archive(region)
 
     def sharp(step: int) -> Image:
         image = read_image(read, job.markers, step)
         np.copyto(image, np.nan, where=~image.any(0) | (image.min(0) <= _HIGHEST_MARKER))
-        spans = zip(within(job.inside(region), whole), shape_of(whole), strict=True)
+        spans = zip(within(job.inside(region), under), shape_of(under), strict=True)
         padding = [(0, 0), *((span.start, size - span.stop) for span, size in spans)]
         return np.pad(image, padding, constant_values=np.nan) if np.any(padding) else image
 

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 from torch.nn import functional as F
 
-from cubesr.cube.grid import Window, overlap, shape_of, within
+from cubesr.cube.grid import Window, overlap, shape_of, whole, within
 from cubesr.nn.upsample import shuffle, subpixels
 
 NODE_PX = 64
@@ -106,8 +106,7 @@ class Nodes:
     @classmethod
     def over(cls, image: Tensor) -> "Nodes":
         """For an image that stands alone."""
-        whole = slice(0, image.shape[-2]), slice(0, image.shape[-1])
-        return cls(whole, whole)
+        return cls(whole(image.shape), whole(image.shape))
 
     def field(self, judge: Callable[[Window], tuple[ArrayLike, ArrayLike] | None], default: ArrayLike) -> Tensor:
         """Values of the shape of ``default`` at each pixel, from those that ``judge`` finds and their weights."""

@@ -8,11 +8,11 @@ import xarray as xr
 from dask.task_spec import List
 from numpy.typing import NDArray
 
-from cubesr.cube.conventions import LAYERS, SCL, SHOWS_GROUND
+from cubesr.cube.conventions import LAYERS, SCL
 from cubesr.cube.graph import Call, Graph
 from cubesr.cube.grid import blocks
 from cubesr.cube.pixels import Read, pixels_of
-from cubesr.cube.values import classes_of, marker_of
+from cubesr.cube.values import marker_of, shows_ground
 from cubesr.errors import InputError
 
 Image = NDArray[np.float32]  # (band, y, x), NaN for no data
@@ -40,7 +40,7 @@ def read_image(read: Read, markers: Markers, step: int) -> Image:
     if all(markers[name] is not None for name in bands):
         empty |= np.all([values == markers[name] for name, values in bands.items()], 0)
     if classes is not None:
-        empty |= ~SHOWS_GROUND.take(classes_of(classes))
+        empty |= ~shows_ground(classes)
     np.copyto(image, np.nan, where=empty)
     return image
 

@@ -16,9 +16,10 @@ from cubesr.crossyear.scenes import Markers, markers_of, read_image, scene_limit
 from cubesr.crossyear.similarity import Test
 from cubesr.cube.again import again_after
 from cubesr.cube.axes import directions_of, facing
-from cubesr.cube.conventions import BANDS, SCL, as_dataset
+from cubesr.cube.bands import with_scl
+from cubesr.cube.conventions import BANDS, as_dataset
 from cubesr.cube.graph import Call, Graph
-from cubesr.cube.grid import Grid, Window, blocks, grow, moved, shape_of, spans, within
+from cubesr.cube.grid import Grid, Window, blocks, chunks_of, grow, moved, shape_of, within
 from cubesr.cube.pixels import Read, pixels_of
 from cubesr.cube.times import by_day
 from cubesr.errors import InputError
@@ -68,7 +69,7 @@ def stable_mask(
         raise InputError(f"threshold={threshold!r} must be an SSIM from -1 to 1, or 'adaptive'.")
     dataset = as_dataset(cube)
     if set(BANDS) <= set(dataset):
-        dataset = dataset[[*BANDS, *[SCL] * (SCL in dataset)]]
+        dataset = dataset[with_scl(BANDS, dataset)]
     dataset = by_day(dataset)
     if not 2 <= (dates := dataset.sizes.get("time", 1)) <= MAX_DATES:
         raise InputError(f"The cube has {dates} date(s) along 'time', and 2 to {MAX_DATES} are needed. Select some.")
@@ -88,7 +89,7 @@ def stable_mask(
         for number, pair in enumerate(pairs):
             calls[number, *index] = (_compare, pixels.task(region), region, block, pair, markers, stretch, test)
     compared = graph.add("compare", calls)
-    chunks = [[1] * len(pairs), *([span.stop - span.start for span in spans(n, pixels.block_px)] for n in grid.shape)]
+    chunks = [[1] * len(pairs), *chunks_of(grid.shape, pixels.block_px)]
     mask = graph.array("stable", {i: (operator.getitem, ref, 0) for i, ref in compared.items()}, chunks, np.bool_)
     ones = [[1] * len(axis) for axis in chunks]
     stable, known = (

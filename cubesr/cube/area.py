@@ -9,11 +9,10 @@ import shapely
 from affine import Affine
 from numpy.typing import NDArray
 from odc.geo import Geometry
-from odc.geo.geobox import GeoBox
 from rasterio.errors import NotGeoreferencedWarning
 from rasterio.features import geometry_mask
 
-from cubesr.cube.grid import Grid, Window, shape_of
+from cubesr.cube.grid import Grid, Window, shape_of, whole
 from cubesr.cube.vectors import LON_LAT, read_features
 from cubesr.errors import InputError
 
@@ -31,12 +30,12 @@ warnings.filterwarnings("ignore", category=NotGeoreferencedWarning, module=r"ras
 def polygon_of(area: Area) -> Geometry:
     """The union of an area's polygons, in its own CRS."""
     geometries, _, crs = read_features(area)
-    whole = shapely.union_all(geometries)
-    if not whole.area:
+    union = shapely.union_all(geometries)
+    if not union.area:
         raise InputError("The area has no extent. Give a polygon, not points or lines.")
-    if whole.geom_type == "GeometryCollection":
-        whole = shapely.union_all([part for part in whole.geoms if part.area])
-    west, south, east, north = whole.bounds
+    if union.geom_type == "GeometryCollection":
+        union = shapely.union_all([part for part in union.geoms if part.area])
+    west, south, east, north = union.bounds
     x, y = max(-west, east), max(-south, north)
     if crs.geographic and (x > 180 or y > 90):
         remedy = (
@@ -44,8 +43,8 @@ def polygon_of(area: Area) -> Geometry:
             if x <= 90 and y <= 180
             else "Longitudes run from -180 to 180. For another CRS, give a file or a GeoDataFrame that names it."
         )
-        raise InputError(f"The area's bounds {whole.bounds} are not (west, south, east, north) in degrees. {remedy}")
-    return Geometry(whole, crs)
+        raise InputError(f"The area's bounds {union.bounds} are not (west, south, east, north) in degrees. {remedy}")
+    return Geometry(union, crs)
 
 
 def box_around(area: Area) -> Geometry:
@@ -84,13 +83,13 @@ def in_pixels(area: Area, grid: Grid) -> shapely.Geometry:
     """The part of an area that lies on ``grid``, as (column, row)."""
     polygon = polygon_of(area)
     # What lies far from the cube may have no place in its CRS.
-    own = GeoBox(grid.shape, grid.transform, grid.crs.to_wkt())
+    own = grid.geobox
     around = projected(own.pad(_SURROUNDINGS_PX).extent, polygon.crs).geom.envelope
     near = polygon.geom if around.contains(polygon.geom) else polygon.geom.intersection(around)
     if near.area:
         flat = Geometry(near, polygon.crs).segmented(np.sqrt(near.area) / 64).to_crs(own.crs).geom  # type: ignore[arg-type]
         moved = shapely.affinity.affine_transform(flat, (~grid.transform).to_shapely())
-        if (inside := part_in(shapely.make_valid(moved), np.s_[0 : grid.shape[0], 0 : grid.shape[1]])).area:
+        if (inside := part_in(shapely.make_valid(moved), whole(grid.shape))).area:
             return inside
     ground = projected(own.extent, polygon.crs).geom
     remedy = SWAPPED if swapped(polygon.geom).intersects(ground) else "Check the area's CRS and the cube's bbox."

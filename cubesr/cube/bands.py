@@ -1,10 +1,11 @@
 """The names that bands go by."""
 
 import re
-from collections.abc import Hashable, Iterable
+from collections.abc import Container, Hashable, Iterable
 from typing import TypeVar
 
 SCL = "scl"
+LEVEL_2A_BANDS = [*(f"B0{number}" for number in range(1, 9)), "B8A", "B09", "B11", "B12"]
 _Table = dict[str, tuple[str, ...]]
 _COMMON: _Table = {
     "red": ("red", "r"),
@@ -29,6 +30,11 @@ _SPECTRAL = re.compile(r"b(0?[1-9]|1[0-2]|8a)|coastal|cirrus|rededge\d|nir0[89]|
 _RESOLUTION = re.compile(r"[_\- ](\d+)m$")
 
 Name = TypeVar("Name", bound=Hashable)
+
+
+def with_scl(bands: Iterable[str], cube: Container[Hashable]) -> list[str]:
+    """``bands``, and the scene classes if the cube has them."""
+    return [*bands, SCL] if SCL in cube else list(bands)
 
 
 def band_named(name: Hashable, *, sentinel2: bool = True) -> str | None:

@@ -1,14 +1,14 @@
 """The one entrance for users' cubes, and the way back out."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterable, Sequence
 
 import numpy as np
 import xarray as xr
 
 from cubesr.cube.axes import NORTH_UP, axis_names, directions_of, facing, with_centres, with_crs, with_our_axes
 from cubesr.cube.axes import Cube as Cube
+from cubesr.cube.bands import LEVEL_2A_BANDS, bands_in_cube, with_scl
 from cubesr.cube.bands import SCL as SCL
-from cubesr.cube.bands import bands_in_cube
 from cubesr.cube.metadata import carried_units
 from cubesr.cube.sensor import BANDS as BANDS
 from cubesr.cube.sensor import SHOWS_CLOUD as SHOWS_CLOUD
@@ -33,7 +33,6 @@ SOURCE = "source"
 MISSING, OBSERVED, INFERRED = 0, 1, 2
 # What a result holds beside its bands.
 LAYERS = (*QUALITY, UNCERTAINTY, SOURCE)
-_L2A_BANDS = [*(f"B0{number}" for number in range(1, 9)), "B8A", "B09", "B11", "B12"]
 
 
 def tidied(image: xr.Dataset | xr.DataArray) -> xr.Dataset:
@@ -88,22 +87,26 @@ def naming_remedy(dataset: xr.Dataset) -> str:
     names = images_of(dataset)
     if not all(name.isdigit() for name in names):
         return "Load them, or rename them, as in `cube.rename(infra='nir')`. B04, B4 and Red are understood too."
-    example = _L2A_BANDS if len(names) == len(_L2A_BANDS) else [*BANDS, *names[len(BANDS) :]][: len(names)]
+    example = LEVEL_2A_BANDS if len(names) == len(LEVEL_2A_BANDS) else [*BANDS, *names[len(BANDS) :]][: len(names)]
     return f"Numbers do not tell which is which. Name them in their order, as in `cube.assign_coords(band={example})`."
+
+
+def check_not_empty(cube: xr.Dataset, dims: Iterable[Hashable], what: str = "cube") -> None:
+    if empty := [dim for dim in dims if not cube.sizes[dim]]:
+        raise InputError(f"The {what} is empty along {empty}. Check the selection that made it; y usually descends.")
 
 
 def check_bands(cube: xr.Dataset, bands: Sequence[str], dims: Sequence[str]) -> None:
     """Refuse a cube whose bands are missing, misshapen or plainly not reflectance. Dask arrays are not computed."""
     if missing := [band for band in bands if band not in cube.data_vars]:
         raise InputError(f"The cube lacks the band(s) {missing}; it has {list(cube.data_vars)}. {naming_remedy(cube)}")
-    for name in [*bands, *([SCL] if SCL in cube else [])]:
+    for name in with_scl(bands, cube):
         if set(cube[name].dims) != set(dims):
             raise InputError(
                 f"{name!r} has the dimensions {cube[name].dims}, and {tuple(dims)} are needed. "
                 "Drop other ones with `isel`, or make one the time axis: `cube.rename(scene='time')`."
             )
-    if empty := [dim for dim in dims if not cube.sizes[dim]]:
-        raise InputError(f"The cube is empty along {empty}. Check the selection that made it; y usually descends.")
+    check_not_empty(cube, dims)
     for band in bands:
         if cube[band].dtype.kind != "f":
             raise InputError(f"{band!r} holds unscaled {cube[band].dtype} numbers, not reflectance. {SCALE_REMEDY}")
@@ -120,3 +123,16 @@ def as_cube(image: xr.Dataset | xr.DataArray, bands: Sequence[str]) -> xr.Datase
         if cube[band].chunks is None:
             check_reflectance(cube[band].variable[:32, :32, :32].values)
     return dated(cube)
+
+
+def as_cube_of_white(cube: xr.Dataset, bands: Sequence[str], white: float | None) -> tuple[xr.Dataset, float]:
+    """``as_cube`` of values divided by their ``white``, and that value. By default it is 255 for bytes, else 1."""
+    present = [band for band in bands if band in cube]
+    if white is None:
+        white = 255 if all(cube[band].dtype == np.uint8 for band in present) else 1
+    if not white > 0:
+        raise InputError(f"white={white!r} must be the cube's value of white, such as 255.")
+    if white != 1:
+        cube = masked(cube, present)
+        cube = cube.assign({band: cube[band].astype(np.float32) / np.float32(white) for band in present})
+    return as_cube(cube, bands), float(white)

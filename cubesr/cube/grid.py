@@ -1,22 +1,19 @@
 """Pixel grids: reading one from coordinates, nesting a finer one in it, and cutting it into windows."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import product
-from typing import TYPE_CHECKING
 
 import numpy as np
 import rioxarray  # noqa: F401  (registers .rio)
 import xarray as xr
 from affine import Affine
+from odc.geo.geobox import GeoBox
 from rasterio.crs import CRS
 
 from cubesr.cube.sensor import PIXEL_M
 from cubesr.errors import InputError
-
-if TYPE_CHECKING:
-    from odc.geo.geobox import GeoBox
 
 Window = tuple[slice, slice]
 _M_PER_DEGREE = 111_319.5
@@ -44,8 +41,12 @@ class Grid:
         return cls((len(y), len(x)), Affine(dx, 0, x[0] - dx / 2, 0, dy, y[0] - dy / 2), cube.rio.crs)
 
     @classmethod
-    def from_geobox(cls, geobox: "GeoBox") -> "Grid":
+    def from_geobox(cls, geobox: GeoBox) -> "Grid":
         return cls(geobox.shape.yx, geobox.transform, CRS.from_user_input(str(geobox.crs)))
+
+    @property
+    def geobox(self) -> GeoBox:
+        return GeoBox(self.shape, self.transform, self.crs.to_wkt())
 
     @property
     def pixel_m(self) -> float | None:
@@ -113,6 +114,14 @@ def nesting(coarse: Grid, fine: Grid) -> tuple[int, tuple[int, int]]:
     return scale, (row, column)
 
 
+def shared_pixels(coarse: Grid, fine: Grid) -> tuple[Window, Window]:
+    """The coarse pixels that lie wholly in a nested grid, and that grid's pixels in them."""
+    scale, corner = nesting(coarse, fine)
+    ys, xs = (slice(-(at // scale), (size - at) // scale) for at, size in zip(corner, fine.shape, strict=True))
+    inside = overlap((ys, xs), whole(coarse.shape))
+    return inside, moved(scaled(inside, scale), *corner)
+
+
 def _step(centres: np.ndarray, dim: str) -> float:
     if len(centres) == 1:
         return 0.0
@@ -125,6 +134,16 @@ def _step(centres: np.ndarray, dim: str) -> float:
 def spans(size: int, step: int) -> list[slice]:
     """An axis cut every ``step`` pixels."""
     return [slice(start, min(start + step, size)) for start in range(0, size, step)]
+
+
+def chunks_of(shape: tuple[int, int], step: int, scale: int = 1) -> list[list[int]]:
+    """The sizes of ``blocks`` along y and x, on a grid ``scale`` times finer."""
+    return [[scale * (span.stop - span.start) for span in spans(size, step)] for size in shape]
+
+
+def whole(shape: Sequence[int]) -> Window:
+    """All of an image (..., y, x)."""
+    return slice(0, shape[-2]), slice(0, shape[-1])
 
 
 def blocks(shape: tuple[int, int], step: int) -> Iterator[tuple[tuple[int, int], Window]]:

@@ -9,7 +9,7 @@ import xarray as xr
 
 from cubesr.cube.bands import band_named, find_bands, is_spectral
 from cubesr.cube.dates import parse_date
-from cubesr.cube.radiometry import BOA_OFFSET, PROPERTIES, baseline_of, declared_in, radiometry_of
+from cubesr.cube.radiometry import BOA_OFFSET, PROPERTIES, baseline_of, declared_in, packing_in, radiometry_of
 from cubesr.cube.units import UNKNOWN, Units
 from cubesr.cube.variables import DECLARED, STACKSTAC, images_of
 from cubesr.errors import InputError
@@ -38,15 +38,10 @@ def carried_units(dataset: xr.Dataset, has_offset: HasOffset = None) -> dict[str
     elif STACKSTAC in dataset.attrs:
         units = {name: [UNKNOWN] * steps for name in names if dataset[name].dtype == np.float64}
     for name in names if has_offset is None else ():
-        attrs = dataset.variables[name].attrs
-        packing = Units(_number(attrs.get("scale_factor", 1)), _number(attrs.get("add_offset", 0)))
+        packing = Units(*packing_in(dataset.variables[name].attrs))
         if packing[:2] != (1, 0):
             units[name] = [packing] * steps
     return units
-
-
-def _number(value: Any) -> float:
-    return float(str(np.ravel(value)[0]))  # by its digits, since NetCDF may hold a float32
 
 
 def _tells_of_sentinel2(dataset: xr.Dataset, names: list[str]) -> bool:

@@ -4,6 +4,9 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 # From processing baseline 04.00 on, ESA adds 1000 to every stored value.
 BOA_SCALE, BOA_OFFSET = 1e-4, -0.1
 _FIRST_BASELINE_WITH_OFFSET = 4.0
@@ -18,6 +21,17 @@ class Radiometry(NamedTuple):
 
     scale: float
     offset: float | None  # None where the metadata leaves it undecided
+
+
+def reflectance_of(stored: NDArray[Any], scale: float, offset: float) -> NDArray[np.float32]:
+    """Subtracting in stored units is exact, so the same ground gives the same value on every baseline."""
+    return (stored.astype(np.float32, copy=False) + np.float32(offset / scale)) / np.float32(1 / scale)
+
+
+def packing_in(attrs: Mapping[Any, Any]) -> tuple[float, float]:
+    """CF's scale and offset, by their digits: float32's 0.0001 is another number in float64."""
+    scale, offset = (float(str(np.ravel(n)[0])) for n in (attrs.get("scale_factor", 1), attrs.get("add_offset", 0)))
+    return scale, offset
 
 
 def baseline_of(properties: Mapping[str, Any], item_id: str = "") -> float | None:

@@ -11,8 +11,8 @@ from rasterio.warp import transform
 from cubesr.cube.bands import SCL
 from cubesr.cube.dates import parse_date
 from cubesr.cube.grid import Grid
-from cubesr.cube.sensor import BANDS, SHOWS_GROUND
-from cubesr.cube.values import classes_of, marker_of
+from cubesr.cube.sensor import BANDS
+from cubesr.cube.values import marker_of, shows_ground
 from cubesr.cube.variables import images_of, in_chunks
 from cubesr.errors import InputError
 
@@ -92,5 +92,5 @@ def _best(scl: NDArray[Any] | None, *bands: NDArray[Any], markers: list[float | 
         return np.broadcast_to(np.uint16(0), bands[0].shape)
     finite = np.all([np.isfinite(band) for band in bands], 0)
     has_data = finite & np.any([(band != 0) & (band != marker) for band, marker in zip(bands, markers, strict=True)], 0)
-    merit = has_data.astype(np.uint8) if scl is None else has_data * (1 + SHOWS_GROUND.take(classes_of(scl)).view("u1"))
+    merit = has_data.astype(np.uint8) if scl is None else has_data * (1 + shows_ground(scl).view("u1"))
     return merit.argmax(0)[None].astype(np.uint16)

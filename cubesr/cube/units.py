@@ -13,7 +13,7 @@ import xarray as xr
 from numpy.typing import NDArray
 
 from cubesr.cube.bands import SCL, bands_in_cube
-from cubesr.cube.radiometry import BOA_OFFSET, BOA_SCALE, PROPERTIES
+from cubesr.cube.radiometry import BOA_OFFSET, BOA_SCALE, PROPERTIES, reflectance_of
 from cubesr.cube.values import check_reflectance, looks_unscaled, marker_of
 from cubesr.cube.variables import DECLARED, MARKER_ATTRS, in_chunks
 from cubesr.errors import InputError
@@ -93,8 +93,7 @@ def _convert(*arrays: NDArray[Any], marker: float | None, judge: bool, check: bo
 
 
 def _reflectance(stored: list[NDArray[Any]], units: Units, marker: float | None) -> NDArray[np.float32]:
-    # Subtracting in stored units is exact, so the same ground gives the same value on every baseline.
-    values = (stored[0].astype(np.float32) + np.float32(units.offset / units.scale)) / np.float32(1 / units.scale)
+    values = reflectance_of(stored[0], units.scale, units.offset)
     # One band of bytes may well be 0.
     witnesses = stored[:1] if units.scale <= _COARSEST_16_BIT_SCALE else stored
     for mark in {0, marker} - {None}:

@@ -10,21 +10,30 @@ import xarray as xr
 from numpy.typing import NDArray
 
 from cubesr.cube.radiometry import BOA_OFFSET
+from cubesr.cube.sensor import SHOWS_GROUND
 from cubesr.cube.variables import MARKER_ATTRS, in_chunks
 from cubesr.errors import InputError
 
 # Level-2A can store -0.1 to 6.55.
-_LOWEST_REFLECTANCE, _HIGHEST_REFLECTANCE = -1, 7
+_LOWEST_REFLECTANCE, HIGHEST_REFLECTANCE = -1, 7
+# Snow stays below the first, and only glints pass it. Resampled bytes overshoot 255.
+BRIGHTEST_GROUND, _HIGHEST_BYTE = 2, 300
 SCALE_REMEDY = (
     "Say how to read them: `cube.sr.to_reflectance(items=items)` with the STAC items that they came from, or "
     "`cube.sr.to_reflectance(scale=1 / 10000, offset=-0.1)`, where offset is 0 if they do not carry the +1000 of "
-    "processing baseline 04.00 and later. For 0 to 255, use scale=1 / 255, or give fill_gaps white=255 (--white)."
+    "processing baseline 04.00 and later. For 0 to 255, use scale=1 / 255, or give fill_gaps white=255 (--white) and "
+    "evaluate data_range=255."
 )
+
+
+def white_for(level: float) -> int:
+    """What stands for white in imagery whose ground reaches ``level``: reflectance, 8 bits, or Sentinel-2's numbers."""
+    return 10_000 if level > _HIGHEST_BYTE else 255 if level > BRIGHTEST_GROUND else 1
 
 
 def looks_unscaled(values: NDArray[Any]) -> bool:
     """A few glints may pass what a sensor stores. Stored numbers pass it by far, or nearly all do."""
-    high = (values > _HIGHEST_REFLECTANCE) & (values < np.inf)
+    high = (values > HIGHEST_REFLECTANCE) & (values < np.inf)
     return bool(high.any() and (values[high].max() > 100 or 2 * high.sum() > (values > 0).sum()))
 
 
@@ -50,6 +59,10 @@ def classes_of(scl: NDArray[Any]) -> NDArray[np.uint8]:
                 "`cube.sr.to_reflectance(scale=..., offset=...)` does."
             )
     return scl.astype(np.uint8, copy=False)
+
+
+def shows_ground(scl: NDArray[Any]) -> NDArray[np.bool_]:
+    return SHOWS_GROUND.take(classes_of(scl))
 
 
 def marker_of(dataset: xr.Dataset, name: str) -> float | None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import xarray as xr
 
-from cubesr.cube.grid import Window
+from cubesr.cube.grid import Window, whole
 from cubesr.evaluation.fidelity import fidelity
 from cubesr.evaluation.metrics import CONSISTENCY, CORRECTNESS, FIDELITY, METRICS
 from cubesr.evaluation.passes import Parts, Value, picked, then
@@ -39,7 +39,7 @@ class Job:
 
                 if coarse is not None:
                     image, reference = image.part(coarse[1]), reference.part(coarse[1])
-                    coarse = coarse[0], np.s_[0 : image.shape[0], 0 : image.shape[1]]
+                    coarse = coarse[0], whole(image.shape)
                 onto = image if coarse is None else coarse[0].unmasked(HIDDEN)
                 reference, shift = brought(reference, onto, self.align, self.harmonise)
                 found |= dict.fromkeys(["shift_y", "shift_x"] * self.align, shift)

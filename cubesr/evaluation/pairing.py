@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from cubesr.cube.grid import Grid, Window, moved, nesting, overlap, scaled, shape_of
+from cubesr.cube.grid import Grid, Window, shape_of, shared_pixels
 from cubesr.errors import InputError
 from cubesr.evaluation.scene import band_markers
 
@@ -64,17 +64,15 @@ def check_same_grid(image: Grid, reference: Grid) -> None:
 def shared_ground(cube: Grid, image: Grid) -> tuple[Window, Window]:
     """The cube's pixels that lie wholly in the image, and the image's pixels in them."""
     try:
-        scale, corner = nesting(cube, image)
+        coarse, fine = shared_pixels(cube, image)
     except InputError:
         raise InputError(
             f"The image's grid, {_told(image)}, does not split the pixels of the cube's, {_told(cube)}. Give as cube= "
             "the coarse input that the image was made from; an image on the same grid is a reference."
         ) from None
-    ys, xs = (slice(-(at // scale), (size - at) // scale) for at, size in zip(corner, image.shape, strict=True))
-    coarse = overlap((ys, xs), np.s_[0 : cube.shape[0], 0 : cube.shape[1]])
     if not all(shape_of(coarse)):
         raise InputError(f"The image, {_told(image)}, covers no whole pixel of the cube. Give a larger part of it.")
-    return coarse, moved(scaled(coarse, scale), *corner)
+    return coarse, fine
 
 
 def _told(grid: Grid) -> str:

@@ -1,6 +1,6 @@
 """The shift between two images by phase correlation, as scikit-image finds it, a strip at a time.
 
-Every frequency has an equal say, so the spectra of both images are held whole: about 12 bytes a pixel, up to ``TILE_PX``.
+Every frequency has an equal say, so both spectra are held whole: about 12 bytes a pixel, up to ``TILE_PX``.
 """
 
 import math

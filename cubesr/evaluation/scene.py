@@ -8,9 +8,10 @@ import numpy as np
 import xarray as xr
 
 from cubesr.crossyear.scenes import Image, Markers, markers_of
-from cubesr.cube.conventions import BANDS, SCL, SHOWS_GROUND, as_dataset
+from cubesr.cube.conventions import BANDS, SCL, as_dataset, check_not_empty
 from cubesr.cube.grid import Window
 from cubesr.cube.pixels import Read
+from cubesr.cube.values import shows_ground
 from cubesr.errors import InputError
 
 HIDDEN = "target_hidden"
@@ -25,8 +26,7 @@ def opened(image: xr.Dataset | xr.DataArray, role: str) -> xr.Dataset:
     if not isinstance(image, xr.Dataset | xr.DataArray):
         raise InputError(f"The {role} is a {type(image).__name__}. Give an xarray Dataset or DataArray with a CRS.")
     dataset = as_dataset(image)
-    if empty := [dim for dim, size in dataset.sizes.items() if not size]:
-        raise InputError(f"The {role} is empty along {empty}. Check the selection that made it; y usually descends.")
+    check_not_empty(dataset, dataset.dims, role)
     on_disk = [name for name, array in dataset.items() if array.chunks is None and not array.variable._in_memory]
     sizes = {dim: BLOCK_PX if dim in ("y", "x") else 1 for dim in dataset.dims}
     return dataset.assign(dataset[on_disk].chunk({d: sizes[d] for d in dataset[on_disk].dims})) if on_disk else dataset
@@ -95,7 +95,7 @@ def read_scene(read: Read, markers: Markers, layers: Sequence[str]) -> Image:
         # In 8 bits the marker is also a colour, unless all bands hold it.
         empty |= marked.all(0) if bands[0].dtype == np.uint8 else marked
     if SCL in layers:
-        empty |= ~SHOWS_GROUND.take(np.nan_to_num(read(SCL, 0)).astype(np.uint8))
+        empty |= ~shows_ground(read(SCL, 0))
     if HIDDEN in layers:
         empty |= read(HIDDEN, 0) != 0
     if empty.any():

@@ -13,6 +13,7 @@ from cubesr.evaluation.metrics import chosen
 from cubesr.evaluation.pairing import check_same_grid, paired_steps, shared_bands, shared_ground
 from cubesr.evaluation.scene import Scene, opened
 from cubesr.evaluation.shown import shown
+from cubesr.evaluation.units import check_range
 
 
 def evaluate(
@@ -37,7 +38,8 @@ def evaluate(
     reference
         A true image on the same grid: one date, or the image's dates.
     data_range
-        The value of white, for PSNR, SSIM and LPIPS. By default 1 for reflectance and 255 for ``uint8``.
+        The value of white, for PSNR, SSIM and LPIPS, and of a ``cube`` that is no reflectance. By default 1 for
+        reflectance and 255 for ``uint8``.
     cube
         The coarse input: a time series, a single image, or the result of ``select_revisits``.
     target
@@ -66,6 +68,7 @@ def evaluate(
         raise InputError("align and harmonise change the reference, and there is none. Give one, or leave them out.")
     if cube is None and target is not None:
         raise InputError(f"target={target!r} picks a date of the coarse input, and there is none. Give it as cube=.")
+    check_range(data_range)
     given = {"image": image, "reference": reference, "cube": cube}
     inputs = {role: opened(each, role) for role, each in given.items() if each is not None}
     grids = {role: Grid.of(dataset) for role, dataset in inputs.items()}
@@ -81,7 +84,7 @@ def evaluate(
 
     results = []
     for (ours, theirs), day in zip(steps, targets, strict=True):
-        coarse = ground and (shown(inputs["cube"], ours, bands, day, ground), ground[1])
+        coarse = ground and (shown(inputs["cube"], ours, bands, day, data_range, ground), ground[1])
         results.append(job.scores(Scene.of(ours, bands), None if theirs is None else Scene.of(theirs, bands), coarse))
     scores = results[0]
     if times is not None:

@@ -8,11 +8,13 @@ import dask.array as da
 import numpy as np
 import xarray as xr
 
-from cubesr.cube.conventions import BANDS, SCL, as_cube
+from cubesr.cube.bands import with_scl
+from cubesr.cube.conventions import BANDS, SCL, as_cube_of_white
 from cubesr.cube.dates import Date, parse_date
 from cubesr.cube.graph import Call
-from cubesr.cube.grid import Window
+from cubesr.cube.grid import Grid, Window, whole
 from cubesr.cube.pixels import sliced
+from cubesr.cube.values import white_for
 from cubesr.errors import InputError
 from cubesr.evaluation.scene import HIDDEN, Scene
 from cubesr.revisits.mosaic import Stack
@@ -20,13 +22,18 @@ from cubesr.revisits.plan import plan_selection
 
 
 def shown(
-    cube: xr.Dataset, image: xr.Dataset, bands: Sequence[str], target: Date | None, ground: tuple[Window, Window]
+    cube: xr.Dataset,
+    image: xr.Dataset,
+    bands: Sequence[str],
+    target: Date | None,
+    data_range: float | None,
+    ground: tuple[Window, Window],
 ) -> Scene:
     """What ``cube`` gave for one date of ``image``, on the ``ground`` of each that they share.
 
     It is masked by ``target_hidden``, the selection's as well as the image's.
     """
-    coarse, (ys, xs) = _selected(cube, image, bands, target).part(ground[0]), ground[1]
+    coarse, (ys, xs) = _selected(cube, image, bands, target, data_range).part(ground[0]), ground[1]
     if HIDDEN not in image:
         return coarse
     scale = (ys.stop - ys.start) // coarse.shape[0]
@@ -35,7 +42,9 @@ def shown(
     return replace(coarse, layers=coarse.layers.assign({HIDDEN: hidden}))
 
 
-def _selected(cube: xr.Dataset, image: xr.Dataset, bands: Sequence[str], target: Date | None) -> Scene:
+def _selected(
+    cube: xr.Dataset, image: xr.Dataset, bands: Sequence[str], target: Date | None, data_range: float | None
+) -> Scene:
     yearly = "has_coarse_image" in image.coords  # made by fill_gaps
     if "revisit" in cube.dims:
         return Scene.of(cube.isel(revisit=0), bands, [HIDDEN])
@@ -45,16 +54,15 @@ def _selected(cube: xr.Dataset, image: xr.Dataset, bands: Sequence[str], target:
         return Scene.of(cube.isel(time=0), bands)
 
     read = [*(band for band in BANDS if band in cube), *(band for band in bands if band not in BANDS)]
-    white = np.float32(255 if all(cube[band].dtype == np.uint8 for band in read) else 1)
-    cube = as_cube(cube if white == 1 else cube.assign({band: cube[band] / white for band in read}), read)
     options = json.loads(image.attrs.get("cubesr_options", "{}"))
-    day, whole = _day(image, options.get("target"), target), np.s_[0 : cube.sizes["y"], 0 : cube.sizes["x"]]
+    cube, white = as_cube_of_white(cube, read, options.get("white") or _white(cube, read, data_range))
+    day = _day(image, options.get("target"), target)
     if yearly and day is not None:
         days = cube["time"].values.astype("M8[D]")
         if not len(steps := np.flatnonzero(days.astype("M8[Y]") == day.astype("M8[Y]"))):
             nothing = da.full((cube.sizes["y"], cube.sizes["x"]), np.nan, dtype=np.float32)
             return Scene.of(xr.Dataset(dict.fromkeys(bands, (("y", "x"), nothing))), bands)
-        cube = sliced(cube, [*read, *[SCL] * (SCL in cube)], steps.tolist(), whole)
+        cube = sliced(cube, with_scl(read, cube), steps.tolist(), whole(Grid.of(cube).shape))
         day = np.clip(day, days[steps].min(), days[steps].max())
     anchor = None if yearly else options.get("geometry")
     plan = plan_selection(cube, read, n=1, targets=None if day is None else [day], geometry=anchor, key=white)
@@ -65,6 +73,15 @@ def _selected(cube: xr.Dataset, image: xr.Dataset, bands: Sequence[str], target:
         }
         layers[band] = ("time", "y", "x"), plan.graph.array(band, calls, plan.chunks(plan.block_px, 1), np.float32)
     return Scene.of(layers.isel(time=0), bands, [HIDDEN])
+
+
+def _white(cube: xr.Dataset, bands: Sequence[str], data_range: float | None) -> float | None:
+    """Selection judges brightness in reflectance. None leaves it to the type of the values."""
+    if data_range is not None:
+        return data_range if white_for(data_range) != 1 else None
+    levels = (Scene.of(cube.isel(time=step), bands).level for step in range(cube.sizes["time"]))
+    level = next(filter(np.isfinite, levels), 0) if all(cube[band].chunks is None for band in bands) else 0
+    return 255 if white_for(level) == 255 else None
 
 
 def _day(image: xr.Dataset, recorded: object, target: Date | None) -> np.datetime64 | None:
@@ -78,5 +95,5 @@ def _day(image: xr.Dataset, recorded: object, target: Date | None) -> np.datetim
     raise InputError("The image has no date, and the cube has several. Say which it shows: target='2023-06-15'.")
 
 
-def _band(stack: Stack, number: int, white: np.float32) -> np.ndarray:
-    return stack.images[:, number] * white
+def _band(stack: Stack, number: int, white: float) -> np.ndarray:
+    return stack.images[:, number] * np.float32(white)

@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from cubesr.cube.values import white_for
 from cubesr.errors import InputError
 from cubesr.evaluation.scene import Scene
 
-# The highest mean of an image of reflectance, and of 8 bits. Means on two sides of one, this far apart, differ in unit.
-_HIGHEST_MEANS, _APART = (2, 255), 5
+_APART = 5  # times, by which means that suggest two units must also differ
 
 
 class Range(NamedTuple):
@@ -19,8 +19,6 @@ class Range(NamedTuple):
     @classmethod
     def of(cls, given: float | None, image: Scene, reference: Scene) -> "Range":
         if given is not None:
-            if isinstance(given, bool) or not isinstance(given, Real) or not 0 < float(given) < np.inf:
-                raise InputError(f"data_range={given!r} must be a number above zero, such as 1 or 255.")
             return cls(float(given))
         kinds = {image.dtype, reference.dtype}
         if others := [kind for kind in kinds if kind.kind != "f" and kind != np.uint8]:
@@ -28,8 +26,13 @@ class Range(NamedTuple):
         return cls(255.0) if np.dtype(np.uint8) in kinds else cls(1.0, assumed=True)
 
     def check(self, level: float) -> None:
-        if self.assumed and level > _HIGHEST_MEANS[0]:
+        if self.assumed and white_for(level) != 1:
             raise _unknown(f"values around {level:.3g}, which are no reflectance")
+
+
+def check_range(given: float | None) -> None:
+    if given is not None and (isinstance(given, bool) or not isinstance(given, Real) or not 0 < float(given) < np.inf):
+        raise InputError(f"data_range={given!r} must be a number above zero, such as 1 or 255.")
 
 
 def _unknown(held: str) -> InputError:
@@ -42,7 +45,7 @@ def _unknown(held: str) -> InputError:
 def check_same_unit(image: float, other: float, role: str) -> None:
     """From the mean size of the values of each. NaN, for a size that is not known, passes."""
     low, high = sorted((image, other))
-    if 0 < _APART * low < high and any(low <= limit < high for limit in _HIGHEST_MEANS):
+    if 0 < _APART * low < high and white_for(low) != white_for(high):
         remedy = " Pass harmonise=True if it is from another sensor, or" if role == "reference" else " Please"
         raise InputError(
             f"The image has values around {image:.3g} and the {role} around {other:.3g}, so their units differ."

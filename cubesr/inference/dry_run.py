@@ -11,8 +11,9 @@ import xarray as xr
 from dask.utils import format_bytes
 
 from cubesr.cube.area import in_pixels, part_in
-from cubesr.cube.conventions import SCL, as_dataset
-from cubesr.cube.grid import Grid, blocks, grow, shape_of
+from cubesr.cube.bands import with_scl
+from cubesr.cube.conventions import as_dataset
+from cubesr.cube.grid import Grid, blocks, grow, shape_of, whole
 from cubesr.cube.pixels import FromChunks, pixels_of
 from cubesr.cube.times import by_day
 from cubesr.inference.tiling import TILE_PX, run_tiled
@@ -72,7 +73,7 @@ def dry_run(cube: xr.Dataset | xr.DataArray, model: ModelLike = "sen4x", **optio
     dataset = by_day(dataset)
     dates, targets = dataset.sizes.get(dim, 1), fine.sizes.get("time", 1)
     revisits = dates if dim == "revisit" else min(options.get("revisits") or spec.revisits, dates)
-    names = [*spec.bands, *[SCL] * (SCL in dataset)]
+    names = with_scl(spec.bands, dataset)
     source = pixels_of(dataset, names, dim, MARGIN_PX)
 
     def wanted(side: int) -> list[Any]:
@@ -108,5 +109,5 @@ def _seconds_a_megapixel(model: Model, revisits: int, options: dict[str, Any]) -
     with share_of_cores(None):
         for _ in range(2):  # the first warms up
             start = time.perf_counter()
-            run_tiled(runner, noise, np.s_[0:side, 0:side], np.ones((side, side), bool))
+            run_tiled(runner, noise, whole(noise.shape), np.ones((side, side), bool))
     return (time.perf_counter() - start) * 1e6 * ((1 + 2 * halo / TILE_PX) / (side + 2 * halo)) ** 2

@@ -144,7 +144,8 @@ def check_pixels(model: Model, grid: Grid) -> None:
         height, width = grid.ground_m
         raise InputError(
             f"The cube's pixels are {width:.3g} x {height:.3g} m, and {model.name} was trained for {known:.3g} m. Load "
-            f"it at {known:.3g} m, use model='bicubic' or weights from cubesr.train, or pass check_resolution=False."
+            f"it at {known:.3g} m, use model='bicubic' or weights from cubesr.train, or pass check_resolution=False "
+            "(--no-check-resolution)."
         )
 
 

@@ -9,6 +9,8 @@ from matplotlib.colors import to_rgba_array
 from matplotlib.image import imsave
 from numpy.typing import NDArray
 
+from cubesr.cube.values import white_for
+
 TRUE_COLOUR, FALSE_COLOUR = ("red", "green", "blue"), ("nir", "red", "green")
 # No data is transparent, and lies on stripes of these two colours.
 STRIPES = "#f2f2f2", "#9a9a9a"
@@ -36,7 +38,8 @@ def unit_of(*images: NDArray[Any]) -> int | None:
     """What stands for full brightness: 1 for reflectance, 255 for 8-bit values, else 10000. None if all is empty."""
     if not (values := _sample(*images)).size:
         return None
-    return 1 if np.percentile(values, 90) <= 2 else 255 if np.percentile(values, 99) <= 300 else 10_000
+    usual, bright = map(white_for, np.percentile(values, [90, 99]))
+    return usual if usual == 1 else bright
 
 
 def shared_stretch(*images: NDArray[Any]) -> Stretch:

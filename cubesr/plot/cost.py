@@ -12,7 +12,7 @@ from cubesr.store.layout import COMPLETE
 # The budget of a picture: lazy pixels of a band over all its dates; tasks of these layers for each date;
 # and blocks of the pass over a whole cube that any pixel of a stable mask needs.
 _PIXELS = 2048**2
-_TASKS = {"upscale": 4, "fill": 9, "select": 16}
+_TASKS = {"upscale": 4, "fill": 9, "select": 16, "segment": 4}
 _SCANNED = 16
 _PLAIN_READING = {"original", "open_dataset", "getitem", "broadcast_to", "transpose"}
 

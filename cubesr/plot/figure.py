@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from cubesr.cube.grid import Grid
 from cubesr.plot.colour import STRIPES
-from cubesr.plot.place import describe_crs, edges, pixel_sides_m
+from cubesr.plot.place import describe_crs, edges
 
 NO_DATA: dict[str, Any] = {"facecolor": STRIPES[0], "edgecolor": STRIPES[1], "hatch": "////", "linewidth": 0}
 
@@ -57,7 +57,7 @@ def panels(
     ground: Grid, rows: int, columns: int, side: float, *lines: str | None, extra: float = 0
 ) -> tuple[Picture, Any]:
     """A figure with (rows, columns) maps that zoom together, whose longer side is ``side`` inches."""
-    size = np.multiply(ground.shape, pixel_sides_m(ground))
+    size = np.multiply(ground.shape, ground.ground_m)
     height, width = np.maximum(side * size / size.max(), side / 3)
     picture = new_picture(max(columns * width + 0.8, 6.8), rows * (height + 0.3) + 0.5 + extra, *lines)
     grid = picture.subplots(rows, columns, squeeze=False, sharex=True, sharey=True)
@@ -70,7 +70,7 @@ def panels(
 def as_map(axes: Axes, ground: Grid) -> None:
     """Give ``axes`` the coordinates of ``ground``, north up."""
     left, right, bottom, top = edges(ground)
-    height_m, width_m = pixel_sides_m(ground)
+    height_m, width_m = ground.ground_m
     axes.set(xlim=sorted((left, right)), ylim=sorted((bottom, top)))
     axes.set_aspect(abs(height_m / ground.transform.e * ground.transform.a / width_m))
     axes.add_patch(Rectangle((0, 0), 1, 1, transform=axes.transAxes, zorder=-1, **NO_DATA))

@@ -15,7 +15,7 @@ from cubesr.cube.grid import Grid
 from cubesr.errors import InputError
 from cubesr.plot.colour import TRUE_COLOUR, Stretch, shared_stretch, to_rgba, unit_of
 from cubesr.plot.figure import Picture, as_map, draw, panels
-from cubesr.plot.place import Place, Point, describe_pixel, pixel_sides_m
+from cubesr.plot.place import Place, Point, describe_pixel
 from cubesr.plot.view import Image, as_series, clear_step, day_of, frame, read, step_at
 
 _WINDOW_PX = 800
@@ -118,7 +118,7 @@ def two_sides(
     if labels is not None and (isinstance(labels, str) or len(labels) != 2):
         raise InputError(f"labels={labels!r} must be two texts, for the left and the right.")
     cubes = as_series(before, bands), as_series(after, bands)
-    sizes = [pixel_sides_m(Grid.of(cube))[0] for cube in cubes]
+    sizes = [Grid.of(cube).ground_m[0] for cube in cubes]
     coarse, fine = cubes[::-1] if sizes[0] < 0.99 * sizes[1] else cubes
     fine = _one_date(fine, _only_date(coarse) if time is None and _is_dated(fine) else time, place)
     coarse = _one_date(coarse, (_only_date(fine) or time) if _is_dated(coarse) else None, place)

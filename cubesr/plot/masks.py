@@ -7,25 +7,14 @@ from numpy.typing import NDArray
 
 from cubesr.cube.conventions import SCL, as_dataset
 from cubesr.cube.grid import Grid
+from cubesr.cube.values import shows_ground
 from cubesr.errors import InputError
 from cubesr.plot.colour import TRUE_COLOUR, paint, to_rgba
 from cubesr.plot.figure import NO_DATA, Picture, add_legend, draw, panels
 from cubesr.plot.images import stretch_for
 from cubesr.plot.place import Place, Point, covering, describe_pixel
 from cubesr.plot.summary import is_mask
-from cubesr.plot.view import (
-    PANEL_PX,
-    Ground,
-    Image,
-    View,
-    as_series,
-    day_of,
-    frame,
-    read,
-    shows_ground,
-    spread,
-    step_at,
-)
+from cubesr.plot.view import PANEL_PX, Ground, Image, View, as_series, day_of, frame, read, spread, step_at
 
 MAX_PAIRS = 6
 _COLOURS = {1: "#0072b2", 0: "#f5c242"}

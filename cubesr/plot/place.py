@@ -8,11 +8,10 @@ import numpy as np
 import xarray as xr
 from odc.geo.geom import point
 
-from cubesr.cube.grid import Grid, Window, overlap, shape_of
+from cubesr.cube.grid import Grid, Window, overlap, shape_of, whole
 from cubesr.errors import InputError
 
 Point = tuple[float, float]
-_DEGREE_M = 111_320
 
 
 @dataclass(frozen=True)
@@ -31,7 +30,7 @@ class Place:
             raise InputError(f"width_m={self.width_m!r} must be a length in metres, such as 2000.")
 
     def shape_on(self, grid: Grid) -> tuple[int, int]:
-        rows, columns = (max(round((self.width_m or 0) / side), 1) for side in pixel_sides_m(grid))
+        rows, columns = (max(round((self.width_m or 0) / side), 1) for side in grid.ground_m)
         return rows, columns
 
 
@@ -41,20 +40,12 @@ def edges(grid: Grid) -> tuple[float, float, float, float]:
     return left, right, bottom, top
 
 
-def pixel_sides_m(grid: Grid) -> tuple[float, float]:
-    """A pixel's height and width on the ground."""
-    height, width = abs(grid.transform.e), abs(grid.transform.a)
-    if grid.pixel_m:
-        return height * grid.pixel_m / width, grid.pixel_m
-    return height * _DEGREE_M, width * _DEGREE_M * math.cos(math.radians(sum(edges(grid)[2:]) / 2))
-
-
 def describe_pixel(grid: Grid) -> str:
-    return f"{grid.pixel_m:.3g} m" if grid.pixel_m else f"about {pixel_sides_m(grid)[0]:.2g} m"
+    return f"{grid.pixel_m:.3g} m" if grid.pixel_m else f"about {grid.ground_m[0]:.2g} m"
 
 
 def describe_size(grid: Grid) -> str:
-    height, width = np.multiply(grid.shape, pixel_sides_m(grid))
+    height, width = np.multiply(grid.shape, grid.ground_m)
     return (
         f"{width:.0f} x {height:.0f} m" if max(height, width) < 1000 else f"{width / 1e3:.1f} x {height / 1e3:.1f} km"
     )
@@ -71,10 +62,6 @@ def describe_part(grid: Grid, window: Window, place: Place) -> str:
     if place.centre is None:
         return f"{part} near the centre of {whole}; move with centre=(lon, lat)"
     return f"{part} of {whole}, around {place.centre[0]:.9g}, {place.centre[1]:.9g}"
-
-
-def everything(grid: Grid) -> Window:
-    return slice(0, grid.shape[0]), slice(0, grid.shape[1])
 
 
 def pixel_at(grid: Grid, centre: Point | None) -> tuple[int, int]:
@@ -119,6 +106,6 @@ def covering(grid: Grid, ground: Grid) -> Window:
         )
     corners = np.array([~grid.transform * (ground.transform * corner) for corner in ((0, 0), ground.shape[::-1])])
     xs, ys = (slice(math.floor(axis.min() + 1e-3), math.ceil(axis.max() - 1e-3)) for axis in corners.T)
-    if not all(shape_of(window := overlap((ys, xs), everything(grid)))):
+    if not all(shape_of(window := overlap((ys, xs), whole(grid.shape)))):
         raise InputError("The images share no ground in this picture. Give a centre=(lon, lat) that both show.")
     return window

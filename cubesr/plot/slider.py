@@ -13,7 +13,7 @@ from cubesr.cube.grid import Grid
 from cubesr.errors import OutputExistsError
 from cubesr.plot.colour import NO_DATA_CSS, TRUE_COLOUR, data_uri
 from cubesr.plot.images import Side, two_sides
-from cubesr.plot.place import Place, Point, describe_size, pixel_sides_m
+from cubesr.plot.place import Place, Point, describe_size
 from cubesr.plot.view import Image
 
 _SIDE_PX = 800
@@ -101,7 +101,7 @@ def slider(
 ) -> Slider:
     """The images of :func:`compare`, one over the other, with a line to drag or to move with the arrow keys."""
     (left, right), ground, note = two_sides(after, before, time, bands, Place(centre, width_m), stretch, labels)
-    height, width = np.multiply(ground.shape, pixel_sides_m(ground))
+    height, width = np.multiply(ground.shape, ground.ground_m)
     texts = {"title": title or "", "left": left.label, "right": right.label, "note": note or describe_size(ground)}
     return Slider(
         _TEMPLATE.format(

@@ -10,11 +10,13 @@ from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
 from matplotlib.ticker import PercentFormatter
 from numpy.typing import NDArray
 
-from cubesr.cube.conventions import BANDS, SCL, SHOWS_CLOUD, SHOWS_GROUND, SNOW, as_cube, as_dataset
+from cubesr.cube.bands import with_scl
+from cubesr.cube.conventions import BANDS, SHOWS_CLOUD, SNOW, as_cube, as_dataset
 from cubesr.cube.dates import Date
 from cubesr.cube.graph import Call, Graph
 from cubesr.cube.grid import Window
 from cubesr.cube.pixels import Read, pixels_of
+from cubesr.cube.values import shows_ground
 from cubesr.errors import InputError
 from cubesr.plot.colour import shared_stretch, to_rgba
 from cubesr.plot.figure import NO_DATA, Picture, add_legend, as_map, draw, new_picture
@@ -36,7 +38,7 @@ def _shares(selector: Selector, read: Read, window: Window, core: Window, step: 
         return [float(frames.clear(step, core).mean()), 0, 0]
     classes = frames.classes(step, core)
     snow = classes == SNOW
-    return [float(kind.mean()) for kind in (SHOWS_GROUND[classes] & ~snow, snow, SHOWS_CLOUD[classes])]
+    return [float(kind.mean()) for kind in (shows_ground(classes) & ~snow, snow, SHOWS_CLOUD[classes])]
 
 
 def _chosen(
@@ -80,7 +82,7 @@ def revisits(
     core, day = (spans[0], spans[1]), plan.times.values[0]
 
     window = selector.needs(_middle(core))
-    pixels = pixels_of(dataset, [*BANDS, *[SCL] * selector.has_scl], "time", MARGIN_PX)
+    pixels = pixels_of(dataset, with_scl(BANDS, dataset), "time", MARGIN_PX)
     graph, tile = Graph(pixels, selector, core, day), (selector, pixels.task(window), window, core)
     calls: dict[tuple[int, ...], Call] = {(step,): (_shares, *tile, step) for step in range(len(selector.times))}
     tasks = [*graph.add("chosen", {(0,): (_chosen, *tile, day)}).values(), *graph.add("shares", calls).values()]

@@ -11,12 +11,13 @@ import xarray as xr
 from numpy.typing import NDArray
 
 from cubesr.crossyear.scenes import markers_of
-from cubesr.cube.conventions import SCL, SHOWS_GROUND, as_dataset, dated
+from cubesr.cube.conventions import SCL, as_dataset, dated
 from cubesr.cube.dates import Date, parse_period
-from cubesr.cube.grid import Grid, shape_of
+from cubesr.cube.grid import Grid, shape_of, whole
+from cubesr.cube.values import shows_ground
 from cubesr.errors import InputError
 from cubesr.plot.cost import cost_of, overviews_of
-from cubesr.plot.place import Place, around, covering, describe_part, everything
+from cubesr.plot.place import Place, around, covering, describe_part
 
 Image = xr.Dataset | xr.DataArray
 # Budgets at which a picture is refused, and one whose size the caller gave.
@@ -84,10 +85,6 @@ def step_at(cube: xr.Dataset, time: Date, place: Place) -> int:
     return clear_step(cube, np.flatnonzero(distance == distance.min()).tolist(), place)
 
 
-def shows_ground(classes: NDArray[Any]) -> NDArray[np.bool_]:
-    return SHOWS_GROUND[np.nan_to_num(classes).astype(np.uint8)]
-
-
 def clear_step(cube: xr.Dataset, steps: Sequence[int], place: Place) -> int:
     """The middle one of ``steps``; with scene classes, the clearest of a few around it."""
     near = [steps[i] for i in np.argsort(np.abs(np.arange(len(steps)) - len(steps) // 2), kind="stable")[:_CANDIDATES]]
@@ -112,7 +109,7 @@ def frame(cube: xr.Dataset, names: Sequence[str], place: Place, side_px: int, *,
         and not (sharp and max(grid.shape) > 1.3 * side_px)
         and (cost_of(array) <= 1 or overviews_of(cube, list(names)))
     ):
-        window = everything(grid)
+        window = whole(grid.shape)
     else:
         windows = [around(array, grid, place.centre, (side_px >> halved,) * 2) for halved in range(6)]
         window = next((window for window in windows if cost_of(array[:, *window]) <= 1), windows[0])

@@ -10,10 +10,10 @@ import cachetools
 import numpy as np
 from numpy.typing import NDArray
 
-from cubesr.cube.conventions import SCL, SHOWS_GROUND, UNCLASSIFIED
+from cubesr.cube.conventions import SCL, UNCLASSIFIED
 from cubesr.cube.grid import Window, shape_of, within
 from cubesr.cube.pixels import Read
-from cubesr.cube.values import check_reflectance, classes_of
+from cubesr.cube.values import BRIGHTEST_GROUND, check_reflectance, classes_of, shows_ground
 
 Observation = tuple[NDArray[np.float32], NDArray[np.bool_]]  # (band, y, x) reflectance, and where it is clear
 # Pixels that a block keeps for its next target: 16 dates of a full block, about 400 MB, and more of a smaller one.
@@ -48,7 +48,7 @@ def _read_classes(step: int, read: Read) -> NDArray[np.uint8]:
 def _read_image(step: int, read: Read, bands: Sequence[str]) -> Observation:
     image = np.stack([read(band, step) for band in bands], dtype=np.float32)
     lowest, highest = image.min(), image.max()
-    if 0 < lowest <= highest <= 2:
+    if 0 < lowest <= highest <= BRIGHTEST_GROUND:
         return image, np.ones(image.shape[1:], bool)
     check_reflectance(image)
     # Zero in every band is Sentinel-2's no-data mark, which survives a division by 10000.
@@ -63,7 +63,7 @@ class Frames:
     def __init__(self, block: Block) -> None:
         self._window, self.has_scl = block.window, block.has_scl
         classes = self._classes = cache(lambda step: block.classes(step, block.read))
-        self._unmasked = cache(lambda step: SHOWS_GROUND.take(classes(step)))
+        self._unmasked = cache(lambda step: shows_ground(classes(step)))
         self._load: Callable[[int], Observation] = cache(lambda step: block.image(step, block.read, block.bands))
 
     def classes(self, step: int, window: Window) -> NDArray[np.uint8]:

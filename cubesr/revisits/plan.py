@@ -11,10 +11,11 @@ import xarray as xr
 from dask.task_spec import List, Task, TaskRef
 
 from cubesr.cube.area import Area, in_pixels, outside, part_in
+from cubesr.cube.bands import with_scl
 from cubesr.cube.conventions import QUALITY, SCL, as_cube, check_bands
 from cubesr.cube.dates import Date, parse_date, utc_offset
 from cubesr.cube.graph import Call, Graph
-from cubesr.cube.grid import Grid, Window, blocks, grow, spans, within
+from cubesr.cube.grid import Grid, Window, blocks, chunks_of, grow, spans, within
 from cubesr.cube.pixels import Pixels, Read, pixels_of
 from cubesr.cube.values import check_reflectance
 from cubesr.errors import InputError
@@ -59,8 +60,7 @@ class Plan:
 
     def chunks(self, chunk_px: int, scale: int) -> list[list[int]]:
         """The (time, y, x) chunks of a result."""
-        sides = ([scale * (s.stop - s.start) for s in spans(size, chunk_px)] for size in self.grid.shape)
-        return [[1] * self.times.size, *sides]
+        return [[1] * self.times.size, *chunks_of(self.grid.shape, chunk_px, scale)]
 
     def quality(self, chunk_px: int, scale: int) -> dict[str, xr.Variable]:
         """The quality layers, (time, y, x), on a grid ``scale`` times finer."""
@@ -104,7 +104,7 @@ def plan_selection(
     grid, times = Grid.of(cube), cube["time"].values.astype("M8[ns]")
     anchored = None if geometry is None else parse_date(geometry)
     selector = Selector(grid.shape, times, bands, SCL in cube, min(int(n), len(times)), anchored, halo)
-    pixels = pixels_of(cube, [*bands, SCL] if selector.has_scl else bands, "time", MARGIN_PX)
+    pixels = pixels_of(cube, with_scl(bands, cube), "time", MARGIN_PX)
     dates = None if targets is None else [_checked_target(target, times) for target in targets]
     if anchored is not None:
         _checked_target(anchored, times)

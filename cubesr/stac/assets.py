@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import rasterio
 from numpy.typing import NDArray
 from odc.geo.geobox import GeoBox
 from odc.loader import RioDriver
@@ -15,9 +14,9 @@ from rasterio.warp import reproject
 from rasterio.windows import Window as FileWindow
 
 from cubesr.cube.bands import SCL
-from cubesr.cube.grid import Window, overlap, shape_of, within
+from cubesr.cube.grid import Window, overlap, shape_of, whole, within
 from cubesr.errors import SourceError
-from cubesr.stac.files import attempt
+from cubesr.stac.files import attempt, with_raster
 from cubesr.stac.layout import window_of
 from cubesr.stac.local import grid_of
 from cubesr.stac.netcdf import read_netcdf
@@ -32,11 +31,7 @@ logging.getLogger("stackstac.timer").disabled = True  # it logs signed addresses
 
 
 def header_grid(href: str, configured: Mapping[str, Any], what: str) -> GeoBox:
-    def read(address: str, _: object) -> GeoBox:
-        with rasterio.open(address) as file:
-            return grid_of(file, what)
-
-    return attempt(read, href, configured, what)
+    return with_raster(lambda file: grid_of(file, what), href, configured, what)
 
 
 def read_file(scene: Scene, name: str, grid: GeoBox, configured: Mapping[str, Any]) -> NDArray[Any]:
@@ -47,7 +42,7 @@ def read_file(scene: Scene, name: str, grid: GeoBox, configured: Mapping[str, An
     values = np.zeros(grid.shape.yx, np.uint8 if name == SCL else np.float32)
     aligned = _window_on(own, grid)
     wanted = aligned or window_of(grid, own, _KERNEL_PX)
-    if not all(shape_of(inside := overlap(wanted, np.s_[0 : own.height, 0 : own.width]))):
+    if not all(shape_of(inside := overlap(wanted, whole(own.shape.yx)))):
         return values
     stored = _fetch(scene, name, own, inside, configured)
     if aligned:
@@ -63,8 +58,8 @@ def read_file(scene: Scene, name: str, grid: GeoBox, configured: Mapping[str, An
 
 def read_sample(scene: Scene, name: str, configured: Mapping[str, Any]) -> NDArray[Any]:
     """A small picture of the whole scene, from overviews where there are any."""
-    whole = scene.geobox or _header_of(scene, "red", configured)
-    grid = whole.zoom_to(min(_SAMPLE_PX, max(whole.shape)))
+    own = scene.geobox or _header_of(scene, "red", configured)
+    grid = own.zoom_to(min(_SAMPLE_PX, max(own.shape)))
     if scene.engine == "xarray":
         return read_file(scene, name, grid, configured)
     return _cleaned(_with_odc(scene, name, grid, configured, "nearest"), name)

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from cubesr.cube.conventions import SCL, VEGETATION
 from cubesr.cube.radiometry import BOA_OFFSET, BOA_SCALE
+from cubesr.cube.values import HIGHEST_REFLECTANCE, white_for
 from cubesr.errors import SourceError
 from cubesr.stac.scene import Scene
 
@@ -59,7 +60,7 @@ def carries_offset(red: NDArray[Any], nir: NDArray[Any], plants: NDArray[Any]) -
 
 def _scale_of(values: NDArray[Any], scene: Scene) -> float:
     """Files hold reflectance or ESA's numbers."""
-    if values.size and np.median(values) < 2 and values.max() < 7:
+    if values.size and white_for(np.median(values)) == 1 and values.max() <= HIGHEST_REFLECTANCE:
         return 1.0
     if values.size and values.max() > 255 and np.percentile(values, 99) < 20_000:
         return BOA_SCALE

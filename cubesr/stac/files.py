@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
+import rasterio
 from odc.geo.geobox import GeoBox
 from odc.loader import RioDriver
 
@@ -73,6 +74,16 @@ def gdal_settings(href: str, configured: Mapping[str, Any]) -> dict[str, Any]:
         return dict(configured) | {"GDAL_DISABLE_READDIR_ON_OPEN": "TRUE"}
     defaults = _CLOUD_DEFAULTS | (_COPERNICUS_S3 if href.startswith("s3://eodata/") else {})
     return {key: value for key, value in defaults.items() if key not in os.environ} | dict(configured)
+
+
+def with_raster(use: Callable[[Any], Result], href: str, configured: Mapping[str, Any], what: str) -> Result:
+    """``attempt`` to call ``use`` with the file as rasterio opens it."""
+
+    def read(address: str, _: object) -> Result:
+        with rasterio.open(address) as file:
+            return use(file)
+
+    return attempt(read, href, configured, what)
 
 
 def attempt(read: Callable[[str, Any], Result], href: str, configured: Mapping[str, Any], what: str) -> Result:

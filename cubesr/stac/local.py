@@ -12,6 +12,7 @@ import pandas as pd
 from odc.geo.geobox import GeoBox
 
 from cubesr.cube.dates import Date
+from cubesr.cube.grid import Grid
 from cubesr.cube.secrets import redact
 from cubesr.errors import SourceError
 from cubesr.stac.files import is_remote
@@ -98,7 +99,7 @@ def grid_of(file: Any, name: str) -> GeoBox:
         raise SourceError(f"{name} holds several rasters. Open Sentinel-2 in NetCDF or SAFE with open_sentinel2.")
     if not file.crs or file.transform.is_identity:
         raise SourceError(f"{name} is not georeferenced. Orthorectify it, or keep its world and .prj files by it.")
-    return GeoBox(file.shape, file.transform, file.crs.to_wkt())
+    return Grid(file.shape, file.transform, file.crs).geobox
 
 
 def date_tag(file: Any) -> str:

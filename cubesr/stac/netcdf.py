@@ -9,12 +9,13 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 from numpy.typing import NDArray
-from odc.geo.geobox import GeoBox
 
 from cubesr.cube.bands import SCL, find_bands
 from cubesr.cube.dates import parse_date
 from cubesr.cube.grid import Grid, Window
 from cubesr.cube.provenance import ITEMS
+from cubesr.cube.radiometry import packing_in
+from cubesr.cube.variables import MARKER_ATTRS
 from cubesr.cube.vectors import LON_LAT
 from cubesr.errors import SourceError
 from cubesr.stac.files import attempt, fingerprint
@@ -34,12 +35,10 @@ def scenes_of_netcdf(href: str, date: Any, scale: float | None) -> list[Scene]:
         times = [time]
     else:
         raise undated(name)
-    grid = Grid.of(bands)
-    geobox, assets = GeoBox(grid.shape, grid.transform, grid.crs.to_wkt()), {}
+    geobox, assets = Grid.of(bands).geobox, {}
     for band, values in bands.items():
         asset = Asset(href, None, 0.0 if ITEMS in bands.attrs else None, geobox)
-        packing = values.attrs.get("scale_factor", 1), values.attrs.get("add_offset", 0)
-        factor, offset = (float(str(number)) for number in packing)  # float32's 0.0001 is another number in float64
+        factor, offset = packing_in(values.attrs)
         assets[str(band)] = asset if band == SCL else stored_as(asset, name, str(values.dtype), factor, offset, scale)
     return [
         scene_of(
@@ -57,7 +56,7 @@ def read_netcdf(href: str, band: str, index: int, window: Window) -> NDArray[Any
     variable = _opened(href, fingerprint(href))[band]
     part = variable.variable.isel(time=index - 1, y=window[0], x=window[1], missing_dims="ignore")
     values = part.compute().transpose("y", "x").values
-    markers = [variable.attrs[key] for key in ("_FillValue", "missing_value", "nodata") if key in variable.attrs]
+    markers = [variable.attrs[key] for key in MARKER_ATTRS if key in variable.attrs]
     return np.where(np.isin(values, markers), 0, values)
 
 

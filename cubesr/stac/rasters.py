@@ -9,18 +9,16 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
-import rasterio
 
-from cubesr.cube.bands import SCL, band_named, find_bands
+from cubesr.cube.bands import LEVEL_2A_BANDS, SCL, band_named, find_bands
 from cubesr.cube.dates import parse_date
 from cubesr.cube.radiometry import BOA_SCALE, baseline_of, radiometry_of
 from cubesr.cube.sensor import BANDS
 from cubesr.errors import SourceError
-from cubesr.stac.files import attempt
+from cubesr.stac.files import with_raster
 from cubesr.stac.local import BandOrder, Dates, date_lookup, date_tag, day_in, grid_of, path_of, undated
 from cubesr.stac.scene import Asset, Scene, level_1c, scene_of, stored_as
 
-_LEVEL_2A = ["B01", "B02", "B03", "B04", "B05", "B06", "B07", "B08", "B8A", "B09", "B11", "B12"]
 _NUMBER = re.compile(r"(?<![a-z0-9])(?:b(?:0?\d|1[0-2]|8a)|scl)(?![a-z0-9])")
 _COLOUR = re.compile(r"(?<![a-z0-9])(?:red(?!.edge)|green|blue|nir(?!.narrow))(?![a-z0-9])")
 _RESOLUTION = re.compile(r"(?<![a-z0-9])r?[126]0m(?![a-z0-9])")
@@ -46,11 +44,7 @@ def scenes_of_rasters(
     """Files that hold none of our bands, such as other bands and previews, are passed over."""
 
     def inspect(href: str) -> _File:
-        def read(address: str, _: object) -> _File:
-            with rasterio.open(address) as file:
-                return _inspect(file, href, bands, scale)
-
-        return attempt(read, href, configured, path_of(href).name)
+        return with_raster(lambda file: _inspect(file, href, bands, scale), href, configured, path_of(href).name)
 
     groups: dict[str, list[_File]] = defaultdict(list)
     with ThreadPoolExecutor(8) as pool:
@@ -166,7 +160,7 @@ def _bands_of(file: Any, name: str, order: BandOrder | None) -> dict[str, int]:
     if order is None:
         if described or all(_NUMBER.fullmatch(text.lower()) for text in descriptions):
             return described
-        example = _LEVEL_2A if file.count == len(_LEVEL_2A) else ["B02", "B03", "B04", "B08"]
+        example = LEVEL_2A_BANDS if file.count == len(LEVEL_2A_BANDS) else ["B02", "B03", "B04", "B08"]
         raise SourceError(
             f"Which of the {file.count} bands of {name} are red, green, blue and nir? The file does not say. "
             f"Name all of them in its order, with None for any other, as in bands={example} (--sentinel2-bands)."

@@ -14,6 +14,7 @@ from odc.geo.geobox import GeoBox
 from cubesr.cube.conventions import SCL, UNCLASSIFIED
 from cubesr.cube.grid import Window, blocks, moved, overlap, shape_of, within
 from cubesr.cube.pixels import Read, origin_in
+from cubesr.cube.radiometry import reflectance_of
 from cubesr.stac.assets import read_file, read_sample
 from cubesr.stac.evidence import judge
 from cubesr.stac.layout import window_of
@@ -113,8 +114,7 @@ class SceneReader:
             if (key := (scene.assets["red"].href, scene.assets["red"].index)) not in self._judged:
                 self._judged[key] = judge(scene, partial(read_sample, scene, configured=self.configured))
             scale, offset = scale or self._judged[key][0], self._judged[key][1] if offset is None else offset
-        # Subtracting in stored units is exact, so the same ground gives the same value on every baseline.
-        values: NDArray[np.float32] = (stored + np.float32(offset / scale)) / np.float32(1 / scale)
+        values = reflectance_of(stored, scale, offset)
         values[stored == 0] = np.nan
         return values
 

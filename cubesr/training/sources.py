@@ -10,12 +10,13 @@ import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
 
-from cubesr.cube.conventions import SCL, as_cube, as_dataset, naming_remedy
-from cubesr.cube.grid import Grid, Window, moved, nesting, overlap, scaled, shape_of
+from cubesr.cube.bands import with_scl
+from cubesr.cube.conventions import as_cube, as_dataset, naming_remedy
+from cubesr.cube.grid import Grid, Window, moved, nesting, scaled, shape_of, shared_pixels
 from cubesr.cube.pixels import sliced
 from cubesr.cube.sensor import BANDS, PIXEL_M
 from cubesr.cube.times import by_day
-from cubesr.cube.values import masked
+from cubesr.cube.values import masked, white_for
 from cubesr.errors import InputError
 from cubesr.revisits.impute import inpaint
 from cubesr.revisits.plan import plan_selection
@@ -110,10 +111,10 @@ class Archive:
 
 def _for_simulator(image: Image) -> NDArray[Any]:
     """Reflectance as it is. Anything else as display values, to which the simulator gives plausible reflectance."""
-    peak = np.percentile(image[image > 0], 99.9) if image.any() else 0
-    if peak <= 2 and len(image) == len(BANDS):
+    peak = float(np.percentile(image[image > 0], 99.9)) if image.any() else 0
+    if white_for(peak) == 1 and len(image) == len(BANDS):
         return image
-    display = image if 2 < peak <= 255 else 255 * np.sqrt(image.clip(0) / max(peak, 1e-9))
+    display = image if white_for(peak) == 255 else 255 * np.sqrt(image.clip(0) / max(peak, 1e-9))
     return display.clip(0, 255).round().astype(np.uint8)
 
 
@@ -130,12 +131,8 @@ class Pairs(Archive):
             raise InputError(f"The cube and the archive share none of the bands {list(BANDS)}. {remedy}")
         cube = as_cube(cube, self.bands)
         coarse = Grid.of(cube)
-        self.scale, corner = nesting(coarse, self.grid)
-        ys, xs = (
-            slice(-(at // self.scale), (n - at) // self.scale) for at, n in zip(corner, self.grid.shape, strict=True)
-        )
-        inside = overlap((ys, xs), np.s_[0 : coarse.shape[0], 0 : coarse.shape[1]])
-        ys, xs = moved(scaled(inside, self.scale), *corner)
+        self.scale, _ = nesting(coarse, self.grid)
+        inside, (ys, xs) = shared_pixels(coarse, self.grid)
         self.archive = self.archive.isel(y=ys, x=xs)
         self.cube, self.shape, self._origin = cube, shape_of(inside), (inside[0].start, inside[1].start)
         self._limits = cache(self._scene_limits)
@@ -173,7 +170,7 @@ class Pairs(Archive):
 
     def _frames(self, near: NDArray[np.int_], window: Window, day: np.datetime64) -> Image:
         """The best revisits. A plain slice of a STAC cube reads only the dates that it chooses."""
-        names = [*self.bands, *[SCL] * (SCL in self.cube)]
+        names = with_scl(self.bands, self.cube)
         cube = sliced(self.cube, names, near.tolist(), moved(window, *self._origin))
         frames, chosen = self._select(cube, day)
         if self.settings.clip and chosen:
@@ -214,7 +211,7 @@ class Pairs(Archive):
         if (known := wholly_known(sharp, self.scale)).sum() < self.settings.patch_px**2 / 2:
             return "no data"
         truth = _MATCHERS[self.settings.matching](sharp, frames[0])
-        if self.settings.matching == "none" and np.nanmedian(truth) > 2:
+        if self.settings.matching == "none" and white_for(np.nanmedian(truth)) != 1:
             raise InputError("The archive is not in reflectance, so it cannot be used with matching='none'.")
         arrays = {"frames": np.stack([inpaint(frame, seen) for frame in frames]), "truth": truth}
         return Tile(known, arrays, 0.5, shift, sharp)

@@ -14,7 +14,7 @@ from cubesr.cube.conventions import as_dataset, naming_remedy
 from cubesr.cube.grid import Grid, Window, scaled
 from cubesr.cube.sensor import BANDS
 from cubesr.cube.times import by_day
-from cubesr.cube.values import masked
+from cubesr.cube.values import masked, white_for
 from cubesr.errors import InputError
 from cubesr.training.harmonise import Image, coarsen
 from cubesr.training.settings import Settings
@@ -38,7 +38,7 @@ def downsampled(archive: xr.Dataset | xr.DataArray, scale: int, stretch: bool) -
     height, width = (size - size % scale for size in Grid.of(sharp).shape)
     sharp = sharp.isel(y=slice(height), x=slice(width)).transpose("time", "y", "x")
     low, high = (xr.DataArray(limit, dims="time") for limit in scene_limits(sharp).compute().T)
-    if stretch or high.max() > 2:
+    if stretch or white_for(float(high.max())) != 1:
         sharp = (sharp - low) / (high - low).where(high > low, 1)
     sharp = sharp.astype(np.float32).chunk(time=1, y=128 * scale, x=128 * scale)
     grid = Grid.of(sharp).coarser(scale)

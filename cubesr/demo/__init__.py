@@ -7,13 +7,14 @@ import xarray as xr
 from cubesr.demo.archive import make_archive
 from cubesr.demo.catalog import write_catalog
 from cubesr.demo.town import SYNTHETIC, TARGET, observe_town
+from cubesr.demo.years import make_years
 from cubesr.errors import OutputExistsError
 from cubesr.inference.upscale import upscale
 from cubesr.plot.images import compare
 from cubesr.stac.sentinel2 import open_sentinel2
 from cubesr.store.zarr import to_zarr
 
-__all__ = ["TARGET", "make_archive", "make_catalog", "run"]
+__all__ = ["TARGET", "make_archive", "make_catalog", "make_years", "run"]
 
 
 def make_catalog(folder: str | Path) -> Path:

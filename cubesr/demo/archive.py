@@ -16,9 +16,12 @@ def make_archive(folder: str | Path) -> tuple[Path, Path]:
 
     The labels number ``cubesr.landcover.CLASSES`` from 0.
     """
-    display = 255 * (draw_town(np.random.default_rng(SEED)) / 0.45).clip(0.001, 1) ** 0.6
-    image = _write(Path(folder) / "sharp" / f"town_{TARGET}.tif", display.round(), BANDS)
+    image = write_photo(Path(folder) / "sharp", TARGET, draw_town(np.random.default_rng(SEED)))
     return image, _write(Path(folder) / "labels.tif", label_town(np.random.default_rng(SEED))[None], ["class"])
+
+
+def write_photo(folder: Path, day: str, ground: NDArray[np.float32], gamma: float = 0.6) -> Path:
+    return _write(folder / f"town_{day}.tif", (255 * (ground / 0.45).clip(0.001, 1) ** gamma).round(), BANDS)
 
 
 def _write(path: Path, values: NDArray[np.number], names: tuple[str, ...] | list[str]) -> Path:

@@ -1,6 +1,6 @@
 """A made-up town, and ten passes of a simulated Sentinel-2 over it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 import pandas as pd
@@ -65,6 +65,17 @@ def draw_town(rng: np.random.Generator) -> NDArray[np.float32]:
     return (_surfaces(rng) * (1 + 0.04 * _noise(rng, _SIDE, 1))[..., None]).transpose(2, 0, 1).astype(np.float32)
 
 
+def draw_year(year: int) -> NDArray[np.float32]:
+    """``draw_town`` in another year. A depot is built in 2020, and a works is pulled down in 2022."""
+    town = draw_town(np.random.default_rng(SEED))
+    for (y, x), roof, stands in [((24, 40), _ROOFS[1], year >= 2020), ((20, 420), _ROOFS[0], year < 2022)]:
+        if stands:
+            town[:, y : y + 44, x : x + 68] = np.reshape(_ROAD, (4, 1, 1))
+            for left in range(x + 6, x + 62, 20):
+                town[:, y + 6 : y + 38, left : left + 16] = np.reshape(roof, (4, 1, 1))
+    return town
+
+
 def label_town(rng: np.random.Generator) -> NDArray[np.uint8]:
     """The land cover of ``draw_town``, numbered as the Sen4X paper's classes are: each pixel's nearest surface."""
     colours = np.array([*_ROOFS, _ROAD, _WATER, _TREE, _GRASS, np.add(_GRASS, _SOIL) / 2, _SOIL])
@@ -74,8 +85,14 @@ def label_town(rng: np.random.Generator) -> NDArray[np.uint8]:
 
 def observe_town() -> Iterator[Pass]:
     rng = np.random.default_rng(SEED)
-    town = torch.from_numpy(draw_town(rng))
-    for number, (days, cloudy) in enumerate(_PASSES.items()):
+    return observe_around(TARGET, draw_town(rng), _PASSES, rng)
+
+
+def observe_around(
+    day: str, ground: NDArray[np.float32], passes: Mapping[int, float], rng: np.random.Generator
+) -> Iterator[Pass]:
+    town = torch.from_numpy(ground)
+    for number, (days, cloudy) in enumerate(passes.items()):
         dy, dx = rng.normal(0, 0.3, 2) if days else (0, 0)
         image = observe(town * rng.normal(1, 0.03), Acquisition(shift_px=(dy, dx)), rng).numpy()
         scl = np.where(image[3] < 0.05, 6, np.where(image[3] > 3 * image[0], 4, 5))
@@ -86,5 +103,5 @@ def observe_town() -> Iterator[Pass]:
             image = image * (1 - 0.65 * shade) * (1 - opacity) + np.reshape(_CLOUD, (4, 1, 1)) * opacity
             scl[ndimage.maximum_filter(shade, 3) > 0] = 3
             scl[ndimage.maximum_filter(opacity, 3) > 0] = 9
-        time = pd.Timestamp(f"{TARGET}T10:30Z") + pd.Timedelta(days=days)
+        time = pd.Timestamp(f"{day}T10:30Z") + pd.Timedelta(days=days)
         yield Pass(f"synthetic-{time:%Y%m%d}", time, image, scl[::2, ::2], "05.09" if number % 2 else "03.01")

@@ -5,13 +5,13 @@ from __future__ import annotations
 import hashlib
 import json
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from safetensors import SafetensorError, safe_open
 
-from cubesr.cube.sensor import BANDS, PIXEL_M
+from cubesr.cube.sensor import BANDS
 from cubesr.errors import ModelError, OutputExistsError
 from cubesr.models.architectures import assemble, family_of
 
@@ -21,7 +21,6 @@ if TYPE_CHECKING:
 FORMAT_VERSION = 3
 SHIPPED = Path(__file__).parent / "weights"
 _HEADER_KEY = "cubesr"
-_FOR_ANY_PIXELS = ("bicubic", "borrow")  # of the shipped weights; the others are for Sentinel-2
 
 
 @dataclass(frozen=True)
@@ -71,8 +70,6 @@ def describe(path: Path) -> Checkpoint:
             f"{path} has checkpoint format {version}, and this cubesr reads up to {FORMAT_VERSION}. Upgrade cubesr."
         )
     content, shipped = path.read_bytes(), path.parent == SHIPPED
-    if shipped and path.stem not in _FOR_ANY_PIXELS:
-        spec = replace(spec, pixel_m=PIXEL_M)
     return Checkpoint(
         path.stem if shipped else path.name, hashlib.sha256(content).hexdigest(), spec, None if shipped else content
     )

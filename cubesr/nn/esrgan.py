@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor, nn
 
 from cubesr.nn.dense import DenseBlock
@@ -47,8 +48,8 @@ class Esrgan(Network):
         self.head.extend([conv3(width, config.bands), nn.PixelUnshuffle(config.scale)])
 
     def predict(self, frames: Tensor) -> Prediction:
-        slots = [slot if slot < frames.shape[1] else 0 for slot in range(self.revisits)]
-        deep = features = self.shallow(frames[:, slots].flatten(1, 2).to(self.shallow.weight.dtype))
+        slots = [frames[:, slot if slot < frames.shape[1] else 0] for slot in range(self.revisits)]
+        deep = features = self.shallow(torch.cat(slots, 1).to(self.shallow.weight.dtype))
         for block in self.blocks:
             deep = deep.add(block(deep), alpha=_BRANCH_WEIGHT)
         features = features + self.after_blocks(deep)

@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# On a machine with a GPU: the CUDA tests, the speed benchmarks, then training, which resumes if run again.
+# On a machine with a GPU: the CUDA tests, the speed benchmarks, training, and the paper's tables.
+# Training resumes if run again. `--start sen4x` runs only the last round, from the shipped weights.
 #   benchmarks/gpu.sh IMAGERY OUT [options of cubesr.training.recipe]
 # IMAGERY is a folder of imagery or a packed imagery.safetensors. Training needs only torch, numpy,
 # xarray and safetensors, so it goes ahead where the first steps cannot run.
@@ -14,4 +15,11 @@ for what in patch models paper; do
   PYTHONPATH=. python benchmarks/speed.py "$what" | tee "$out/$what.txt" || status=1
 done
 python -m cubesr.training.recipe "$imagery" "$out" "$@" || status=1
+if [ -d "$imagery/landcover" ]; then
+  python benchmarks/tables.py train "$imagery" "$out" || status=1
+  for place in ohio dubai; do
+    python benchmarks/tables.py compare "$imagery" "$out" --place $place --model "$out"/sen4x*.safetensors \
+      --control bicubic | tee "$out/$place.txt" || status=1
+  done
+fi
 exit $status

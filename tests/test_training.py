@@ -14,6 +14,7 @@ from cubesr.demo.town import draw_town
 from cubesr.errors import InputError, ModelError
 from cubesr.training import imagery, loop, recipe
 from cubesr.training.ground import Collection
+from cubesr.training.losses import Comparison, RelativeLoss, Sample, TextureLoss
 from cubesr.training.optimiser import Optimiser
 from cubesr.training.samples import Batches, held_out
 from cubesr.training.sensor import PSF_SIGMA_PX, Acquisition, observe
@@ -73,6 +74,29 @@ def test_recipe_learns_and_refuses_another_run_s_folder(site, ground, tmp_path, 
     assert loop.gain_db(models.load(models.find(path)), held_out(ground, batches=1)) > 0.6
     with pytest.raises(InputError, match=r"steps=60, not 61.*another folder"):
         run(steps=61)
+
+
+def test_the_last_round_goes_on_from_given_weights(site, tmp_path, monkeypatch):
+    monkeypatch.setattr(recipe, "held_out", lambda unseen: [Batches(unseen, seed=0, batch=1, pool=1)(0)])
+    save_file({"city/a_1": site.contiguous(), "city/bishop_1": site.flip(-1).contiguous()}, tmp_path / "packed")
+    options = {"model": "sen4x-lite", "start": "sen4x-lite", "batch": 2, "pool": 2, "workers": 0}
+    trained = models.find(recipe.train(tmp_path / "packed", tmp_path, steps=1, **options))
+    assert json.loads((tmp_path / "round-3/log.jsonl").read_text().splitlines()[0])["validation_db"] > 1
+    assert trained.spec.pixel_m == 10
+
+
+def test_workers_simulate_the_same_batches(ground):
+    alone, helped = (Batches(ground, seed=0, batch=2, pool=2, together=2, workers=n)(0) for n in (0, 1))
+    assert alone.frames.shape == (2, 8, 4, 32, 32)
+    torch.testing.assert_close(alone, helped)
+
+
+def test_the_texture_loss_prefers_misplaced_detail_to_none():
+    truth = 0.2 + 0.05 * torch.randn(1, 4, 64, 64, generator=torch.Generator().manual_seed(0))
+    sample = Sample(torch.full((1, 1, 4, 16, 16), 0.2), truth)
+    even, misplaced = (Comparison(image, sample) for image in (torch.full_like(truth, 0.2), truth.roll(1, -1)))
+    assert RelativeLoss()(even, 0) < RelativeLoss()(misplaced, 0)
+    assert TextureLoss(1)(even, 0) > TextureLoss(1)(misplaced, 0)
 
 
 def test_long_stacks_are_drawn_too(ground):

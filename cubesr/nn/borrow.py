@@ -85,7 +85,7 @@ class Borrow(Network):
         with torch.autocast(frames.device.type, enabled=False):
             own, gates = (cells + fine).unflatten(1, (-1, _CELL)).split([BANDS, _GATES], 1)
             residual = own * gain[:, :, None]
-            if known.any():
+            if self.training or known.any():  # a recorded training pass cannot branch
                 colours = (colours / 4).unflatten(1, (BANDS, BANDS, 1))
                 weights = [*(gates * known[:, :, None]).split(1, 1), *colours.unbind(1)]
                 for weight, term in zip(weights, [lent, *_derivatives(sharp), *lent.split(1, 1)], strict=True):

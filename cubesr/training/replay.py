@@ -1,4 +1,4 @@
-"""Training passes as CUDA graphs. The networks are so small that launching their kernels takes longest."""
+"""Training passes as CUDA graphs. Compact networks are so small that launching their kernels takes longest."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,6 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from cubesr.nn.network import Network
+
+# Larger networks keep a GPU busy as it is, and need the memory that recordings would hold.
+_MOST_PARAMETERS = 5_000_000
 
 
 class _Pass(nn.Module):
@@ -27,6 +30,7 @@ def training_pass(network: Network, dtype: torch.dtype, *, record: bool = True) 
     """
     graphs: dict[torch.Size, Any] = {}
     plain, pool = _Pass(network, dtype), None
+    record = record and sum(parameter.numel() for parameter in network.parameters()) <= _MOST_PARAMETERS
 
     def run(frames: Tensor) -> Tensor:
         nonlocal pool

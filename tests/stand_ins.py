@@ -6,7 +6,7 @@ from pathlib import Path
 from odc.geo import BoundingBox
 
 import cubesr
-from cubesr import landcover, models
+from cubesr import demo, landcover, models
 from cubesr.cube.area import box_around
 from cubesr.models import hub
 from cubesr.stac.search import PROVIDERS
@@ -39,6 +39,11 @@ def stand_in(monkeypatch, catalog, photos):
         original = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda *args, **options: original(*args, **options | tiny))
 
+    def copied_years(folder):
+        shutil.copytree(photos.parent, folder, dirs_exist_ok=True)
+        return tuple(Path(folder) / path.relative_to(photos.parent) for path in (catalog, photos))
+
+    monkeypatch.setattr(demo, "make_years", copied_years)  # the same files, sooner
     offline("open_sentinel2", catalog)
     offline("open_archive", photos)
     shortened(cubesr, "train", steps=1, batch=2)

@@ -36,8 +36,10 @@ class Distribution(NamedTuple):
         if not (len(self.values) and len(to.values)):
             return np.full_like(values, np.nan)
         ours, theirs = (each.counts.cumsum() / each.counts.sum() for each in (self, to))
-        matched = np.interp(values, self.values, np.interp(ours, theirs, to.values))
-        return np.where(np.isnan(values), values, matched.astype(np.float32))
+        flat, matched = values.ravel(), np.empty(values.size, np.float32)
+        order = flat.argsort()  # np.interp is several times as fast on ascending values
+        matched[order] = np.interp(flat[order], self.values, np.interp(ours, theirs, to.values))
+        return np.where(np.isnan(values), values, matched.reshape(values.shape))
 
 
 def _last_of_bins(ascending: NDArray[np.float32]) -> NDArray[np.intp]:

@@ -8,9 +8,11 @@ import rasterio
 from affine import Affine
 from helpers import BANDS, as_cube, no_computing, pixels, revisits, write_raster
 from pyproj import Transformer
-from rasterio.enums import ColorInterp
+from rasterio.enums import ColorInterp, Resampling
+from rasterio.warp import reproject
 
 import cubesr
+from cubesr.archive.mosaic import Mosaics
 from cubesr.errors import InputError, ReadError, SourceError
 
 CUBE = as_cube(revisits(1, 6, 8))
@@ -62,6 +64,31 @@ def test_tiles_and_chunks_leave_no_seam(tmp_path):
     assert whole.shape == (4, 1, 24, 576)
     assert np.allclose(whole[..., 480:544], whole[..., 32:96], atol=0.01)
     assert np.allclose(tiled, whole, atol=0.01)
+
+
+@pytest.mark.parametrize(("pixel", "y_step"), [(1.7, -1), (0.9, 1), (2.7, -1)])
+def test_means_on_an_upright_grid_are_gdals(tmp_path, pixel, y_step):
+    path = write_raster(tmp_path / "2020.tif", SHARP, pixel)
+    with rasterio.open(path, "r+") as file:
+        file.transform = Affine(pixel, 0, 399_990.3, 0, y_step * pixel, 4_999_970 - 60 * y_step * pixel)
+    archive = cubesr.open_archive(path, like=CUBE)
+    places = {"dst_transform": archive.rio.transform(), "dst_crs": archive.rio.crs, "resampling": Resampling.average}
+    with rasterio.open(path) as file:
+        expected, _ = reproject(
+            file.read(out_dtype="f4"), np.zeros((4, 24, 32), "f4"), file.transform, src_crs=file.crs, **places
+        )
+    assert np.allclose(pixels(archive)[:, 0], expected, atol=1e-3)
+
+
+def test_neighbouring_tasks_share_the_cells_that_they_read(tmp_path, monkeypatch):
+    reads, cell = [], Mosaics.cell
+    monkeypatch.setattr(Mosaics, "cell", lambda self, *place: reads.append(place) or cell(self, *place))
+    for year in (2019, 2020, 2021):
+        write_raster(tmp_path / f"{year}.tif", np.tile(SHARP[:, :24], 9), 2.5)
+    archive = cubesr.open_archive(tmp_path)
+    assert archive.sr.stable_mask().all()
+    assert len(reads) == 3 * 3
+    assert pickle.loads(pickle.dumps(archive)).sr.stable_mask().all()
 
 
 def test_without_a_cube_the_pixels_are_the_files_own(tmp_path):

@@ -10,7 +10,7 @@ import xarray as xr
 from numpy.typing import NDArray
 
 from cubesr.archive.mosaic import CELL_PX, Mosaics
-from cubesr.cube.grid import Window, blocks, moved, overlap, shape_of, within
+from cubesr.cube.grid import Window, moved
 from cubesr.cube.pixels import Read, origin_in
 
 
@@ -60,12 +60,5 @@ class _Bands:
 
     def __call__(self, name: str, step: int) -> NDArray[Any]:
         if (last := self.last) is None or last[0] != step:
-            self.last = last = step, self._read(step + self.first_step)
+            self.last = last = step, self.mosaics.window(step + self.first_step, self.window)
         return last[1][list(self.mosaics.bands).index(name)]
-
-    def _read(self, step: int) -> NDArray[np.float32]:
-        image = np.empty((len(self.mosaics.bands), *shape_of(self.window)), np.float32)
-        for _, cell in blocks(self.mosaics.grid.shape.yx, CELL_PX):
-            if all(shape_of(shared := overlap(cell, self.window))):
-                image[:, *within(shared, self.window)] = self.mosaics.cell(step, cell)[:, *within(shared, cell)]
-        return image

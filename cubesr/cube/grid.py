@@ -152,6 +152,12 @@ def blocks(shape: tuple[int, int], step: int) -> Iterator[tuple[tuple[int, int],
         yield (row, column), (ys, xs)
 
 
+def blocks_under(window: Window, shape: tuple[int, int], step: int) -> Iterator[tuple[tuple[int, int], Window]]:
+    """Those of ``blocks`` that ``window`` touches."""
+    for row, column in product(*(range(s.start // step, -(-s.stop // step)) for s in overlap(window, whole(shape)))):
+        yield (row, column), overlap(scaled(np.s_[row : row + 1, column : column + 1], step), whole(shape))
+
+
 def grow(window: Window, margin: int, shape: tuple[int, int]) -> Window:
     """``window`` with a margin, as far as the image reaches."""
     ys, xs = (slice(max(s.start - margin, 0), min(s.stop + margin, n)) for s, n in zip(window, shape, strict=True))

@@ -1,17 +1,16 @@
 """The dates of one window of a cube, each read at most once and only when wanted."""
 
 import math
-import threading
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
-import cachetools
 import numpy as np
 from numpy.typing import NDArray
 
 from cubesr.cube.conventions import SCL, UNCLASSIFIED
 from cubesr.cube.grid import Window, shape_of, within
+from cubesr.cube.memory import remembered
 from cubesr.cube.pixels import Read
 from cubesr.cube.values import BRIGHTEST_GROUND, check_reflectance, classes_of, shows_ground
 
@@ -26,19 +25,12 @@ class Block:
     def __init__(self, read: Read, window: Window, bands: Sequence[str], has_scl: bool) -> None:
         self.read, self.window, self.bands, self.has_scl = read, window, bands, has_scl
         dates = max(_KEPT_PIXELS // math.prod(shape_of(window)), 1)
-        self.image, self.classes = _remembered(_read_image, dates), _remembered(_read_classes, 4 * dates)
+        self.image, self.classes = remembered(_read_image, dates), remembered(_read_classes, 4 * dates)
         self.anchors: dict[tuple[int, int], Any] = {}  # by tile
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Another worker starts with nothing remembered."""
         return Block, (self.read, self.window, self.bands, self.has_scl)
-
-
-def _remembered(function: Callable[..., Any], size: int) -> Callable[..., Any]:
-    """By step. A thread that wants what another is reading waits for it."""
-    return cachetools.cached(cachetools.LRUCache(size), lambda step, *_: step, condition=threading.Condition())(
-        function
-    )
 
 
 def _read_classes(step: int, read: Read) -> NDArray[np.uint8]:

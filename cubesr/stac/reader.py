@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from odc.geo.geobox import GeoBox
 
 from cubesr.cube.conventions import SCL, UNCLASSIFIED
-from cubesr.cube.grid import Window, blocks, moved, overlap, shape_of, within
+from cubesr.cube.grid import Window, blocks_under, moved, overlap, shape_of, within
 from cubesr.cube.pixels import Read, origin_in
 from cubesr.cube.radiometry import reflectance_of
 from cubesr.stac.assets import read_file, read_sample
@@ -91,10 +91,9 @@ class SceneReader:
                 return self._classes(scene, own, self.grid[window])
             return read_file(scene, name, self.grid[window], self.configured)
         stored = np.zeros(shape_of(window), np.uint8 if name == SCL else np.float32)
-        for _, cell in blocks(self.grid.shape.yx, _WARP_CELL_PX):
-            if all(shape_of(shared := overlap(cell, window))):
-                warped = read_file(scene, name, self.grid[cell], self.configured)
-                stored[within(shared, window)] = warped[within(shared, cell)]
+        for _, cell in blocks_under(window, self.grid.shape.yx, _WARP_CELL_PX):
+            shared, warped = overlap(cell, window), read_file(scene, name, self.grid[cell], self.configured)
+            stored[within(shared, window)] = warped[within(shared, cell)]
         return stored
 
     def _classes(self, scene: Scene, own: GeoBox, wanted: GeoBox) -> NDArray[np.uint8]:

@@ -12,10 +12,15 @@ from helpers import BANDS, TARGET, as_cube, no_computing, revisits
 from zarr.storage import LocalStore
 
 import cubesr
+from cubesr.crossyear import fill
+from cubesr.cube.grid import Grid, shape_of
 from cubesr.errors import InputError
 from cubesr.inference import upscale
 from cubesr.models.architectures import ARCHITECTURES
+from cubesr.models.checkpoint import snapshot
 from cubesr.models.listing import list_models
+from cubesr.nn.segmenter import Segmenter, SegmenterConfig
+from cubesr.plot.cost import cost_of
 from cubesr.plot.plots import Plots
 from cubesr.plot.summary import summarise
 
@@ -71,6 +76,24 @@ def test_dates_are_bounded(work):
     work.clear()
     assert "8 of 30 dates" in Plots(cube).years().get_suptitle()
     assert work["reads"] == 8
+
+
+def test_years_of_a_lazy_city_cost_a_block_each(work, monkeypatch):
+    def counted(stacks, read, core, year, tasks, job):
+        work["filled"] += 1
+        return [np.ones((1, *shape_of(job.inside(core))), kind) for kind in 4 * ["f4"] + ["u2"]]
+
+    monkeypatch.setattr(fill, "fill_block", counted)
+    cube = city(work, 2).isel(x=slice(2500), y=slice(2500)).assign_coords(time=np.array(["2021", "2022"], "M8[ns]"))
+    sharp = xr.Dataset(dict.fromkeys(BANDS, (("y", "x"), da.ones((10_000, 10_000), chunks=2048))))
+    archive = Grid.of(cube).finer(4).label(sharp).expand_dims(time=cube.time[:1])
+    assert "near the centre" in Plots(cube.sr.fill_gaps(archive, model=None)).years().get_suptitle()
+    assert work["filled"] == 2
+
+
+def test_a_land_cover_map_counts_by_its_chunks(work):
+    segmenter = snapshot(Segmenter(SegmenterConfig(classes=("a", "b"), gain=(1,) * 4, offset=(0,) * 4, level=0.1)))
+    assert cost_of(cubesr.landcover.segment(city(work), segmenter)[:, ::50, ::50]) > 1
 
 
 def test_a_store_is_shown_whole_from_its_overviews(tmp_path, monkeypatch):

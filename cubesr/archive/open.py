@@ -139,7 +139,7 @@ def _own_grid(images: Sequence[Image], bbox: Geometry | None, resolution: float 
 
     def metric(grid: GeoBox) -> GeoBox:
         upright = grid.axis_aligned and is_metric(grid.crs)  # type: ignore[arg-type]
-        return grid if upright else grid.to_crs(CRS.utm(grid.footprint("EPSG:4326")))
+        return grid if upright else grid.to_crs(CRS.utm(grid.footprint(LON_LAT)))
 
     finest = min((metric(grid) for grid in {image.grid: None for image in images}), key=lambda g: abs(g.transform.a))
     pixel = resolution or round(abs(finest.transform.a), 9)

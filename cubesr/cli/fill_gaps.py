@@ -16,7 +16,7 @@ from cubesr.cli.options import (
     archive_of,
     bands_of,
     bbox_of,
-    sentinel2_of,
+    cube_under,
     source_of,
 )
 from cubesr.errors import InputError
@@ -57,8 +57,7 @@ def run(args: argparse.Namespace) -> None:
     years = args.years and range(args.years[0], args.years[1] + 1)
     if args.sentinel2:
         first, last = args.years or native.indexes["time"].year[[0, -1]]
-        years, area = range(first, last + 1), bbox_of(args) or native.rio.transform_bounds("EPSG:4326")
-        cube = cubesr.open_sentinel2(args.sentinel2, bbox=area, datetime=f"{first}/{last}", **sentinel2_of(args))
+        years, cube = range(first, last + 1), cube_under(native, args, f"{first}/{last}")
     else:
         cube = cubesr.open_archive(source_of(args.coarse), bbox=bbox_of(args), bands=bands_of(args.coarse_bands))
         args.white = _white_of(cube) if args.white is None else args.white

@@ -71,7 +71,11 @@ def cube_around(archive: xr.Dataset, args: Namespace, days: int, target: str | N
     from cubesr.cube.dates import parse_date
 
     taken, reach = pd.DatetimeIndex([parse_date(target)] if target else archive["time"]), pd.Timedelta(days=days)
-    period = (taken.min() - reach).date(), (taken.max() + reach).date()
+    return cube_under(archive, args, ((taken.min() - reach).date(), (taken.max() + reach).date()))
+
+
+def cube_under(archive: xr.Dataset, args: Namespace, period: Any) -> xr.Dataset:
+    """Sentinel-2 of the archive's ground."""
     area = bbox_of(args) or archive.rio.transform_bounds("EPSG:4326")
     return cubesr.open_sentinel2(args.sentinel2, bbox=area, datetime=period, **sentinel2_of(args))
 

@@ -14,6 +14,7 @@ from cubesr.cube.grid import blocks
 from cubesr.cube.pixels import Read, pixels_of
 from cubesr.cube.values import marker_of, shows_ground
 from cubesr.errors import InputError
+from cubesr.revisits.impute import known_in
 
 Image = NDArray[np.float32]  # (band, y, x), NaN for no data
 Markers = dict[str, float | None]  # each variable's no-data value
@@ -34,7 +35,7 @@ def read_image(read: Read, markers: Markers, step: int) -> Image:
     bands = {name: read(name, step) for name in markers}
     classes = bands.pop(SCL, None)
     image = np.stack(list(bands.values()), dtype=np.float32)
-    empty = ~np.isfinite(image).all(0)
+    empty = ~known_in(image)
     if len(bands) >= 3:  # black in all of them is no data, declared or not
         empty |= ~image.any(0)
     if all(markers[name] is not None for name in bands):

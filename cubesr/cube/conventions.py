@@ -12,7 +12,6 @@ from cubesr.cube.bands import SCL as SCL
 from cubesr.cube.metadata import carried_units
 from cubesr.cube.sensor import BANDS as BANDS
 from cubesr.cube.sensor import SHOWS_CLOUD as SHOWS_CLOUD
-from cubesr.cube.sensor import SHOWS_GROUND as SHOWS_GROUND
 from cubesr.cube.times import dated as dated
 from cubesr.cube.times import in_utc
 from cubesr.cube.units import converted, without_units

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 # From processing baseline 04.00 on, ESA adds 1000 to every stored value.
 BOA_SCALE, BOA_OFFSET = 1e-4, -0.1
+MARKERS_BELOW = -9000  # no reflectance is stored so low: -9999 and -32768 mean no data, declared or not
 _FIRST_BASELINE_WITH_OFFSET = 4.0
 _BASELINE_KEYS = ("s2:processing_baseline", "sentinel:processing_baseline", "processing:version")
 _REMOVED_KEYS = ("earthsearch:boa_offset_applied", "sentinel:boa_offset_applied")

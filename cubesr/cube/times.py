@@ -14,6 +14,7 @@ from cubesr.cube.grid import Grid
 from cubesr.cube.sensor import BANDS
 from cubesr.cube.values import marker_of, shows_ground
 from cubesr.cube.variables import images_of, in_chunks
+from cubesr.cube.vectors import LON_LAT
 from cubesr.errors import InputError
 
 
@@ -82,7 +83,7 @@ def by_day(cube: xr.Dataset) -> xr.Dataset:
 def _solar_days(cube: xr.Dataset) -> NDArray[np.datetime64]:
     grid = Grid.of(cube)
     x, y = grid.transform * (grid.shape[1] / 2, grid.shape[0] / 2)
-    (longitude,), _ = transform(grid.crs, "EPSG:4326", [x], [y])
+    (longitude,), _ = transform(grid.crs, LON_LAT, [x], [y])
     return (cube["time"].values + np.timedelta64(round(4 * ((longitude + 180) % 360 - 180)), "m")).astype("M8[D]")
 
 

@@ -13,7 +13,7 @@ import xarray as xr
 from numpy.typing import NDArray
 
 from cubesr.cube.bands import SCL, bands_in_cube
-from cubesr.cube.radiometry import BOA_OFFSET, BOA_SCALE, PROPERTIES, reflectance_of
+from cubesr.cube.radiometry import BOA_OFFSET, BOA_SCALE, MARKERS_BELOW, PROPERTIES, reflectance_of
 from cubesr.cube.values import check_reflectance, looks_unscaled, marker_of
 from cubesr.cube.variables import DECLARED, MARKER_ATTRS, in_chunks
 from cubesr.errors import InputError
@@ -22,7 +22,7 @@ from cubesr.errors import InputError
 _SPENT = (*PROPERTIES, DECLARED, "raster:scale", "raster:offset", "scale_factor", "add_offset")
 # With an offset taken twice, plants and water fall this low. No ground does over such a share of a chunk.
 _TOO_LOW, _TELLING_SHARE = -0.04, 0.1
-_COARSEST_16_BIT_SCALE, _HIGHEST_MARKER = 1e-3, -9999
+_COARSEST_16_BIT_SCALE = 1e-3
 _ENOUGH, _SAMPLE = 16, 4096  # values that are evidence, and the most of a band that are looked at
 _AT_ONCE = "`cube.sr.to_reflectance()` straight after stackstac.stack"
 
@@ -98,7 +98,7 @@ def _reflectance(stored: list[NDArray[Any]], units: Units, marker: float | None)
     witnesses = stored[:1] if units.scale <= _COARSEST_16_BIT_SCALE else stored
     for mark in {0, marker} - {None}:
         values[np.all([band == mark for band in witnesses], 0)] = np.nan
-    values[stored[0] <= np.float32(_HIGHEST_MARKER)] = np.nan
+    values[stored[0] <= np.float32(MARKERS_BELOW)] = np.nan
     return values
 
 

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from cubesr.cube.grid import Window, blocks, grow, moved, shape_of, within
 from cubesr.models.foreign import Wrapped
-from cubesr.revisits.impute import inpaint
+from cubesr.revisits.impute import inpaint, known_in
 
 if TYPE_CHECKING:
     from cubesr.inference.runner import Runner
@@ -67,7 +67,7 @@ def _with_halo(
     window = grow(core, halo, (images.shape[2], images.shape[3]))
     pixels = images[..., *window]
     if not np.isfinite(pixels).all():
-        pixels = np.stack([inpaint(revisit, np.isfinite(revisit).all(0)) for revisit in pixels])
+        pixels = np.stack([inpaint(revisit, known_in(revisit)) for revisit in pixels])
     padding = [
         (halo - span.start, halo - (size - span.stop) + -(span.stop - span.start) % multiple)
         for span, size in zip(within(core, window), shape_of(window), strict=True)

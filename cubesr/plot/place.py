@@ -9,6 +9,7 @@ import xarray as xr
 from odc.geo.geom import point
 
 from cubesr.cube.grid import Grid, Window, overlap, shape_of, whole
+from cubesr.cube.vectors import LON_LAT
 from cubesr.errors import InputError
 
 Point = tuple[float, float]
@@ -70,12 +71,12 @@ def pixel_at(grid: Grid, centre: Point | None) -> tuple[int, int]:
         return grid.shape[0] // 2, grid.shape[1] // 2
     points = [centre]
     if abs(centre[0]) <= 180 and abs(centre[1]) <= 90:
-        points.insert(0, point(*centre, "EPSG:4326").to_crs(grid.crs.to_wkt()).coords[0])
+        points.insert(0, point(*centre, LON_LAT).to_crs(grid.crs.to_wkt()).coords[0])
     for column, row in (~grid.transform * tuple(xy) for xy in points):
         if 0 <= row < grid.shape[0] and 0 <= column < grid.shape[1]:
             return int(row), int(column)
     x, y = grid.transform * (grid.shape[1] / 2, grid.shape[0] / 2)
-    lon, lat = point(x, y, grid.crs.to_wkt()).to_crs("EPSG:4326").coords[0]
+    lon, lat = point(x, y, grid.crs.to_wkt()).to_crs(LON_LAT).coords[0]
     raise InputError(
         f"centre={centre!r} lies outside the cube, which is {describe_size(grid)} around ({lon:.4f}, {lat:.4f}). "
         "Longitude comes first."

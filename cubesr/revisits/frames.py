@@ -13,6 +13,7 @@ from cubesr.cube.grid import Window, shape_of, within
 from cubesr.cube.memory import remembered
 from cubesr.cube.pixels import Read
 from cubesr.cube.values import BRIGHTEST_GROUND, check_reflectance, classes_of, shows_ground
+from cubesr.revisits.impute import known_in
 
 Observation = tuple[NDArray[np.float32], NDArray[np.bool_]]  # (band, y, x) reflectance, and where it is clear
 # Pixels that a block keeps for its next target: 16 dates of a full block, about 400 MB, and more of a smaller one.
@@ -44,7 +45,7 @@ def _read_image(step: int, read: Read, bands: Sequence[str]) -> Observation:
         return image, np.ones(image.shape[1:], bool)
     check_reflectance(image)
     # Zero in every band is Sentinel-2's no-data mark, which survives a division by 10000.
-    valid = np.logical_and(np.isfinite(image).all(0), image.any(0))
+    valid = np.logical_and(known_in(image), image.any(0))
     np.copyto(image, 0, where=~valid)
     return image, valid
 

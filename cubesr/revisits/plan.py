@@ -20,6 +20,7 @@ from cubesr.cube.pixels import Pixels, Read, pixels_of
 from cubesr.cube.values import check_reflectance
 from cubesr.errors import InputError
 from cubesr.revisits.frames import Frames
+from cubesr.revisits.impute import known_in
 from cubesr.revisits.mosaic import MARGIN_PX, Selector, Stack
 from cubesr.revisits.ranking import clear_middle_date
 
@@ -204,6 +205,6 @@ def _gather(read: Read, region: Window, bands: Sequence[str], revisits: int, are
     images = np.array([[read(band, revisit) for band in bands] for revisit in range(revisits)], np.float32)
     check_reflectance(images)
     stack = Stack(region, images, {name: read(name, 0).astype(dtype) for name, (dtype, _) in QUALITY.items()})
-    missing = ~np.isfinite(images[0]).all(0)
+    missing = ~known_in(images[0])
     stack.disown(missing if area is None else missing | outside(area, region))
     return stack

@@ -15,6 +15,7 @@ from rasterio.windows import Window as FileWindow
 
 from cubesr.cube.bands import SCL
 from cubesr.cube.grid import Window, overlap, shape_of, whole, within
+from cubesr.cube.radiometry import MARKERS_BELOW
 from cubesr.errors import SourceError
 from cubesr.stac.files import attempt, with_raster
 from cubesr.stac.layout import window_of
@@ -24,7 +25,6 @@ from cubesr.stac.scene import Scene
 
 _KERNEL = {"XSCALE": 1, "YSCALE": 1}  # or GDAL would widen it by the shape of each window
 _KERNEL_PX = 4
-_MARKERS_BELOW = -9000  # no reflectance is stored so low: -9999 and -32768 mean no data, declared or not
 _SAMPLE_PX = 512
 
 logging.getLogger("stackstac.timer").disabled = True  # it logs signed addresses
@@ -94,7 +94,7 @@ def _fetch(scene: Scene, name: str, own: GeoBox, window: Window, configured: Map
 
 def _cleaned(values: NDArray[Any], name: str) -> NDArray[Any]:
     if values.dtype.kind != "u":
-        values[~(values > _MARKERS_BELOW)] = 0  # NaN too
+        values[~(values > MARKERS_BELOW)] = 0  # NaN too
     return values.astype(np.uint8 if name == SCL else np.float32, copy=False)
 
 

@@ -84,7 +84,7 @@ def _whole_pixels(start: float, stop: float, margin: int) -> slice:
 
 def by_solar_day(scenes: Sequence[Scene], grid: GeoBox) -> list[list[Scene]]:
     """Each day's scenes, in the order in which they fill the mosaic, without reprocessed duplicates."""
-    longitude = grid.extent.centroid.to_crs("EPSG:4326").coords[0][0]
+    longitude = grid.extent.centroid.to_crs(LON_LAT).coords[0][0]
     days: dict[date, list[Scene]] = defaultdict(list)
 
     def merit(scene: Scene) -> tuple[bool, float, bool, str, str]:

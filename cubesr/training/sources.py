@@ -18,7 +18,7 @@ from cubesr.cube.sensor import BANDS, PIXEL_M
 from cubesr.cube.times import by_day
 from cubesr.cube.values import masked, white_for
 from cubesr.errors import InputError
-from cubesr.revisits.impute import inpaint
+from cubesr.revisits.impute import inpaint, known_in
 from cubesr.revisits.plan import plan_selection
 from cubesr.training import harmonise
 from cubesr.training.harmonise import Image, wholly_known
@@ -201,7 +201,7 @@ class Pairs(Archive):
         return harmonise.align(sharp, coarse) if self.settings.align else (sharp, None)
 
     def _pair(self, frames: Image, sharp: Image) -> Tile | str:
-        seen = np.isfinite(frames[0]).all(0)
+        seen = known_in(frames[0])
         if not (wholly_known(sharp, self.scale) & seen).any():
             return "no clear revisit" if np.isfinite(sharp).any() else "no data"
         if (placed := self.placed(sharp, frames[0])) is None:

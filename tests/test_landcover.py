@@ -79,6 +79,11 @@ def test_rasters_give_what_polygons_give(form, tmp_path):
     np.testing.assert_array_equal(labels, pond_in_a_wood(0, 1))
 
 
+def test_a_list_of_numbers_lists_the_values_themselves():
+    labels = open_labels(polygons((1, POND), (2, WOOD)), like=IMAGE, classes=[1, 2, 3])
+    np.testing.assert_array_equal(labels, pond_in_a_wood(1, 0))
+
+
 def test_labels_have_no_seam_between_blocks(monkeypatch):
     monkeypatch.setattr("cubesr.landcover.labels.BLOCK_PX", 7)
     labels = open_labels(polygons(("pond", POND), ("wood", WOOD), column="kind"), like=IMAGE)
@@ -169,6 +174,7 @@ def test_maps_ignore_chunks_and_keep_holes_dates_and_the_grid(survey, segmenter)
     chunked = landcover.segment(series[BANDS[::-1]].chunk(y=37, x=23), segmenter)
     np.testing.assert_array_equal(chunked, [whole] * 2)
     np.testing.assert_array_equal(chunked.time, series.time)
+    np.testing.assert_array_equal(landcover.segment(image.isel(y=slice(None, None, -1)), segmenter), whole[::-1])
     np.testing.assert_array_equal(whole == UNLABELLED, image.red.isnull())
     assert whole.rio.transform() == image.rio.transform(recalc=True)
 
@@ -278,11 +284,12 @@ def test_the_gap_is_measured_from_bicubic_under_the_same_segmenter():
         ({"controls": ["edsr"]}, "not among the models"),
         ({"harmonise": False}, "not in reflectance"),
         ({"epoch": 3}, "no setting"),
+        ({"encoder": "unet"}, "is unknown"),
         ({"test": (2, 54, 4, 56)}, "leaves none"),
     ],
 )
 def test_compare_refuses_before_it_trains(survey, options, message, monkeypatch):
-    monkeypatch.setattr(fit.Settings, "network", None)
+    monkeypatch.setattr(fit, "Optimiser", None)
     with pytest.raises(cubesr.errors.CubesrError, match=message):
         landcover.compare(*survey[:3], **options)
 

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import xarray as xr
 from tqdm.auto import tqdm
 
@@ -14,6 +15,7 @@ from cubesr.cube.area import Area
 from cubesr.cube.conventions import BANDS, as_cube, as_dataset
 from cubesr.cube.dates import Date
 from cubesr.errors import InputError, ModelError
+from cubesr.landcover.classes import classes_of
 from cubesr.landcover.fit import Tile
 from cubesr.landcover.ground import Contender, Ground, scale_between
 from cubesr.landcover.judge import BICUBIC, MAJORITY, REFERENCE, Judge, summarised
@@ -80,6 +82,7 @@ def compare(
     controls = [controls] if isinstance(controls, str) else controls
     if unknown := [name for name in controls if name not in contenders]:
         raise InputError(f"The controls {unknown} are not among the models, {list(contenders)}.")
+    chosen.network(classes_of(labels), np.zeros(3), np.ones(3))  # so that a bad encoder or file fails at once
     cube = as_cube(cube, BANDS)
     scale = scale_between(cube, one_image(reference, "reference")[0])
     for name, runs in contenders.items():

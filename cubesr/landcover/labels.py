@@ -14,13 +14,13 @@ import shapely
 import xarray as xr
 from numpy.typing import NDArray
 from odc.geo import CRS, Geometry
-from odc.geo.geobox import GeoBox
 from odc.geo.xr import xr_reproject
 from rasterio.features import rasterize
 from rasterio.vrt import WarpedVRT
 from scipy import ndimage
 
 from cubesr.cube.area import in_pixels
+from cubesr.cube.axes import directions_of, facing
 from cubesr.cube.conventions import as_dataset
 from cubesr.cube.grid import Grid, spans
 from cubesr.cube.vectors import read_features
@@ -67,15 +67,12 @@ def open_labels(
         names, table = _numbering(_named_in(values) if classes is None else classes)
         order = np.argsort(-shapely.area(shapes), kind="stable")
         numbers = _by_block(_burn, [(shapes[n], _number(values[n], table)) for n in order], shapes[order], grid)
-    return class_map(numbers.map_overlap(_unmixed, depth=1, boundary=UNLABELLED, meta=numbers._meta), names, grid)
+    unmixed = numbers.map_overlap(_unmixed, depth=1, boundary=UNLABELLED, meta=numbers._meta)
+    return facing(class_map(unmixed, names, grid), directions_of(like))
 
 
 def _is_vector_file(source: Any) -> bool:
     return isinstance(source, str | os.PathLike) and os.fspath(source).lower().endswith(_VECTOR_FILES)
-
-
-def _geobox(grid: Grid) -> GeoBox:
-    return GeoBox(grid.shape, grid.transform, grid.crs.to_wkt())
 
 
 def _plain(value: Any) -> Any:
@@ -99,7 +96,9 @@ def _numbering(classes: Classes | None) -> tuple[list[str], Table]:
             "The labels are numbers, so say what they stand for: classes={1: 'buildings', 2: 'water'}, or a list of "
             "names from 0 on. cubesr.landcover.CLASSES lists the paper's seven."
         )
-    named = classes.items() if isinstance(classes, Mapping) else [*((n, n) for n in classes), *enumerate(classes)]
+    named = list(classes.items() if isinstance(classes, Mapping) else zip(classes, classes, strict=True))
+    if not isinstance(classes, Mapping) and all(isinstance(_plain(name), str) for name in classes):
+        named += enumerate(classes)  # a list of numbers lists the values themselves
     names = list(dict.fromkeys(name for _, name in named if name is not None))
     if not 2 <= len(names) < UNLABELLED:
         raise InputError(f"There are {len(names)} classes, and 2 to {UNLABELLED - 1} are needed. Check column=.")
@@ -129,7 +128,7 @@ def _from_array(source: xr.DataArray, grid: Grid) -> da.Array:
         raise InputError(f"The labels have the dimensions {image.dims}. Choose one layer with `isel`.")
     values = image.chunk(BLOCK_PX).astype(np.float32).where(image != image.rio.nodata).transpose("y", "x")
     values = values.drop_attrs(deep=False)
-    return xr_reproject(values, _geobox(grid), resampling="nearest", dst_nodata=np.nan, chunks=(BLOCK_PX,) * 2).data
+    return xr_reproject(values, grid.geobox, resampling="nearest", dst_nodata=np.nan, chunks=(BLOCK_PX,) * 2).data
 
 
 def _outline(path: str, grid: Grid) -> shapely.Geometry:
@@ -162,11 +161,11 @@ def _by_block(draw: Callable[..., Any], pieces: Sequence[Any], outlines: Any, gr
     tree = shapely.STRtree(outlines)
 
     def block(part: Grid) -> da.Array:
-        if not (near := [pieces[n] for n in sorted(tree.query(_geobox(part).extent.geom))]):
+        if not (near := [pieces[n] for n in sorted(tree.query(part.geobox.extent.geom))]):
             return da.full(part.shape, UNLABELLED, dtype=np.uint8, chunks=-1)
         return da.from_delayed(dask.delayed(draw)(dask.delayed(near, traverse=False), part), part.shape, np.uint8)
 
-    if not len(tree.query(_geobox(grid).extent.geom)):
+    if not len(tree.query(grid.geobox.extent.geom)):
         raise InputError("The labels lie outside the image. Check their CRS, and the image's area.")
     rows, columns = (spans(size, BLOCK_PX) for size in grid.shape)
     return da.block([[block(grid.part((ys, xs))) for xs in columns] for ys in rows])

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from cubesr.crossyear.scenes import Image, Markers, markers_of, read_image
 from cubesr.cube.area import Area
+from cubesr.cube.axes import directions_of, facing
 from cubesr.cube.conventions import BANDS, SCL, as_dataset
 from cubesr.cube.graph import Call, Graph
 from cubesr.cube.grid import Grid, Window, blocks, grow, shape_of, spans, within
@@ -165,6 +166,7 @@ def segment(
     chunks = [[1] * steps, *([span.stop - span.start for span in spans(size, _CHUNK_PX)] for size in grid.shape)]
     numbers = graph.array("segment", calls, chunks, np.uint8)
     result = class_map(numbers if "time" in given.dims else numbers[0], model.spec.config["classes"], grid)
+    result = facing(result, directions_of(image))
     return result.assign_coords(time=given["time"].variable) if "time" in given.coords else result
 
 

@@ -179,6 +179,16 @@ def test_maps_ignore_chunks_and_keep_holes_dates_and_the_grid(survey, segmenter)
     assert whole.rio.transform() == image.rio.transform(recalc=True)
 
 
+def test_a_stored_map_has_no_class_between_two_others(tmp_path):
+    numbers = np.tile(np.array([0, 6, UNLABELLED], "uint8"), (1100, 3))
+    classes = class_map(numbers, CLASSES, Grid.of(sharp(numbers[None])))
+    classes.sr.to_cog(tmp_path / "map.tif", progress=False)
+    coarse = xr.open_dataarray(tmp_path / "map.tif", engine="rasterio", open_kwargs={"overview_level": 0})
+    assert set(coarse.fillna(0).values.ravel()) <= {0, 6}
+    with pytest.raises(InputError, match="overviews"):
+        classes.sr.to_zarr(tmp_path / "map.zarr", overviews=True, progress=False)
+
+
 def test_a_segmenter_refuses_what_it_was_not_made_for(survey, segmenter):
     cube, reference, labels, _ = survey
     with pytest.raises(InputError, match="same unit"):

@@ -126,7 +126,7 @@ def their_lpips(vgg16):
     return lambda *images: network(*(torch.from_numpy(each[None, :3]) for each in images), normalize=True).item()
 
 
-def test_lpips_in_blocks_equals_the_packages(their_lpips, monkeypatch):
+def test_lpips_in_blocks_equals_the_packages(their_lpips, hub_offline, monkeypatch):
     monkeypatch.setattr(perceptual, "BLOCK_PX", 128)
     coarse, ours, truth = triple(9, 67)
     _, image, reference = labelled(coarse, ours, truth)
@@ -134,7 +134,7 @@ def test_lpips_in_blocks_equals_the_packages(their_lpips, monkeypatch):
     assert float(scores.lpips) == pytest.approx(their_lpips(ours / 0.8, truth / 0.8), rel=1e-4)
 
 
-def test_lpips_leaves_out_no_data(their_lpips):
+def test_lpips_leaves_out_no_data(their_lpips, hub_offline):
     coarse, ours, truth = triple(12, 32)
     expected = their_lpips(ours, truth)
     truth[..., 80:], ours[..., 80:] = np.nan, 1

@@ -32,6 +32,8 @@ _SECONDS_A_REVISIT, _SECONDS_TO_WRITE = 0.25, 0.8
 
 @dataclass(frozen=True)
 class Estimate:
+    """What a job would read, write and take. Print it for a summary."""
+
     area_km2: float
     targets: int
     dates: int  # in the cube

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
+from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 from itertools import cycle
 from typing import Any
@@ -25,7 +25,9 @@ Cells = list[NDArray[np.float32]]  # for each band, (y, sub-row, x, sub-column)
 # A CPU is fastest on what fits its cache; an accelerator wants more at once.
 _ACCELERATOR_BATCH = 4
 _LOADING = threading.Lock()
-_CUDA_TURN = threading.Lock()
+# One thread launches for all tasks: each thread would plan cuDNN's convolutions anew, for seconds, and its switches
+# are global.
+_CUDA_THREAD = ThreadPoolExecutor(1, "cubesr-cuda")
 
 
 class Runner:
@@ -74,21 +76,22 @@ class Runner:
                     copied.synchronize()
                 yield from map(list, zip(*(layer.numpy() for layer in layers), strict=True))
 
-    @torch.inference_mode()
     def _start(self, tiles: Sequence[Tile], with_error: bool) -> tuple[list[Tensor], Any]:
         """The layers on the host, and on CUDA the event after which they are filled."""
         frames = torch.from_numpy(tiles[0]()[None] if len(tiles) == 1 else np.stack([tile() for tile in tiles]))
-        with ExitStack() as context:
-            if self.device.type != "cuda":
-                return [layer.cpu() for layer in self._layers(frames.to(self.device), with_error)], None
-            frames, stream = frames.pin_memory(), next(self._streams)
-            # cuDNN rounds float32 to 10 bits unless told not to. The switch is global, so tasks take turns.
-            context.enter_context(_CUDA_TURN)
-            context.enter_context(torch.backends.cudnn.flags(enabled=True, allow_tf32=False))
-            context.enter_context(torch.cuda.stream(stream))
+        if self.device.type == "cuda":
+            return _CUDA_THREAD.submit(self._launch, frames.pin_memory(), with_error).result()
+        return [layer.cpu() for layer in self._layers(frames.to(self.device), with_error)], None
+
+    @torch.inference_mode()
+    def _launch(self, frames: Tensor, with_error: bool) -> tuple[list[Tensor], Any]:
+        stream = next(self._streams)
+        # cuDNN rounds float32 to 10 bits unless told not to.
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False), torch.cuda.stream(stream):
             layers = self._layers(frames.to(self.device, non_blocking=True), with_error)
             return [layer.contiguous().to("cpu", non_blocking=True) for layer in layers], stream.record_event()
 
+    @torch.inference_mode()
     def _layers(self, frames: Tensor, with_error: bool) -> list[Tensor]:
         factor = self.model.spec.reflectance_scale
         frames = frames if factor == 1 else frames * factor

@@ -14,13 +14,14 @@ from cubesr.cube.area import Area
 from cubesr.cube.conventions import BANDS
 from cubesr.cube.dates import Date
 from cubesr.cube.grid import Grid, nesting
+from cubesr.cube.values import BRIGHTEST_GROUND
 from cubesr.errors import InputError
 from cubesr.evaluation.reference import bring
 from cubesr.inference.upscale import upscale
 from cubesr.landcover.classes import UNLABELLED, classes_of, numbers_on
 from cubesr.landcover.fit import Tile
 from cubesr.landcover.places import Places
-from cubesr.landcover.segment import RAW, one_image, read_tiles
+from cubesr.landcover.segment import one_image, read_tiles
 from cubesr.models.registry import Model
 from cubesr.revisits.impute import known_in
 from cubesr.revisits.select import select_revisits
@@ -116,7 +117,7 @@ def _day_of(reference: xr.Dataset, cube: xr.Dataset) -> Any:
 def _brought(tile: Tile, coarse: Image, align: bool, harmonise: bool) -> Tile:
     """The labels were drawn on the reference, so they move with it. A tile with no sure match stays where it is."""
     (image, labels), scale = tile, tile.labels.shape[0] // coarse.shape[1]
-    if not harmonise and np.nanmax(image, initial=0) > RAW and np.nanmean(image) > RAW:
+    if not harmonise and (image > BRIGHTEST_GROUND).sum() > np.isfinite(image).sum() / 2:
         raise InputError("The reference is not in reflectance. Leave harmonise on, to bring it to the cube's values.")
     image, shift = bring(tile.image, coarse, align=align, harmonise=harmonise)
     if shift is not None:

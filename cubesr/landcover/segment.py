@@ -17,8 +17,9 @@ from cubesr.cube.area import Area
 from cubesr.cube.axes import directions_of, facing
 from cubesr.cube.conventions import BANDS, SCL, as_dataset
 from cubesr.cube.graph import Call, Graph
-from cubesr.cube.grid import Grid, Window, blocks, grow, shape_of, spans, within
+from cubesr.cube.grid import Grid, Window, blocks, chunks_of, grow, shape_of, within
 from cubesr.cube.pixels import Read, pixels_of
+from cubesr.cube.values import BRIGHTEST_GROUND
 from cubesr.errors import InputError, ModelError, OutputExistsError
 from cubesr.inference.resources import share_of_cores
 from cubesr.inference.runner import runner_for
@@ -35,8 +36,6 @@ from cubesr.training.split import Place
 # With its halo, a tile is the paper's patch of 256 px.
 _TILE_PX = 192
 _CHUNK_PX = 8 * _TILE_PX
-# No reflectance is above this, and all but the darkest 8-bit or raw images are.
-RAW = 2
 
 
 def one_image(image: xr.Dataset | xr.DataArray, what: str = "image") -> tuple[xr.Dataset, Markers]:
@@ -163,7 +162,7 @@ def segment(
         region = grow(window, halo, grid.shape)
         inputs = pixels.task(region), markers, step, within(window, region)
         calls[step, *index] = (_segment_chunk, *inputs, weights, device, steps * len(windows))
-    chunks = [[1] * steps, *([span.stop - span.start for span in spans(size, _CHUNK_PX)] for size in grid.shape)]
+    chunks = [[1] * steps, *chunks_of(grid.shape, _CHUNK_PX)]
     numbers = graph.array("segment", calls, chunks, np.uint8)
     result = class_map(numbers if "time" in given.dims else numbers[0], model.spec.config["classes"], grid)
     result = facing(result, directions_of(image))
@@ -177,7 +176,7 @@ def _segment_chunk(
     if not (wanted := known_in(image)[chunk]).any():
         return np.broadcast_to(np.uint8(UNLABELLED), (1, *shape_of(chunk)))
     level, values = model.spec.config["level"], image[:, *chunk][:, wanted]
-    if values.max() < RAW if level > RAW else values.mean() > RAW:
+    if values.max() < BRIGHTEST_GROUND < level or level < BRIGHTEST_GROUND < values.mean():
         raise InputError(
             f"The segmenter learnt from values around {level:.3g}, and the image has {values.mean():.3g}. "
             "Train and apply it in the same unit."

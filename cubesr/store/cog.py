@@ -56,7 +56,7 @@ def to_cog(
             compress="deflate",
             level=1,
             predictor="yes",
-            overview_resampling="average",
+            overview_resampling="nearest" if any("classes" in band.attrs for band in dataset.values()) else "average",
             bigtiff="if_safer",
             num_threads="all_cpus",
         )

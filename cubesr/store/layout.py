@@ -1,4 +1,4 @@
-"""Store format 2: what is in a store, as docs/store.md describes it."""
+"""Store format 2: what is in a store, as docs/formats.md describes it."""
 
 from typing import Any
 

@@ -68,6 +68,8 @@ def to_zarr(
     if zarr_format not in (2, 3):
         raise InputError(f"zarr_format={zarr_format!r} is unknown. Use 2 or 3.")
     dataset = as_stored(image)
+    if overviews and not layout.bands_of(dataset):
+        raise InputError("overviews are means of float bands, and this has none. Leave them out, or use to_cog.")
     dataset = layout.prepared(as_series(dataset) if append else dataset, pack=pack)
     token = tokenize(dataset, pack, overviews, zarr_format, layout.FORMAT_VERSION)
     job, target = Job(token, pack, overviews, zarr_format), _as_store(store, storage_options)

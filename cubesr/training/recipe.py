@@ -86,7 +86,7 @@ def train(
             TextureLoss(this.texture) if this.texture else RelativeLoss(),
             Schedule(this.steps, this.learning_rate),
             out=out / f"round-{number + 1}" if number else out,
-            identity=batches | ({"start": start} if start else {}),
+            identity={"batch": this.batch, "start": start} | batches,
             validation=lambda: scenes,
             on_step=_print_new_line,
         )

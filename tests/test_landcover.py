@@ -131,6 +131,16 @@ def test_a_tile_that_a_test_area_touches_is_never_learnt_from():
     assert (len(places.tiles("validation")), len(places.tiles("train"))) == (2, 10)
 
 
+def test_scattered_tiles_are_packed_and_keep_their_neighbours():
+    places = Places(Grid((6420, 6400), Grid.of(IMAGE).transform, IMAGE.rio.crs), 64, {})
+    tiles = {(3, 50): texture(64, 64), (3, 51): texture(64, 64, 1), (100, 7): texture(20, 64, 2)}
+    image, grid = places.pasted(tiles)
+    assert image.shape[1:] == grid.shape == (148, 256)
+    np.testing.assert_array_equal(image[:, :64, 128:], np.concatenate([tiles[3, 50], tiles[3, 51]], 2))
+    for at, tile in places.unpasted(image[0], list(tiles)).items():
+        np.testing.assert_array_equal(tile, tiles[at][0])
+
+
 @pytest.fixture(scope="module")
 def survey(town, tmp_path_factory):
     """The demo's cube, its 8-bit sharp image and labels, and the paths of those two."""
@@ -294,12 +304,15 @@ def test_the_gap_is_measured_from_bicubic_under_the_same_segmenter():
         ({"controls": ["edsr"]}, "not among the models"),
         ({"harmonise": False}, "not in reflectance"),
         ({"epoch": 3}, "no setting"),
+        ({"models": "holes"}, "no data under some labels"),
         ({"encoder": "unet"}, "is unknown"),
         ({"test": (2, 54, 4, 56)}, "leaves none"),
     ],
 )
 def test_compare_refuses_before_it_trains(survey, options, message, monkeypatch):
     monkeypatch.setattr(fit, "Optimiser", None)
+    if options.get("models") == "holes":
+        options = {"models": [(survey[1] / 500).where(survey[1].red < 100)]}
     with pytest.raises(cubesr.errors.CubesrError, match=message):
         landcover.compare(*survey[:3], **options)
 

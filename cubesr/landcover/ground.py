@@ -77,6 +77,8 @@ class Ground:
             contender = upscale(self.cube, contender, target=self.target, area=self.places.area(wanted))
         image, markers = one_image(contender)
         tiles = read_tiles(image, _only(markers, self.bands), self.places, wanted)
+        if any((~known_in(tile) & (self.tiles[at].labels != UNLABELLED)).any() for at, tile in tiles.items()):
+            raise InputError("An upscaled image has no data under some labels. Fill it, or leave those labels out.")
         return {at: np.where(known_in(self.tiles[at].image), tile, np.nan) for at, tile in tiles.items()}
 
     def lazy(self, tiles: Mapping[Place, Image], scale: int = 1) -> xr.Dataset:

@@ -1,7 +1,7 @@
 """Labelled tiles, and their split by place. A patch never leaves its tile, so no ground is in two parts."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from odc.geo import Geometry
 
 from cubesr.cube.area import Area, in_pixels, part_in
-from cubesr.cube.grid import Grid, Window, moved, shape_of, spans
+from cubesr.cube.grid import Grid, Window, moved, shape_of, spans, whole
 from cubesr.errors import InputError
 from cubesr.landcover.classes import BLOCK_PX, UNLABELLED
 from cubesr.training.split import ENOUGH_TILES, Place, split
@@ -85,28 +85,38 @@ class Places:
         windows = ([slice(span.start // scale, span.stop // scale) for span in self.window(tile)] for tile in tiles)
         return dict(zip(tiles, dask.compute(*(array[..., ys, xs] for ys, xs in windows)), strict=True))
 
+    def _packed(self, tiles: Iterable[Place], scale: int = 1) -> dict[Place, Window]:
+        """Where tiles lie once each run of empty rows or columns between them is shrunk to one."""
+        places, side = list(tiles), self.side // scale
+        lines = (np.unique(axis) for axis in zip(*places, strict=True))
+        rows, columns = (
+            dict(zip(used.tolist(), np.diff(used, prepend=used[0]).clip(max=2).cumsum().tolist(), strict=True))
+            for used in lines
+        )
+        sizes = {at: [size // scale for size in shape_of(self.window(at))] for at in places}
+        return {(y, x): moved(whole(sizes[y, x]), side * rows[y], side * columns[x]) for y, x in places}
+
     def pasted(self, tiles: Mapping[Place, NDArray[Any]], scale: int = 1) -> tuple[da.Array, Grid]:
-        """(band, y, x) tiles as a lazy image of the box around them, NaN between them, and its grid."""
-        (top, left), (bottom, right) = np.min([*tiles], 0).tolist(), np.max([*tiles], 0).tolist()
-        (ys, xs), (last_ys, last_xs) = self.window((top, left)), self.window((bottom, right))
-        grid = self.grid.part((slice(ys.start, last_ys.stop), slice(xs.start, last_xs.stop))).coarser(scale)
-        side, bands = self.side // scale, len(next(iter(tiles.values())))
+        """(band, y, x) tiles, packed, as a lazy image with NaN between them; and a grid for it, which is not theirs."""
+        windows, bands = self._packed(tiles, scale), len(next(iter(tiles.values())))
+        height, width = (max(span.stop for span in axis) for axis in zip(*windows.values(), strict=True))
         pieces = defaultdict(list)
-        for (row, column), tile in tiles.items():
-            (down, y), (across, x) = (divmod(at * side, BLOCK_PX) for at in (row - top, column - left))
-            pieces[down, across].append((y, x, tile))
+        for at, window in windows.items():
+            (down, y), (across, x) = (divmod(span.start, BLOCK_PX) for span in window)
+            pieces[down, across].append((y, x, tiles[at]))
 
         def block(index: Place, ys: slice, xs: slice) -> da.Array:
             shape = bands, *shape_of((ys, xs))
             return da.from_delayed(dask.delayed(partial(_paste, pieces[index], shape), pure=False)(), shape, np.float32)
 
-        rows, columns = (list(enumerate(spans(size, BLOCK_PX))) for size in grid.shape)
-        return da.block([[block((r, c), ys, xs) for c, xs in columns] for r, ys in rows]), grid
+        rows, columns = (list(enumerate(spans(size, BLOCK_PX))) for size in (height, width))
+        image = da.block([[block((r, c), ys, xs) for c, xs in columns] for r, ys in rows])
+        return image, self.grid.coarser(scale).part(whole((height, width)))
 
     def unpasted(self, array: da.Array, tiles: Sequence[Place]) -> dict[Place, NDArray[Any]]:
         """``cut``, for an array on the grid that ``pasted`` gave for these tiles."""
-        top, left = (-self.side * np.min(tiles, 0)).tolist()
-        return dict(zip(tiles, dask.compute(*(array[moved(self.window(t), top, left)] for t in tiles)), strict=True))
+        windows = self._packed(tiles)
+        return dict(zip(windows, dask.compute(*(array[window] for window in windows.values())), strict=True))
 
 
 def _paste(pieces: Sequence[tuple[int, int, NDArray[Any]]], shape: tuple[int, ...]) -> NDArray[np.float32]:

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # On a machine with a GPU: the CUDA tests, the speed benchmarks, training, and the paper's tables.
-# Training resumes if run again. `--start sen4x` runs only the last round, from the shipped weights.
+# Training resumes if run again. `--start sen4x` begins at the round of large batches, from the shipped weights.
 #   benchmarks/gpu.sh IMAGERY OUT [options of cubesr.training.recipe]
 # IMAGERY is a folder of imagery or a packed imagery.safetensors. Training needs only torch, numpy,
 # xarray and safetensors, so it goes ahead where the first steps cannot run.

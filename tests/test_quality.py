@@ -8,7 +8,7 @@ import pytest
 import torch
 import xarray as xr
 from affine import Affine
-from helpers import TARGET, as_cube, clear_scl, cover, pixels
+from helpers import TARGET, as_cube, clear_scl, cover, pixels, revisits
 from scipy import ndimage
 from torch.nn import functional as F
 
@@ -66,6 +66,12 @@ def test_borders_beat_bicubic_as_the_middle_does(scene, upscaled):
 
 def test_even_ground_stays_even(upscaled):
     assert np.abs(upscaled(np.tile(FIELD, (8, 1, 20, 20))) - FIELD).max() < 1e-5
+
+
+def test_faint_texture_gains_no_grid(model):
+    fine = pixels(as_cube(0.1 + 0.1 * revisits(8, 48, 48)).sr.upscale(model, target=TARGET))
+    by_place_in_the_pixel = fine.reshape(4, 48, 4, 48, 4).mean((1, 3))
+    assert by_place_in_the_pixel.std((1, 2)).max() < 2e-4  # 5e-4 is visible on real fields
 
 
 def test_a_glint_leaves_its_surroundings_alone(upscaled):

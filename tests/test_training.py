@@ -76,7 +76,7 @@ def test_recipe_learns_and_refuses_another_run_s_folder(site, ground, tmp_path, 
         run(steps=61)
 
 
-def test_the_last_round_goes_on_from_given_weights(site, tmp_path, monkeypatch):
+def test_a_later_round_goes_on_from_given_weights(site, tmp_path, monkeypatch):
     monkeypatch.setattr(recipe, "held_out", lambda unseen: [Batches(unseen, seed=0, batch=1, pool=1)(0)])
     save_file({"city/a_1": site.contiguous(), "city/bishop_1": site.flip(-1).contiguous()}, tmp_path / "packed")
     options = {"model": "sen4x-lite", "start": "sen4x-lite", "batch": 2, "pool": 2, "workers": 0}

@@ -36,9 +36,20 @@ class Round(NamedTuple):
         return {"batch": self.batch, "reuse": self.reuse} | (large if self.batch > 16 else {})
 
 
+# The texture loss leaves a faint grid on even fields, which a short round without it removes.
 ROUNDS = {
-    "sen4x": [Round(45_000, 1.5e-3, 10), Round(18_000, 8e-4, 10), Round(11_000, 1.5e-3, 36, 128, 0.07)],
-    "sen4x-lite": [Round(30_000, 2e-3, 16), Round(28_000, 1.2e-3, 16), Round(8_000, 2e-3, 27, 128, 0.07)],
+    "sen4x": [
+        Round(45_000, 1.5e-3, 10),
+        Round(18_000, 8e-4, 10),
+        Round(11_000, 1.5e-3, 36, 128, 0.07),
+        Round(900, 1e-4, 10),
+    ],
+    "sen4x-lite": [
+        Round(30_000, 2e-3, 16),
+        Round(28_000, 1.2e-3, 16),
+        Round(8_000, 2e-3, 27, 128, 0.07),
+        Round(1_800, 1e-4, 16),
+    ],
     "borrow": [Round(24_000, 1.5e-3)],
 }
 
@@ -51,12 +62,13 @@ def train(
     size: str = "compact",
     steps: int | None = None,
     start: str | None = None,
+    first: int = 3,
     **batches: Any,
 ) -> Path:
     """Train on a folder of imagery, or on a file packed from one, and return the checkpoint's path.
 
-    With ``steps`` there is one round of that length. With ``start``, a checkpoint, only the last round is run, from
-    those weights. ``batches`` are options of ``Batches``.
+    With ``steps`` there is one round of that length. With ``start``, a checkpoint, the rounds from ``first`` on are
+    run, from those weights. ``batches`` are options of ``Batches``.
     """
     out.mkdir(parents=True, exist_ok=True)
     packed, lends = source, model == "borrow"
@@ -74,9 +86,9 @@ def train(
     network.start_as_bicubic()
     rounds = list(enumerate(ROUNDS[model]))
     if start is not None:
-        network, rounds = models.load(models.find(start)), rounds[-1:]
+        network, rounds = models.load(models.find(start)), rounds[min(first, len(rounds)) - 1 :]
     if steps is not None:
-        rounds = [(number, first._replace(steps=steps)) for number, first in rounds[:1]]
+        rounds = [(number, this._replace(steps=steps)) for number, this in rounds[:1]]
     for number, this in rounds:
         fit(
             network,
@@ -107,9 +119,12 @@ def main() -> None:
     parser.add_argument("--size", choices=["compact", "paper"], default="compact")
     parser.add_argument("--steps", type=int, help="train for one round of this length")
     parser.add_argument("--batch", type=int, help="in place of each round's own")
-    parser.add_argument("--start", metavar="MODEL", help="run only the last round, from these weights")
+    parser.add_argument("--start", metavar="MODEL", help="leave out the first rounds, and start from these weights")
+    parser.add_argument("--first", type=int, choices=[1, 2, 3, 4], help="the round that --start begins (default: 3)")
     args = parser.parse_args()
-    given = {name: value for name in ("model", "size", "steps", "start", "batch") if (value := getattr(args, name))}
+    given = {
+        name: value for name in ("model", "size", "steps", "start", "first", "batch") if (value := getattr(args, name))
+    }
     print(train(args.imagery, args.out, **given))
 
 

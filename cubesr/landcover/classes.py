@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import dask.array as da
 import numpy as np
 import xarray as xr
+from affine import Affine
 
 from cubesr.cube.conventions import as_dataset
 from cubesr.cube.grid import Grid
@@ -34,7 +35,7 @@ def numbers_on(labels: xr.DataArray, grid: Grid) -> da.Array:
     if (
         own.shape != grid.shape
         or own.crs != grid.crs
-        or not (~grid.transform * own.transform).almost_equals(~grid.transform * grid.transform, 1e-4)
+        or not (~grid.transform * own.transform).almost_equals(Affine.identity(), 1e-4)
     ):
         raise InputError("The labels lie on another grid. Use cubesr.landcover.open_labels(labels, like=image).")
     return da.asarray(dataset["landcover"].fillna(UNLABELLED).transpose("y", "x").data).astype(np.uint8)

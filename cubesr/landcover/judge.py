@@ -83,10 +83,9 @@ class Judge:
         """The scores of each of a model's runs under each segmenter."""
         results = []
         for tiles, others in self.runs[name][: 1 if control else None]:
+            image = self.ground.lazy(tiles)
             for segmenter in segmenters:
-                maps = self.ground.places.unpasted(
-                    segment(self.ground.lazy(tiles), segmenter, device=self.device).data, self.tested
-                )
+                maps = self.ground.places.unpasted(segment(image, segmenter, device=self.device).data, self.tested)
                 self.maps.setdefault(name, maps)
                 results.append(self._scored(maps).assign({} if control else others))
         return xr.concat(results, "run")

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from odc.geo import Geometry
 
 from cubesr.cube.area import Area, in_pixels, part_in
-from cubesr.cube.grid import Grid, Window, moved, shape_of, spans, whole
+from cubesr.cube.grid import Grid, Window, moved, overlap, scaled, shape_of, spans, whole
 from cubesr.errors import InputError
 from cubesr.landcover.classes import BLOCK_PX, UNLABELLED
 from cubesr.training.split import ENOUGH_TILES, Place, split
@@ -68,11 +68,8 @@ class Places:
         return sorted(place for place, part in self.parts.items() if part in parts)
 
     def window(self, place: Place) -> Window:
-        ys, xs = (
-            slice(at * self.side, min((at + 1) * self.side, size))
-            for at, size in zip(place, self.grid.shape, strict=True)
-        )
-        return ys, xs
+        row, column = place
+        return overlap(scaled(np.s_[row : row + 1, column : column + 1], self.side), whole(self.grid.shape))
 
     def area(self, tiles: Sequence[Place]) -> Geometry:
         boxes = shapely.union_all([shapely.box(x.start, y.start, x.stop, y.stop) for y, x in map(self.window, tiles)])

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import fields, replace
+from dataclasses import replace
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,7 @@ from cubesr.cube.graph import Call, Graph
 from cubesr.cube.grid import Grid, Window, blocks, chunks_of, grow, shape_of, within
 from cubesr.cube.pixels import Read, pixels_of
 from cubesr.cube.values import BRIGHTEST_GROUND
-from cubesr.errors import InputError, ModelError, OutputExistsError
+from cubesr.errors import InputError, ModelError
 from cubesr.inference.resources import share_of_cores
 from cubesr.inference.runner import runner_for
 from cubesr.inference.tiling import run_tiled
@@ -31,6 +31,8 @@ from cubesr.models import Checkpoint, find, save
 from cubesr.models.checkpoint import snapshot
 from cubesr.nn.segmenter import Segmenter
 from cubesr.revisits.impute import known_in
+from cubesr.store.staging import check_overwrite, local
+from cubesr.training.settings import check_names
 from cubesr.training.split import Place
 
 # With its halo, a tile is the paper's patch of 256 px.
@@ -64,9 +66,7 @@ def read_tiles(dataset: xr.Dataset, markers: Markers, places: Places, tiles: Seq
 
 
 def settings_of(options: Mapping[str, Any]) -> Settings:
-    known = [field.name for field in fields(Settings)]
-    if unknown := [name for name in options if name not in known]:
-        raise InputError(f"There is no setting {unknown}. Use some of {known}.")
+    check_names(options, Settings)
     return Settings(**options)
 
 
@@ -128,9 +128,8 @@ def train_segmenter(
 
 def free_path(out: str | os.PathLike[str], overwrite: bool) -> Path:
     """Checked before the work, so that none is lost to it."""
-    path = Path(out).expanduser()
-    if path.is_dir() or (path.exists() and not overwrite):
-        raise OutputExistsError(f"{path} exists. Name another file, or pass overwrite=True (--overwrite).")
+    path = local(out)
+    check_overwrite(path, overwrite, taken=path.exists(), replaceable=not path.is_dir())
     path.parent.mkdir(parents=True, exist_ok=True)
     return path
 

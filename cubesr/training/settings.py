@@ -1,5 +1,6 @@
 """The choices of a training run, and the recipes that make them."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, fields, replace
 from numbers import Integral
 from typing import Any, Literal, get_args, get_origin
@@ -91,11 +92,16 @@ RECIPES: dict[str, dict[str, Any]] = {
 }
 
 
+def check_names(given: Iterable[str], settings: Any) -> None:
+    """Refuse names that are no field of the dataclass ``settings``."""
+    known = [field.name for field in fields(settings)]
+    if unknown := [name for name in given if name not in known]:
+        raise InputError(f"There is no setting {unknown}. Use some of {known}.")
+
+
 def settings_of(recipe: str, changes: dict[str, Any]) -> Settings:
     if recipe not in RECIPES:
         raise InputError(f"recipe={recipe!r} is unknown. Use one of {list(RECIPES)}.")
-    known = [field.name for field in fields(Settings)]
-    if unknown := [name for name in changes if name not in known]:
-        raise InputError(f"There is no setting {unknown}. Use some of {known}.")
+    check_names(changes, Settings)
     in_pixels: dict[str, Any] = {f"{size}_m": None for size in ("patch", "stride") if f"{size}_px" in changes}
     return Settings(**RECIPES[recipe] | in_pixels | changes)

@@ -12,9 +12,9 @@ import xarray as xr
 from safetensors.torch import load_file
 
 import cubesr
-from cubesr.cube.conventions import BANDS
 from cubesr.models.foreign import copy_on
 from cubesr.nn.hardware import best_device
+from cubesr.sensors import BANDS
 from cubesr.training.split import patch_starts
 
 Method = Callable[[np.ndarray], np.ndarray]

@@ -39,7 +39,7 @@ def job(catalog: str, *, side: int | None = None, workers: int = 0, peer: str = 
 
             cluster = distributed.LocalCluster(n_workers=workers, threads_per_worker=1, dashboard_address=None)
             client = stack.enter_context(distributed.Client(stack.enter_context(cluster)))
-            client.run(exec, "import cubesr.inference.runner, cubesr.stac.sentinel2, cubesr.store.zarr")
+            client.run(exec, "import cubesr.inference.runner, cubesr.io.readers.sentinel2, cubesr.io.writers.zarr")
         if peer:
             from contenders import by_hand
 

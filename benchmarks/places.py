@@ -19,11 +19,12 @@ from rasterio.crs import CRS
 from scipy.cluster.hierarchy import fclusterdata
 
 from cubesr import landcover
-from cubesr.cube.grid import Grid
-from cubesr.cube.sensor import BANDS
-from cubesr.revisits.impute import inpaint, known_in
-from cubesr.training.change import another_sky
-from cubesr.training.sensor import Acquisition, observe
+from cubesr.core.grid import Grid
+from cubesr.core.nodata import valid_pixels
+from cubesr.imaging.inpaint import inpaint
+from cubesr.sensors import BANDS
+from cubesr.training.simulator.change import another_sky
+from cubesr.training.simulator.sensor import Acquisition, observe
 
 CLASSES = {
     "ohio": ["grass and crop", "building", "road", "bare", "forest", "water"],
@@ -95,7 +96,7 @@ def _revisits(truth: np.ndarray, shifts: np.ndarray, rng: np.random.Generator) -
     """Of a place and its gap, into which the ground is mirrored."""
     height, width = np.add(truth.shape[1:], 2 * _GAP_PX)
     padding = [(0, 0), *((_GAP_PX, max(height, width) - size - _GAP_PX) for size in truth.shape[1:])]
-    ground = torch.from_numpy(np.pad(inpaint(truth, known_in(truth)), padding, "symmetric"))
+    ground = torch.from_numpy(np.pad(inpaint(truth, valid_pixels(truth)), padding, "symmetric"))
     frames = [observe(ground, Acquisition(), rng)]
     frames += [another_sky(observe(ground, Acquisition(shift_px=tuple(shift)), rng), 0.7, rng) for shift in shifts]
     return torch.stack(frames).numpy()[..., : height // 4, : width // 4]

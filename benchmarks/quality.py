@@ -12,8 +12,8 @@ import rasterio
 import torch
 from contenders import Method, bicubic, ours, sen2srlite
 
-from cubesr.training.change import another_sky, missed_cloud
-from cubesr.training.sensor import Acquisition, observe
+from cubesr.training.simulator.change import another_sky, missed_cloud
+from cubesr.training.simulator.sensor import Acquisition, observe
 
 Case = tuple[np.ndarray, np.ndarray]  # revisits and truth
 

@@ -15,7 +15,7 @@ import rioxarray  # noqa: F401
 import xarray as xr
 from skimage.metrics import mean_squared_error, peak_signal_noise_ratio, structural_similarity
 
-from cubesr.evaluation.scores import evaluate
+from cubesr.metrics.scores import evaluate
 
 THREE = ["psnr", "ssim", "mse"]
 

@@ -11,8 +11,8 @@ from affine import Affine
 from rasterio.crs import CRS
 from skimage.metrics import structural_similarity
 
-from cubesr.cube.grid import Grid
-from cubesr.cube.sensor import BANDS
+from cubesr.core.grid import Grid
+from cubesr.sensors import BANDS
 
 YEARS, SITE_PX, PIXEL_M = (2016, 2018, 2020), 256, 0.6
 

@@ -7,18 +7,18 @@ from cubesr import accessor, errors
 
 if TYPE_CHECKING:
     from cubesr import landcover, models
-    from cubesr.archive.open import open_archive
-    from cubesr.crossyear.fill import fill_gaps
-    from cubesr.crossyear.stable import stable_mask
-    from cubesr.cube.reflectance import to_reflectance
-    from cubesr.evaluation.scores import evaluate
+    from cubesr.core.reflectance import to_reflectance
+    from cubesr.gapfill.fill import fill_gaps
+    from cubesr.gapfill.stable import stable_mask
     from cubesr.inference.dry_run import dry_run
     from cubesr.inference.upscale import upscale
+    from cubesr.io.readers.archive import open_archive
+    from cubesr.io.readers.sentinel2 import open_sentinel2
+    from cubesr.io.writers.cog import to_cog
+    from cubesr.io.writers.zarr import to_zarr
+    from cubesr.metrics.scores import evaluate
     from cubesr.models.listing import list_models
     from cubesr.revisits.select import select_revisits
-    from cubesr.stac.sentinel2 import open_sentinel2
-    from cubesr.store.cog import to_cog
-    from cubesr.store.zarr import to_zarr
     from cubesr.training.train import train
 
 __all__ = [
@@ -44,16 +44,16 @@ __all__ = [
 # Loaded on first use, so that importing is quick and training needs no geospatial library.
 _HOMES = {
     "dry_run": "inference.dry_run",
-    "evaluate": "evaluation.scores",
-    "fill_gaps": "crossyear.fill",
+    "evaluate": "metrics.scores",
+    "fill_gaps": "gapfill.fill",
     "list_models": "models.listing",
-    "open_archive": "archive.open",
-    "open_sentinel2": "stac.sentinel2",
+    "open_archive": "io.readers.archive",
+    "open_sentinel2": "io.readers.sentinel2",
     "select_revisits": "revisits.select",
-    "stable_mask": "crossyear.stable",
-    "to_cog": "store.cog",
-    "to_reflectance": "cube.reflectance",
-    "to_zarr": "store.zarr",
+    "stable_mask": "gapfill.stable",
+    "to_cog": "io.writers.cog",
+    "to_reflectance": "core.reflectance",
+    "to_zarr": "io.writers.zarr",
     "train": "training.train",
     "upscale": "inference.upscale",
 }

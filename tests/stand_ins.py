@@ -7,9 +7,9 @@ from odc.geo import BoundingBox
 
 import cubesr
 from cubesr import demo, landcover, models
-from cubesr.cube.area import box_around
+from cubesr.core.area import box_around
+from cubesr.io.readers.search import PROVIDERS
 from cubesr.models import hub
-from cubesr.stac.search import PROVIDERS
 
 _NORTH_WEST = BoundingBox(499_980, 6_099_380, 500_620, 6_100_020, "EPSG:32631")
 _TINY_SEGMENTER = {"epochs": 1, "epoch_steps": 2, "batch": 2, "patch_px": 64}

@@ -45,7 +45,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def _white_of(cube: Any) -> float:
     """It only sets the contrast that the networks see. The result keeps the files' unit."""
-    from cubesr.cube.values import HIGHEST_REFLECTANCE, white_for
+    from cubesr.core.values import HIGHEST_REFLECTANCE, white_for
 
     if white_for(peak := float(cube.to_dataarray().max())) > 255:
         raise InputError(f"The coarse images reach {peak:g}. Give their value of white, such as --white 10000.")

@@ -68,7 +68,7 @@ def sentinel2_of(args: Namespace) -> dict[str, Any]:
 
 def cube_around(archive: xr.Dataset, args: Namespace, days: int, target: str | None = None) -> xr.Dataset:
     """Sentinel-2 of the archive's ground, within so many days of its dates or of ``target``."""
-    from cubesr.cube.dates import parse_date
+    from cubesr.core.dates import parse_date
 
     taken, reach = pd.DatetimeIndex([parse_date(target)] if target else archive["time"]), pd.Timedelta(days=days)
     return cube_under(archive, args, ((taken.min() - reach).date(), (taken.max() + reach).date()))

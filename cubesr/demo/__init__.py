@@ -10,9 +10,9 @@ from cubesr.demo.town import SYNTHETIC, TARGET, observe_town
 from cubesr.demo.years import make_years
 from cubesr.errors import OutputExistsError
 from cubesr.inference.upscale import upscale
+from cubesr.io.readers.sentinel2 import open_sentinel2
+from cubesr.io.writers.zarr import to_zarr
 from cubesr.plot.images import compare
-from cubesr.stac.sentinel2 import open_sentinel2
-from cubesr.store.zarr import to_zarr
 
 __all__ = ["TARGET", "make_archive", "make_catalog", "make_years", "run"]
 

@@ -6,9 +6,9 @@ import numpy as np
 import rasterio
 from numpy.typing import NDArray
 
-from cubesr.cube.sensor import BANDS
 from cubesr.demo.catalog import Pass
 from cubesr.demo.town import SEED, SYNTHETIC, TARGET, draw_town, label_town
+from cubesr.sensors import BANDS
 
 
 def make_archive(folder: str | Path) -> tuple[Path, Path]:

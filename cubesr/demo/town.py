@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from scipy import ndimage
 
 from cubesr.demo.catalog import Pass
-from cubesr.training.sensor import Acquisition, observe
+from cubesr.training.simulator.sensor import Acquisition, observe
 
 SYNTHETIC = "Synthetic data made by cubesr. It shows no real place."
 TARGET = "2023-06-15"

@@ -10,17 +10,17 @@ import numpy as np
 import xarray as xr
 from dask.utils import format_bytes
 
-from cubesr.cube.area import in_pixels, part_in
-from cubesr.cube.bands import with_scl
-from cubesr.cube.conventions import as_dataset
-from cubesr.cube.grid import Grid, blocks, grow, shape_of, whole
-from cubesr.cube.pixels import FromChunks, pixels_of
-from cubesr.cube.times import by_day
+from cubesr.blocks.scheduler import cores
+from cubesr.blocks.windows import FromChunks, pixels_of
+from cubesr.core.area import in_pixels, part_in
+from cubesr.core.bands import with_scl
+from cubesr.core.cube import as_dataset
+from cubesr.core.grid import Grid, blocks, full_window, pad_window, shape_of
+from cubesr.core.times import merge_same_day
 from cubesr.inference.tiling import TILE_PX, run_tiled
 from cubesr.inference.upscale import upscale
 from cubesr.models.registry import Model, resolve
 from cubesr.revisits.mosaic import MARGIN_PX
-from cubesr.store.compute import cores
 
 if TYPE_CHECKING:
     from cubesr.models.registry import ModelLike
@@ -72,7 +72,7 @@ def dry_run(cube: xr.Dataset | xr.DataArray, model: ModelLike = "sen4x", **optio
     fine, grid, spec = upscale(dataset, found, **options), Grid.of(dataset), found.spec
     area = None if options.get("area") is None else in_pixels(options["area"], grid)
     dim = "revisit" if "revisit" in dataset.dims else "time"
-    dataset = by_day(dataset)
+    dataset = merge_same_day(dataset)
     dates, targets = dataset.sizes.get(dim, 1), fine.sizes.get("time", 1)
     revisits = dates if dim == "revisit" else min(options.get("revisits") or spec.revisits, dates)
     names = with_scl(spec.bands, dataset)
@@ -81,7 +81,7 @@ def dry_run(cube: xr.Dataset | xr.DataArray, model: ModelLike = "sen4x", **optio
     def wanted(side: int) -> list[Any]:
         return [window for _, window in blocks(grid.shape, side) if area is None or part_in(area, window).area]
 
-    windows = [np.prod(shape_of(grow(block, MARGIN_PX, grid.shape))) for block in wanted(source.block_px)]
+    windows = [np.prod(shape_of(pad_window(block, MARGIN_PX, grid.shape))) for block in wanted(source.block_px)]
     dates_read = min(revisits * targets, dates) if not isinstance(source, FromChunks) else dates
     pixels = np.prod(grid.shape) if area is None else area.area
     computed = targets * sum(np.prod(shape_of(tile)) for tile in wanted(TILE_PX)) / 1e6
@@ -111,5 +111,5 @@ def _seconds_a_megapixel(model: Model, revisits: int, options: dict[str, Any]) -
     with share_of_cores(None):
         for _ in range(2):  # the first warms up
             start = time.perf_counter()
-            run_tiled(runner, noise, whole(noise.shape), np.ones((side, side), bool))
+            run_tiled(runner, noise, full_window(noise.shape), np.ones((side, side), bool))
     return (time.perf_counter() - start) * 1e6 * ((1 + 2 * halo / TILE_PX) / (side + 2 * halo)) ** 2

@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
-from cubesr.cube.grid import Window, blocks, grow, moved, shape_of, within
+from cubesr.core.grid import Window, blocks, pad_window, relative_window, shape_of, shift_window
+from cubesr.core.nodata import valid_pixels
+from cubesr.imaging.inpaint import inpaint
 from cubesr.models.foreign import Wrapped
-from cubesr.revisits.impute import inpaint, known_in
 
 if TYPE_CHECKING:
     from cubesr.inference.runner import Runner
@@ -48,10 +49,10 @@ def run_tiled(
         for (ys, xs), layers in zip(tiles, runner.map(inputs, with_error), strict=True):
             for band, cells in zip(output, layers, strict=True):
                 band.view(row)[ys, :, xs] = cells.view(row)[halo : halo + rows, :, halo : halo + columns]
-    return [blanked(band.reshape(1, height * scale, -1), ~wanted) for band in output]
+    return [mask_fine_pixels(band.reshape(1, height * scale, -1), ~wanted) for band in output]
 
 
-def blanked(fine: NDArray[np.float32], coarse: NDArray[np.bool_]) -> NDArray[np.float32]:
+def mask_fine_pixels(fine: NDArray[np.float32], coarse: NDArray[np.bool_]) -> NDArray[np.float32]:
     """Put NaN, in place, in the (1, Y, X) pixels under a coarser mask."""
     if coarse.any():
         scale = fine.shape[1] // len(coarse)
@@ -63,13 +64,13 @@ def _with_halo(
     images: NDArray[np.float32], chunk: Window, tile: Window, halo: int, multiple: int
 ) -> NDArray[np.float32]:
     """A tile with its halo: no NaN, mirrored beyond the cube, and of a size that the network takes."""
-    core = moved(tile, chunk[0].start, chunk[1].start)
-    window = grow(core, halo, (images.shape[2], images.shape[3]))
+    core = shift_window(tile, chunk[0].start, chunk[1].start)
+    window = pad_window(core, halo, (images.shape[2], images.shape[3]))
     pixels = images[..., *window]
     if not np.isfinite(pixels).all():
-        pixels = np.stack([inpaint(revisit, known_in(revisit)) for revisit in pixels])
+        pixels = np.stack([inpaint(revisit, valid_pixels(revisit)) for revisit in pixels])
     padding = [
         (halo - span.start, halo - (size - span.stop) + -(span.stop - span.start) % multiple)
-        for span, size in zip(within(core, window), shape_of(window), strict=True)
+        for span, size in zip(relative_window(core, window), shape_of(window), strict=True)
     ]
     return np.pad(pixels, [(0, 0), (0, 0), *padding], mode="symmetric")

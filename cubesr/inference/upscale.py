@@ -11,14 +11,14 @@ import dask
 import numpy as np
 import xarray as xr
 
-from cubesr.cube.area import Area
-from cubesr.cube.conventions import UNCERTAINTY, Cube, as_dataset, like
-from cubesr.cube.dates import Date, parse_date
-from cubesr.cube.graph import Call
-from cubesr.cube.grid import Grid, Window, scaled, shape_of, within
-from cubesr.cube.provenance import provenance
+from cubesr.blocks.graph import Call
+from cubesr.core.area import Area
+from cubesr.core.cube import UNCERTAINTY, Cube, as_dataset, restore_form
+from cubesr.core.dates import Date, parse_date
+from cubesr.core.grid import Grid, Window, relative_window, scale_window, shape_of
+from cubesr.core.provenance import provenance
 from cubesr.errors import InputError, ModelError
-from cubesr.inference.tiling import blanked, run_tiled
+from cubesr.inference.tiling import mask_fine_pixels, run_tiled
 from cubesr.models import ModelSpec
 from cubesr.models.registry import Model, resolve
 from cubesr.revisits.mosaic import Stack
@@ -135,7 +135,7 @@ def upscale(
         result[band] = ("time", "y", "x"), data, {"long_name": meaning, "units": "1"}
     result = result.assign(plan.quality(CHUNK_PX, spec.scale))
     result = result.assign_coords(time=plan.times) if several else plan.at_target(result.isel(time=0))
-    return like(plan.grid.finer(spec.scale).label(result), cube, spec.bands)
+    return restore_form(plan.grid.finer(spec.scale).label(result), cube, spec.bands)
 
 
 def check_pixels(model: Model, grid: Grid) -> None:
@@ -176,9 +176,9 @@ def _check_agrees(selection: xr.Dataset, targets: list[Date] | None, revisits: i
 def _upscale_chunk(
     stack: Stack, window: Window, tasks: int, checkpoint: Model, device: str | None, precision: str, uncertainty: bool
 ) -> list[np.ndarray]:
-    chunk, scale = within(window, stack.window), checkpoint.spec.scale
+    chunk, scale = relative_window(window, stack.window), checkpoint.spec.scale
     if not (wanted := stack.quality["clear_revisits"][chunk] > 0).any():
-        nothing = np.broadcast_to(np.float32(np.nan), (1, *shape_of(scaled(window, scale))))
+        nothing = np.broadcast_to(np.float32(np.nan), (1, *shape_of(scale_window(window, scale))))
         return [nothing] * (len(checkpoint.spec.bands) + uncertainty)
     from cubesr.inference.resources import share_of_cores  # only workers need torch
     from cubesr.inference.runner import runner_for
@@ -186,5 +186,5 @@ def _upscale_chunk(
     with share_of_cores(tasks):
         output = run_tiled(runner_for(checkpoint, device, precision), stack.images, chunk, wanted, uncertainty)
     if uncertainty:
-        blanked(output[-1], stack.quality["target_hidden"][chunk])
+        mask_fine_pixels(output[-1], stack.quality["target_hidden"][chunk])
     return output

@@ -5,8 +5,8 @@ import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
 
-from cubesr.cube.conventions import as_dataset
-from cubesr.cube.grid import Grid
+from cubesr.core.cube import as_dataset
+from cubesr.core.grid import Grid
 from cubesr.errors import InputError
 from cubesr.landcover.classes import UNLABELLED, classes_of, numbers_on
 

@@ -8,8 +8,8 @@ import numpy as np
 import xarray as xr
 from affine import Affine
 
-from cubesr.cube.conventions import as_dataset
-from cubesr.cube.grid import Grid
+from cubesr.core.cube import as_dataset
+from cubesr.core.grid import Grid
 from cubesr.errors import InputError
 
 CLASSES = ("buildings", "sealed", "water", "forest", "grassland", "cropland", "bare soil")

@@ -11,9 +11,9 @@ import numpy as np
 import xarray as xr
 from tqdm.auto import tqdm
 
-from cubesr.cube.area import Area
-from cubesr.cube.conventions import BANDS, as_cube, as_dataset
-from cubesr.cube.dates import Date
+from cubesr.core.area import Area
+from cubesr.core.cube import as_cube, as_dataset
+from cubesr.core.dates import Date
 from cubesr.errors import InputError, ModelError
 from cubesr.landcover.classes import classes_of
 from cubesr.landcover.fit import Tile
@@ -24,6 +24,7 @@ from cubesr.landcover.segment import free_path, one_image, settings_of, train_on
 from cubesr.models import Checkpoint
 from cubesr.models.checkpoint import snapshot
 from cubesr.models.registry import resolve
+from cubesr.sensors import BANDS
 
 
 def compare(

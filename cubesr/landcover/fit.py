@@ -14,14 +14,15 @@ from torch import Tensor
 from torch.nn import functional as F
 from tqdm.auto import trange
 
+from cubesr.core.nodata import valid_pixels
 from cubesr.errors import InputError
+from cubesr.imaging.inpaint import inpaint
 from cubesr.landcover.accuracy import confusion, scores_of
 from cubesr.landcover.classes import UNLABELLED
 from cubesr.landcover.pretrained import SATLAS_PYRAMID, start_from
 from cubesr.nn.encoders import TIMM
 from cubesr.nn.hardware import device_named, fast_dtype
 from cubesr.nn.segmenter import Segmenter, SegmenterConfig
-from cubesr.revisits.impute import inpaint, known_in
 from cubesr.training.optimiser import Optimiser
 from cubesr.training.replay import training_pass
 
@@ -88,7 +89,7 @@ class _Patches:
         self.side, self.tiles = side, []
         for image, labels in tiles:
             known, short = (
-                known_in(image),
+                valid_pixels(image),
                 [(0, max(side - size, -size % Segmenter.size_multiple)) for size in labels.shape],
             )
             labels = np.pad(np.where(known, labels, UNLABELLED), short, constant_values=UNLABELLED)
@@ -139,7 +140,7 @@ def fit(
     The paper watches the loss. With few labels, that rises from overconfidence before the rare classes are learnt.
     """
     patches, held_out = (_Patches(tiles, settings.patch_px) for tiles in (training, validation))
-    sample = np.concatenate([tile.image[:, ::4, ::4][:, known_in(tile.image[:, ::4, ::4])] for tile in training], 1)
+    sample = np.concatenate([tile.image[:, ::4, ::4][:, valid_pixels(tile.image[:, ::4, ::4])] for tile in training], 1)
     with torch.random.fork_rng([]):
         torch.manual_seed(seed)
         network = settings.network(classes, sample.mean(1, np.float64), sample.std(1, np.float64))

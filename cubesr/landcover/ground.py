@@ -9,22 +9,22 @@ import numpy as np
 import xarray as xr
 from scipy import ndimage
 
-from cubesr.crossyear.scenes import Image, Markers
-from cubesr.cube.area import Area
-from cubesr.cube.conventions import BANDS
-from cubesr.cube.dates import Date
-from cubesr.cube.grid import Grid, nesting
-from cubesr.cube.values import BRIGHTEST_GROUND
+from cubesr.blocks.images import Image, Markers
+from cubesr.core.area import Area
+from cubesr.core.dates import Date
+from cubesr.core.grid import Grid, nesting
+from cubesr.core.nodata import valid_pixels
+from cubesr.core.values import BRIGHTEST_GROUND
 from cubesr.errors import InputError
-from cubesr.evaluation.reference import bring
 from cubesr.inference.upscale import upscale
 from cubesr.landcover.classes import UNLABELLED, classes_of, numbers_on
 from cubesr.landcover.fit import Tile
 from cubesr.landcover.places import Places
 from cubesr.landcover.segment import one_image, read_tiles
+from cubesr.metrics.reference import bring
 from cubesr.models.registry import Model
-from cubesr.revisits.impute import known_in
 from cubesr.revisits.select import select_revisits
+from cubesr.sensors import BANDS
 from cubesr.training.split import Place
 
 Contender = Model | xr.Dataset  # a model, or an image that something else upscaled
@@ -77,9 +77,9 @@ class Ground:
             contender = upscale(self.cube, contender, target=self.target, area=self.places.area(wanted))
         image, markers = one_image(contender)
         tiles = read_tiles(image, _only(markers, self.bands), self.places, wanted)
-        if any((~known_in(tile) & (self.tiles[at].labels != UNLABELLED)).any() for at, tile in tiles.items()):
+        if any((~valid_pixels(tile) & (self.tiles[at].labels != UNLABELLED)).any() for at, tile in tiles.items()):
             raise InputError("An upscaled image has no data under some labels. Fill it, or leave those labels out.")
-        return {at: np.where(known_in(self.tiles[at].image), tile, np.nan) for at, tile in tiles.items()}
+        return {at: np.where(valid_pixels(self.tiles[at].image), tile, np.nan) for at, tile in tiles.items()}
 
     def lazy(self, tiles: Mapping[Place, Image], scale: int = 1) -> xr.Dataset:
         """Tiles as one image, which is NaN between them."""
@@ -126,5 +126,5 @@ def _brought(tile: Tile, coarse: Image, align: bool, harmonise: bool) -> Tile:
         labels = ndimage.shift(labels, [-round(distance) for distance in shift], order=0, cval=UNLABELLED)
     elif align:
         image, _ = bring(tile.image, coarse, align=False, harmonise=harmonise)
-    known = known_in(image) & known_in(coarse).repeat(scale, 0).repeat(scale, 1)
+    known = valid_pixels(image) & valid_pixels(coarse).repeat(scale, 0).repeat(scale, 1)
     return Tile(np.where(known, image, np.nan), np.where(known, labels, UNLABELLED))

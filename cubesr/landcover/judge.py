@@ -10,14 +10,14 @@ import xarray as xr
 from numpy.typing import NDArray
 from scipy.stats import entropy
 
-from cubesr.crossyear.scenes import Image
-from cubesr.cube.grid import Window, blocks
-from cubesr.evaluation.scores import evaluate
+from cubesr.blocks.images import Image
+from cubesr.core.grid import Window, blocks
 from cubesr.inference.runner import runner_for
 from cubesr.landcover.accuracy import confusion, scores_of
 from cubesr.landcover.classes import UNLABELLED
 from cubesr.landcover.ground import Contender, Ground
 from cubesr.landcover.segment import segment
+from cubesr.metrics.scores import evaluate
 from cubesr.models import Checkpoint, load
 from cubesr.models.foreign import Wrapped
 from cubesr.training.split import Place

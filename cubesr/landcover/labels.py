@@ -19,14 +19,14 @@ from rasterio.features import rasterize
 from rasterio.vrt import WarpedVRT
 from scipy import ndimage
 
-from cubesr.cube.area import in_pixels
-from cubesr.cube.axes import directions_of, facing
-from cubesr.cube.conventions import as_dataset
-from cubesr.cube.grid import Grid, spans
-from cubesr.cube.vectors import read_features
+from cubesr.core.area import in_pixels
+from cubesr.core.axes import directions_of, orient
+from cubesr.core.cube import as_dataset
+from cubesr.core.grid import Grid, spans
+from cubesr.core.vectors import read_features
 from cubesr.errors import InputError
+from cubesr.io.readers.local import find_files
 from cubesr.landcover.classes import BLOCK_PX, CLASSES, UNLABELLED, class_map, classes_of
-from cubesr.stac.local import find_files
 
 _VECTOR_FILES = (".geojson", ".json", ".gpkg", ".shp", ".fgb", ".kml", ".gml", ".zip")
 Classes = Sequence[str] | Mapping[Any, str | None]
@@ -68,7 +68,7 @@ def open_labels(
         order = np.argsort(-shapely.area(shapes), kind="stable")
         numbers = _by_block(_burn, [(shapes[n], _number(values[n], table)) for n in order], shapes[order], grid)
     unmixed = numbers.map_overlap(_unmixed, depth=1, boundary=UNLABELLED, meta=numbers._meta)
-    return facing(class_map(unmixed, names, grid), directions_of(like))
+    return orient(class_map(unmixed, names, grid), directions_of(like))
 
 
 def _is_vector_file(source: Any) -> bool:

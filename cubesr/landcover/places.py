@@ -13,8 +13,8 @@ import shapely
 from numpy.typing import NDArray
 from odc.geo import Geometry
 
-from cubesr.cube.area import Area, in_pixels, part_in
-from cubesr.cube.grid import Grid, Window, moved, overlap, scaled, shape_of, spans, whole
+from cubesr.core.area import Area, in_pixels, part_in
+from cubesr.core.grid import Grid, Window, full_window, intersect_windows, scale_window, shape_of, shift_window, spans
 from cubesr.errors import InputError
 from cubesr.landcover.classes import BLOCK_PX, UNLABELLED
 from cubesr.training.split import ENOUGH_TILES, Place, split
@@ -69,7 +69,9 @@ class Places:
 
     def window(self, place: Place) -> Window:
         row, column = place
-        return overlap(scaled(np.s_[row : row + 1, column : column + 1], self.side), whole(self.grid.shape))
+        return intersect_windows(
+            scale_window(np.s_[row : row + 1, column : column + 1], self.side), full_window(self.grid.shape)
+        )
 
     def area(self, tiles: Sequence[Place]) -> Geometry:
         boxes = shapely.union_all([shapely.box(x.start, y.start, x.stop, y.stop) for y, x in map(self.window, tiles)])
@@ -91,7 +93,7 @@ class Places:
             for used in lines
         )
         sizes = {at: [size // scale for size in shape_of(self.window(at))] for at in places}
-        return {(y, x): moved(whole(sizes[y, x]), side * rows[y], side * columns[x]) for y, x in places}
+        return {(y, x): shift_window(full_window(sizes[y, x]), side * rows[y], side * columns[x]) for y, x in places}
 
     def pasted(self, tiles: Mapping[Place, NDArray[Any]], scale: int = 1) -> tuple[da.Array, Grid]:
         """(band, y, x) tiles, packed, as a lazy image with NaN between them; and a grid for it, which is not theirs."""
@@ -108,7 +110,7 @@ class Places:
 
         rows, columns = (list(enumerate(spans(size, BLOCK_PX))) for size in (height, width))
         image = da.block([[block((r, c), ys, xs) for c, xs in columns] for r, ys in rows])
-        return image, self.grid.coarser(scale).part(whole((height, width)))
+        return image, self.grid.coarser(scale).part(full_window((height, width)))
 
     def unpasted(self, array: da.Array, tiles: Sequence[Place]) -> dict[Place, NDArray[Any]]:
         """``cut``, for an array on the grid that ``pasted`` gave for these tiles."""

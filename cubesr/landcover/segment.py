@@ -12,26 +12,27 @@ import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
 
-from cubesr.crossyear.scenes import Image, Markers, markers_of, read_image
-from cubesr.cube.area import Area
-from cubesr.cube.axes import directions_of, facing
-from cubesr.cube.conventions import BANDS, SCL, as_dataset
-from cubesr.cube.graph import Call, Graph
-from cubesr.cube.grid import Grid, Window, blocks, chunks_of, grow, shape_of, within
-from cubesr.cube.pixels import Read, pixels_of
-from cubesr.cube.values import BRIGHTEST_GROUND
+from cubesr.blocks.graph import Call, Graph
+from cubesr.blocks.images import Image, Markers, markers_of, read_image
+from cubesr.blocks.windows import Read, pixels_of
+from cubesr.core.area import Area
+from cubesr.core.axes import directions_of, orient
+from cubesr.core.cube import SCL, as_dataset
+from cubesr.core.grid import Grid, Window, blocks, chunks_of, pad_window, relative_window, shape_of
+from cubesr.core.nodata import valid_pixels
+from cubesr.core.values import BRIGHTEST_GROUND
 from cubesr.errors import InputError, ModelError
 from cubesr.inference.resources import share_of_cores
 from cubesr.inference.runner import runner_for
 from cubesr.inference.tiling import run_tiled
+from cubesr.io.writers.staging import check_overwrite, local
 from cubesr.landcover.classes import BLOCK_PX, UNLABELLED, class_map, classes_of, numbers_on
 from cubesr.landcover.fit import Settings, Tile, fit
 from cubesr.landcover.places import Places
 from cubesr.models import Checkpoint, find, save
 from cubesr.models.checkpoint import snapshot
 from cubesr.nn.segmenter import Segmenter
-from cubesr.revisits.impute import known_in
-from cubesr.store.staging import check_overwrite, local
+from cubesr.sensors import BANDS
 from cubesr.training.settings import check_names
 from cubesr.training.split import Place
 
@@ -81,7 +82,7 @@ def train_on(
 ) -> Segmenter:
     parts = {part: [tiles[tile] for tile in places.tiles(part)] for part in ("train", "validation")}
     for part, members in parts.items():
-        if not any((known_in(image) & (labels != UNLABELLED)).any() for image, labels in members):
+        if not any((valid_pixels(image) & (labels != UNLABELLED)).any() for image, labels in members):
             raise InputError(f"The image has no data under the labels of the {part} tiles. Check its date and extent.")
     settings = replace(settings, patch_px=min(settings.patch_px, places.side))
     return fit(parts["train"], parts["validation"], classes, settings, seed=seed, progress=progress)[0]
@@ -158,13 +159,13 @@ def segment(
     weights, steps = graph.constant("segmenter", model), dataset.sizes["time"]
     calls: dict[tuple[int, ...], Call] = {}
     for (index, window), step in product(windows.items(), range(steps)):
-        region = grow(window, halo, grid.shape)
-        inputs = pixels.task(region), markers, step, within(window, region)
+        region = pad_window(window, halo, grid.shape)
+        inputs = pixels.task(region), markers, step, relative_window(window, region)
         calls[step, *index] = (_segment_chunk, *inputs, weights, device, steps * len(windows))
     chunks = [[1] * steps, *chunks_of(grid.shape, _CHUNK_PX)]
     numbers = graph.array("segment", calls, chunks, np.uint8)
     result = class_map(numbers if "time" in given.dims else numbers[0], model.spec.config["classes"], grid)
-    result = facing(result, directions_of(image))
+    result = orient(result, directions_of(image))
     return result.assign_coords(time=given["time"].variable) if "time" in given.coords else result
 
 
@@ -172,7 +173,7 @@ def _segment_chunk(
     read: Read, markers: Markers, step: int, chunk: Window, model: Checkpoint, device: str | None, tasks: int
 ) -> NDArray[np.uint8]:
     image = read_image(read, markers, step)
-    if not (wanted := known_in(image)[chunk]).any():
+    if not (wanted := valid_pixels(image)[chunk]).any():
         return np.broadcast_to(np.uint8(UNLABELLED), (1, *shape_of(chunk)))
     level, values = model.spec.config["level"], image[:, *chunk][:, wanted]
     if values.max() < BRIGHTEST_GROUND < level or level < BRIGHTEST_GROUND < values.mean():

@@ -6,8 +6,8 @@ from dataclasses import fields
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from cubesr.cube.sensor import PSF_SIGMA_PX
 from cubesr.errors import ModelError
+from cubesr.sensors import PSF_SIGMA_PX
 
 if TYPE_CHECKING:
     from cubesr.nn.network import Network

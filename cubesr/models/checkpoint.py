@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any
 
 from safetensors import SafetensorError, safe_open
 
-from cubesr.cube.sensor import BANDS
 from cubesr.errors import ModelError, OutputExistsError
 from cubesr.models.architectures import assemble, family_of
+from cubesr.sensors import BANDS
 
 if TYPE_CHECKING:
     from cubesr.nn.network import Network

@@ -9,9 +9,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from cubesr.cube.sensor import BANDS
 from cubesr.errors import ModelError
 from cubesr.models.checkpoint import FORMAT_VERSION, ModelSpec
+from cubesr.sensors import BANDS
 
 if TYPE_CHECKING:
     import torch

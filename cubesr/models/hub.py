@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from cubesr.cube.secrets import redact
+from cubesr.core.secrets import redact
 from cubesr.errors import ModelError
 
 MODEL_FILE = "model.safetensors"

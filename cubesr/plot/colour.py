@@ -9,7 +9,7 @@ from matplotlib.colors import to_rgba_array
 from matplotlib.image import imsave
 from numpy.typing import NDArray
 
-from cubesr.cube.values import white_for
+from cubesr.core.values import white_for
 
 TRUE_COLOUR, FALSE_COLOUR = ("red", "green", "blue"), ("nir", "red", "green")
 # No data is transparent, and lies on stripes of these two colours.

@@ -7,7 +7,7 @@ import xarray as xr
 from dask.core import flatten
 from dask.utils import key_split
 
-from cubesr.store.layout import COMPLETE
+from cubesr.io.writers.layout import COMPLETE
 
 # The budget of a picture: lazy pixels of a band over all its dates; tasks of these layers for each date;
 # and blocks of the pass over a whole cube that any pixel of a stable mask needs.

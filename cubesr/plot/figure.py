@@ -11,7 +11,7 @@ from matplotlib.patches import Patch, Rectangle
 from matplotlib.ticker import MaxNLocator
 from numpy.typing import NDArray
 
-from cubesr.cube.grid import Grid
+from cubesr.core.grid import Grid
 from cubesr.plot.colour import STRIPES
 from cubesr.plot.place import describe_crs, edges
 

@@ -9,9 +9,9 @@ import xarray as xr
 from matplotlib.axes import Axes
 from numpy.typing import NDArray
 
-from cubesr.cube.conventions import SOURCE
-from cubesr.cube.dates import Date
-from cubesr.cube.grid import Grid
+from cubesr.core.cube import SOURCE
+from cubesr.core.dates import Date
+from cubesr.core.grid import Grid
 from cubesr.errors import InputError
 from cubesr.plot.colour import TRUE_COLOUR, Stretch, shared_stretch, to_rgba, unit_of
 from cubesr.plot.figure import Picture, as_map, draw, panels

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from cubesr.cube.conventions import SCL, as_dataset
-from cubesr.cube.grid import Grid
-from cubesr.cube.values import shows_ground
+from cubesr.core.cube import SCL, as_dataset
+from cubesr.core.grid import Grid
+from cubesr.core.values import shows_ground
 from cubesr.errors import InputError
 from cubesr.plot.colour import TRUE_COLOUR, paint, to_rgba
 from cubesr.plot.figure import NO_DATA, Picture, add_legend, draw, panels

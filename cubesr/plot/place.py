@@ -8,8 +8,8 @@ import numpy as np
 import xarray as xr
 from odc.geo.geom import point
 
-from cubesr.cube.grid import Grid, Window, overlap, shape_of, whole
-from cubesr.cube.vectors import LON_LAT
+from cubesr.core.grid import Grid, Window, full_window, intersect_windows, shape_of
+from cubesr.core.vectors import LON_LAT
 from cubesr.errors import InputError
 
 Point = tuple[float, float]
@@ -107,6 +107,6 @@ def covering(grid: Grid, ground: Grid) -> Window:
         )
     corners = np.array([~grid.transform * (ground.transform * corner) for corner in ((0, 0), ground.shape[::-1])])
     xs, ys = (slice(math.floor(axis.min() + 1e-3), math.ceil(axis.max() - 1e-3)) for axis in corners.T)
-    if not all(shape_of(window := overlap((ys, xs), whole(grid.shape)))):
+    if not all(shape_of(window := intersect_windows((ys, xs), full_window(grid.shape)))):
         raise InputError("The images share no ground in this picture. Give a centre=(lon, lat) that both show.")
     return window

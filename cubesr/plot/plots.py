@@ -6,7 +6,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from matplotlib.axes import Axes
 
-from cubesr.cube.conventions import as_dataset
+from cubesr.core.cube import as_dataset
 from cubesr.plot import images, masks, slider, timeline, years
 from cubesr.plot.colour import FALSE_COLOUR
 from cubesr.plot.figure import Picture

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
-from cubesr.cube.dates import Date
-from cubesr.cube.grid import Grid
+from cubesr.core.dates import Date
+from cubesr.core.grid import Grid
 from cubesr.errors import OutputExistsError
 from cubesr.plot.colour import NO_DATA_CSS, TRUE_COLOUR, data_uri
 from cubesr.plot.images import Side, two_sides

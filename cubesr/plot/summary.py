@@ -4,11 +4,12 @@ import numpy as np
 import xarray as xr
 from dask.utils import format_bytes
 
-from cubesr.cube.conventions import BANDS, LAYERS, SCL, SOURCE, as_cube, as_dataset
-from cubesr.cube.grid import Grid
+from cubesr.core.cube import LAYERS, SCL, SOURCE, as_cube, as_dataset
+from cubesr.core.grid import Grid
+from cubesr.io.writers.layout import COMPLETE, images_of
 from cubesr.plot.cost import is_lazy
 from cubesr.plot.place import describe_crs, describe_pixel, describe_size
-from cubesr.store.layout import COMPLETE, images_of
+from cubesr.sensors import BANDS
 
 
 def is_mask(cube: xr.Dataset) -> bool:

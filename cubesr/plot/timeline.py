@@ -10,13 +10,13 @@ from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
 from matplotlib.ticker import PercentFormatter
 from numpy.typing import NDArray
 
-from cubesr.cube.bands import with_scl
-from cubesr.cube.conventions import BANDS, SHOWS_CLOUD, SNOW, as_cube, as_dataset
-from cubesr.cube.dates import Date
-from cubesr.cube.graph import Call, Graph
-from cubesr.cube.grid import Window
-from cubesr.cube.pixels import Read, pixels_of
-from cubesr.cube.values import shows_ground
+from cubesr.blocks.graph import Call, Graph
+from cubesr.blocks.windows import Read, pixels_of
+from cubesr.core.bands import with_scl
+from cubesr.core.cube import SNOW, as_cube, as_dataset
+from cubesr.core.dates import Date
+from cubesr.core.grid import Window
+from cubesr.core.values import shows_ground
 from cubesr.errors import InputError
 from cubesr.plot.colour import shared_stretch, to_rgba
 from cubesr.plot.figure import NO_DATA, Picture, add_legend, as_map, draw, new_picture
@@ -25,6 +25,7 @@ from cubesr.plot.view import Image, day_of
 from cubesr.revisits.frames import Frames
 from cubesr.revisits.mosaic import MARGIN_PX, Selector
 from cubesr.revisits.plan import plan_selection
+from cubesr.sensors import BANDS, SHOWS_CLOUD
 
 MAX_DATES, _THUMBNAILS = 2000, 8
 _CHOSEN, _TARGET = "#0b5394", "#d55e00"

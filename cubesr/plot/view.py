@@ -10,11 +10,11 @@ import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
 
-from cubesr.crossyear.scenes import markers_of
-from cubesr.cube.conventions import SCL, as_dataset, dated
-from cubesr.cube.dates import Date, parse_period
-from cubesr.cube.grid import Grid, shape_of, whole
-from cubesr.cube.values import shows_ground
+from cubesr.blocks.images import markers_of
+from cubesr.core.cube import SCL, as_dataset, require_dates
+from cubesr.core.dates import Date, parse_period
+from cubesr.core.grid import Grid, full_window, shape_of
+from cubesr.core.values import shows_ground
 from cubesr.errors import InputError
 from cubesr.plot.cost import cost_of, overviews_of
 from cubesr.plot.place import Place, around, covering, describe_part
@@ -52,7 +52,7 @@ def as_series(image: Image, bands: Sequence[str]) -> xr.Dataset:
             "For one variable, use xarray's own `.plot()`."
         )
     if "time" in cube.coords and not (time := cube["time"].variable.compute()).isnull().all():
-        cube = dated(cube if "time" in cube.indexes else cube.assign_coords(time=time))
+        cube = require_dates(cube if "time" in cube.indexes else cube.assign_coords(time=time))
     else:
         cube = cube if "time" in cube.dims else cube.drop_vars("time", errors="ignore").expand_dims("time")
         cube = cube.assign_coords(time=np.full(cube.sizes["time"], "NaT", "M8[ns]"))
@@ -109,7 +109,7 @@ def frame(cube: xr.Dataset, names: Sequence[str], place: Place, side_px: int, *,
         and not (sharp and max(grid.shape) > 1.3 * side_px)
         and (cost_of(array) <= 1 or overviews_of(cube, list(names)))
     ):
-        window = whole(grid.shape)
+        window = full_window(grid.shape)
     else:
         windows = [around(array, grid, place.centre, (side_px >> halved,) * 2) for halved in range(6)]
         window = next((window for window in windows if cost_of(array[:, *window]) <= 1), windows[0])

@@ -6,8 +6,8 @@ import numpy as np
 import xarray as xr
 from matplotlib import colormaps
 
-from cubesr.cube.conventions import INFERRED, MISSING, OBSERVED, SOURCE
-from cubesr.cube.dates import Date
+from cubesr.core.cube import INFERRED, MISSING, OBSERVED, SOURCE
+from cubesr.core.dates import Date
 from cubesr.errors import InputError
 from cubesr.plot.colour import TRUE_COLOUR, paint, to_rgba
 from cubesr.plot.figure import NO_DATA, Picture, add_legend, draw, panels

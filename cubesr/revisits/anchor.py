@@ -3,10 +3,10 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from cubesr.cube.grid import Window
+from cubesr.core.grid import Window
+from cubesr.imaging.register import Shift, detail_of, find_shift
 from cubesr.revisits.frames import Frames
 from cubesr.revisits.ranking import Ranking
-from cubesr.revisits.register import Shift, detail_of, find_shift
 
 
 class Anchor:

@@ -12,8 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import ndimage
 
-from cubesr.cube.conventions import CLOUD_SHADOW, SHOWS_CLOUD
+from cubesr.core.cube import CLOUD_SHADOW
 from cubesr.revisits.frames import Observation
+from cubesr.sensors import SHOWS_CLOUD
 
 _REACH_PX = 24
 # How much a pixel must stand out from the rest of its tile, against the other dates.

@@ -14,10 +14,10 @@ import numpy as np
 import shapely
 from numpy.typing import NDArray
 
-from cubesr.cube.area import outside, part_in
-from cubesr.cube.conventions import QUALITY
-from cubesr.cube.grid import Window, grow, overlap, shape_of, within
-from cubesr.cube.pixels import Read
+from cubesr.blocks.windows import Read
+from cubesr.core.area import outside_mask, part_in
+from cubesr.core.cube import QUALITY
+from cubesr.core.grid import Window, intersect_windows, pad_window, relative_window, shape_of
 from cubesr.revisits.anchor import Anchor
 from cubesr.revisits.frames import Block, Frames
 from cubesr.revisits.tile import Choice, compose_tile
@@ -73,7 +73,7 @@ class Selector:
     def _tiles(self, region: Window) -> dict[tuple[int, int], Window]:
         """The cores of the tiles that have a say in ``region``."""
         axes = []
-        for axis, span in enumerate(grow(region, FADE_PX, self.shape)):
+        for axis, span in enumerate(pad_window(region, FADE_PX, self.shape)):
             edges = self.edges(axis)
             touched = range(bisect_right(edges, span.start) - 1, bisect_left(edges, span.stop))
             axes.append([(index, slice(edges[index], edges[index + 1])) for index in touched])
@@ -83,7 +83,7 @@ class Selector:
         """The window that ``compose`` reads for ``region``."""
         first, *_, last = 2 * list(self._tiles(region).values())
         cores = slice(first[0].start, last[0].stop), slice(first[1].start, last[1].stop)
-        return grow(cores, FADE_PX, self.shape)
+        return pad_window(cores, FADE_PX, self.shape)
 
     def block(self, read: Read, window: Window) -> Block:
         return Block(read, window, self.bands, self.has_scl)
@@ -101,28 +101,28 @@ class Selector:
             {name: np.zeros(shape_of(region), dtype) for name, (dtype, _) in QUALITY.items()},
         )
         for index, core in self._tiles(region).items():
-            window = grow(core, FADE_PX, self.shape)
+            window = pad_window(core, FADE_PX, self.shape)
             if area is not None and part_in(area, window, self.halo + 1).is_empty:
                 continue
             if self.geometry is not None and index not in block.anchors:
                 block.anchors[index] = Anchor(frames, window, self._days_from(self.geometry))
             if (tile := compose_tile(frames, window, days, on_target, self.n, block.anchors.get(index))) is None:
                 continue
-            shared, owned = overlap(window, region), overlap(core, region)
+            shared, owned = intersect_windows(window, region), intersect_windows(core, region)
             weight = np.outer(*(self._fade(axis, core[axis], shared[axis]) for axis in (0, 1)))
             for total, revisit in zip(stack.images, tile.stack, strict=True):
-                total[:, *within(shared, region)] += revisit[:, *within(shared, window)] * weight
+                total[:, *relative_window(shared, region)] += revisit[:, *relative_window(shared, window)] * weight
             for name in ("clear_revisits", "days_from_target"):
-                stack.quality[name][within(owned, region)] = tile.quality[name][within(owned, window)]
-            stack.quality["target_hidden"][within(shared, region)] |= tile.quality["target_hidden"][
-                within(shared, window)
+                stack.quality[name][relative_window(owned, region)] = tile.quality[name][relative_window(owned, window)]
+            stack.quality["target_hidden"][relative_window(shared, region)] |= tile.quality["target_hidden"][
+                relative_window(shared, window)
             ]
             stack.choices[index] = tile.choices
         if not stack.choices:
             return Stack.unseen(region, self.n, len(self.bands))
         if (unseen := stack.quality["clear_revisits"] == 0).any():
             np.copyto(stack.images, np.nan, where=unseen)
-        stack.disown(unseen if area is None else unseen | outside(area, region))
+        stack.disown(unseen if area is None else unseen | outside_mask(area, region))
         return stack
 
     def _fade(self, axis: int, core: slice, span: slice) -> NDArray[np.float32]:

@@ -10,17 +10,17 @@ import shapely
 import xarray as xr
 from dask.task_spec import List, Task, TaskRef
 
-from cubesr.cube.area import Area, in_pixels, outside, part_in
-from cubesr.cube.bands import with_scl
-from cubesr.cube.conventions import QUALITY, SCL, as_cube, check_bands
-from cubesr.cube.dates import Date, parse_date, utc_offset
-from cubesr.cube.graph import Call, Graph
-from cubesr.cube.grid import Grid, Window, blocks, chunks_of, grow, spans, within
-from cubesr.cube.pixels import Pixels, Read, pixels_of
-from cubesr.cube.values import check_reflectance
+from cubesr.blocks.graph import Call, Graph
+from cubesr.blocks.windows import Pixels, Read, pixels_of
+from cubesr.core.area import Area, in_pixels, outside_mask, part_in
+from cubesr.core.bands import with_scl
+from cubesr.core.cube import QUALITY, SCL, as_cube, check_bands
+from cubesr.core.dates import Date, parse_date, utc_offset
+from cubesr.core.grid import Grid, Window, blocks, chunks_of, pad_window, relative_window, spans
+from cubesr.core.nodata import valid_pixels
+from cubesr.core.values import check_reflectance
 from cubesr.errors import InputError
 from cubesr.revisits.frames import Frames
-from cubesr.revisits.impute import known_in
 from cubesr.revisits.mosaic import MARGIN_PX, Selector, Stack
 from cubesr.revisits.ranking import clear_middle_date
 
@@ -77,7 +77,7 @@ class Plan:
 
 
 def _quality_layer(stack: Stack, name: str, window: Window, scale: int) -> np.ndarray:
-    layer = stack.quality[name][None, *within(window, stack.window)]
+    layer = stack.quality[name][None, *relative_window(window, stack.window)]
     if np.array_equal(layer, np.broadcast_to(first := layer[0, 0, 0], layer.shape), equal_nan=True):
         return np.broadcast_to(first, (1, scale * layer.shape[1], scale * layer.shape[2]))
     return layer.repeat(scale, 2).repeat(scale, 1)
@@ -146,7 +146,7 @@ def _regions(
         part = area
         if area is not None:
             part = part_in(area, block, 2 * (halo + MARGIN_PX)) if part_in(area, block).area else shapely.Polygon()
-        yield index, grow(block, halo, grid.shape), part
+        yield index, pad_window(block, halo, grid.shape), part
 
 
 def _checked_target(target: Date, times: np.ndarray) -> np.datetime64:
@@ -205,6 +205,6 @@ def _gather(read: Read, region: Window, bands: Sequence[str], revisits: int, are
     images = np.array([[read(band, revisit) for band in bands] for revisit in range(revisits)], np.float32)
     check_reflectance(images)
     stack = Stack(region, images, {name: read(name, 0).astype(dtype) for name, (dtype, _) in QUALITY.items()})
-    missing = ~known_in(images[0])
-    stack.disown(missing if area is None else missing | outside(area, region))
+    missing = ~valid_pixels(images[0])
+    stack.disown(missing if area is None else missing | outside_mask(area, region))
     return stack

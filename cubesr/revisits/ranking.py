@@ -10,8 +10,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from cubesr.cube.conventions import SNOW
-from cubesr.cube.grid import Window
+from cubesr.core.cube import SNOW
+from cubesr.core.grid import Window
 from cubesr.revisits.frames import Frames
 
 # Days that a wholly spoilt tile costs. Revisits that lend detail may be far off in time but must be

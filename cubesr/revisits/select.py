@@ -4,13 +4,14 @@ import numpy as np
 import xarray as xr
 from dask.task_spec import List
 
-from cubesr.cube.conventions import BANDS, Cube, as_dataset, like
-from cubesr.cube.dates import Date
-from cubesr.cube.graph import Call
-from cubesr.cube.provenance import provenance
+from cubesr.blocks.graph import Call
+from cubesr.core.cube import Cube, as_dataset, restore_form
+from cubesr.core.dates import Date
+from cubesr.core.provenance import provenance
 from cubesr.revisits.mosaic import Selector, Stack
 from cubesr.revisits.plan import Plan, plan_selection
 from cubesr.revisits.tile import Choice
+from cubesr.sensors import BANDS
 
 _TABLES = {
     "tile_date": ("M8[ns]", "date of the revisit; NaT where the tile has too few usable dates"),
@@ -53,7 +54,7 @@ def select_revisits(cube: Cube, n: int = 8, *, target: Date | None = None) -> Cu
         result[band] = ("revisit", "y", "x"), plan.graph.array(band, calls, [[plan.selector.n], *chunks], np.float32)
     result = result.assign({name: layer[0] for name, layer in plan.quality(plan.block_px, 1).items()})
     result = plan.at_target(result.assign_coords(revisit=np.arange(plan.selector.n)))
-    return like(plan.grid.label(result).merge(_tile_tables(plan, plan.selector)), cube, BANDS)
+    return restore_form(plan.grid.label(result).merge(_tile_tables(plan, plan.selector)), cube, BANDS)
 
 
 def _band(stack: Stack, number: int) -> np.ndarray:

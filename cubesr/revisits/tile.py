@@ -9,14 +9,15 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import ndimage
 
-from cubesr.cube.grid import Window
+from cubesr.core.grid import Window
+from cubesr.imaging.inpaint import inpaint
+from cubesr.imaging.register import Detail, Shift, detail_of, find_shift
+from cubesr.imaging.resample import translate
 from cubesr.revisits.anchor import Anchor
 from cubesr.revisits.frames import Frames, Observation
 from cubesr.revisits.fringe import missed_fringe
-from cubesr.revisits.impute import fill, inpaint
+from cubesr.revisits.impute import fill
 from cubesr.revisits.ranking import Ranking
-from cubesr.revisits.register import Detail, Shift, detail_of, find_shift
-from cubesr.revisits.resample import translate
 
 # Dates that a cloudy image is compared with, to find the rims of its clouds.
 _WITNESSES = 3

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from cubesr.training.ground import normal
 from cubesr.training.losses import Sample
+from cubesr.training.simulator.ground import normal
 
 _REVISIT_CYCLE = (8, 8, 1, 8, 16, 4, 8, 8, 2, 8, 6, 8, 1, 8, 3, 8, 11, 5, 8, 7)
 

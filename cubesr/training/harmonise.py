@@ -6,27 +6,28 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from cubesr.crossyear import optics, tone
-from cubesr.crossyear.local import Nodes, resized
-from cubesr.crossyear.match import Sharp, filled
-from cubesr.crossyear.scenes import Image as Image
-from cubesr.cube.sensor import BANDS, PSF_SIGMA_PX
+from cubesr.blocks.images import Image as Image
+from cubesr.core.nodata import valid_pixels
+from cubesr.gapfill import optics, tone
+from cubesr.gapfill.local import Nodes, resized
+from cubesr.gapfill.match import Sharp, filled
+from cubesr.imaging.inpaint import coarsen_mask, inpaint
+from cubesr.imaging.register import shift_between, translate_valid
 from cubesr.nn.upsample import as_sensed
-from cubesr.revisits.impute import inpaint, known_in, wholly
-from cubesr.revisits.register import shift_between, translate_known
+from cubesr.sensors import BANDS, PSF_SIGMA_PX
 
 _SHADING_PX = 1.5
 
 
 def wholly_known(sharp: Image, scale: int) -> NDArray[np.bool_]:
     """The coarse pixels that have data all over."""
-    return wholly(known_in(sharp), scale)
+    return coarsen_mask(valid_pixels(sharp), scale)
 
 
 def coarsen(sharp: Image, scale: int, bands: Sequence[str] | None = None) -> Image:
     """As Sentinel-2 would see it. A band that is not named, or not one of its four, has their mean point spread."""
     spreads, usual = dict(zip(BANDS, PSF_SIGMA_PX, strict=True)), float(np.mean(PSF_SIGMA_PX))
-    cells = torch.pixel_unshuffle(torch.from_numpy(inpaint(sharp, known_in(sharp)))[None], scale)
+    cells = torch.pixel_unshuffle(torch.from_numpy(inpaint(sharp, valid_pixels(sharp)))[None], scale)
     seen = as_sensed(cells, scale, tuple(spreads.get(band, usual) for band in bands or [""] * len(sharp)))[0].numpy()
     return np.where(wholly_known(sharp, scale), seen, np.nan)
 
@@ -36,14 +37,14 @@ def align(sharp: Image, coarse: Image) -> tuple[Image, tuple[float, float]] | No
     scale = sharp.shape[-1] // coarse.shape[-1]
     if (shift := shift_between(coarse, coarsen(sharp, scale))) is None:
         return None
-    return translate_known(sharp, (scale * shift[0], scale * shift[1])), shift
+    return translate_valid(sharp, (scale * shift[0], scale * shift[1])), shift
 
 
 def match_histogram(sharp: Image, coarse: Image) -> Image:
     """The paper's way: each band takes the distribution of the coarse band, and so loses its extremes."""
     scale = sharp.shape[-1] // coarse.shape[-1]
-    known = known_in(sharp)
-    shared = known[scale // 2 :: scale, scale // 2 :: scale] & known_in(coarse)
+    known = valid_pixels(sharp)
+    shared = known[scale // 2 :: scale, scale // 2 :: scale] & valid_pixels(coarse)
     matched = np.full_like(sharp, np.nan)
     for band, reference, output in zip(sharp, coarse, matched, strict=True):
         _, where, counts = np.unique(band[known], return_inverse=True, return_counts=True)

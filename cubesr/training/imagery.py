@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from cubesr.errors import InputError
-from cubesr.training.ground import Collection
+from cubesr.training.simulator.ground import Collection
 
 _KINDS: dict[str, dict[str, Any]] = {
     "city": {"pixels_per_output": 2, "weight": 0.56, "real_change": 0.25},

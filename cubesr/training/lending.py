@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from cubesr.crossyear import optics
-from cubesr.crossyear.local import Nodes, smooth
-from cubesr.crossyear.match import Sharp, match
+from cubesr.gapfill import optics
+from cubesr.gapfill.local import Nodes, smooth
+from cubesr.gapfill.match import Sharp, match
 from cubesr.nn.borrow import SCALE, frames_of
-from cubesr.training.change import add_objects, another_day, smooth_field, transplant
-from cubesr.training.ground import Collection, as_reflectance, draw_ground, normal, recolour
 from cubesr.training.losses import Sample
-from cubesr.training.sensor import Acquisition, observe
+from cubesr.training.simulator.change import add_objects, another_day, smooth_field, transplant
+from cubesr.training.simulator.ground import Collection, as_reflectance, draw_ground, normal, recolour
+from cubesr.training.simulator.sensor import Acquisition, observe
 
 _SITE_PX, _SCENE_PX, _CROP_PX = 128, 120, 24 * SCALE
 # A new scene is drawn each step, and a batch is cut from this many of the latest.

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import torch
 
 from cubesr import models
-from cubesr.cube.sensor import PIXEL_M
 from cubesr.models.architectures import assemble
 from cubesr.nn.hardware import best_device
+from cubesr.sensors import PIXEL_M
 from cubesr.training import imagery
 from cubesr.training.loop import Record, Schedule, fit
 from cubesr.training.losses import RelativeLoss, TextureLoss

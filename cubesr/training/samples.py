@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from cubesr.revisits.resample import translate
-from cubesr.training import change
+from cubesr.imaging.resample import translate
 from cubesr.training.augment import revisits_at, vary
-from cubesr.training.ground import Collection, draw_ground
 from cubesr.training.losses import Sample
-from cubesr.training.sensor import Acquisition, observe
+from cubesr.training.simulator import change
+from cubesr.training.simulator.ground import Collection, draw_ground
+from cubesr.training.simulator.sensor import Acquisition, observe
 
 SCALE = 4
 REVISITS = 8

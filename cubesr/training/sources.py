@@ -10,16 +10,17 @@ import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
 
-from cubesr.cube.bands import with_scl
-from cubesr.cube.conventions import as_cube, as_dataset, naming_remedy
-from cubesr.cube.grid import Grid, Window, moved, nesting, scaled, shape_of, shared_pixels
-from cubesr.cube.pixels import sliced
-from cubesr.cube.sensor import BANDS, PIXEL_M
-from cubesr.cube.times import by_day
-from cubesr.cube.values import masked, white_for
+from cubesr.blocks.windows import slice_cube
+from cubesr.core.bands import with_scl
+from cubesr.core.cube import as_cube, as_dataset, naming_remedy
+from cubesr.core.grid import Grid, Window, nesting, scale_window, shape_of, shared_pixels, shift_window
+from cubesr.core.nodata import valid_pixels
+from cubesr.core.times import merge_same_day
+from cubesr.core.values import masked, white_for
 from cubesr.errors import InputError
-from cubesr.revisits.impute import inpaint, known_in
+from cubesr.imaging.inpaint import inpaint
 from cubesr.revisits.plan import plan_selection
+from cubesr.sensors import BANDS, PIXEL_M
 from cubesr.training import harmonise
 from cubesr.training.harmonise import Image, wholly_known
 from cubesr.training.samples import SCALE
@@ -57,7 +58,7 @@ class Archive:
         if "time" not in self.archive.dims:
             self.archive = self.archive.expand_dims("time")
         self.bands: Sequence[str] = [band for band in BANDS if band in self.archive]
-        self.archive = by_day(masked(self.archive, self.bands))
+        self.archive = merge_same_day(masked(self.archive, self.bands))
         self.grid, self.dates = Grid.of(self.archive), self.archive.sizes["time"]
         self.scale = SCALE
         self.shape = self.grid.shape[0] // SCALE, self.grid.shape[1] // SCALE
@@ -92,7 +93,7 @@ class Archive:
         return [self.archive]
 
     def sharp(self, step: int, window: Window) -> Image:
-        ys, xs = scaled(window, self.scale)
+        ys, xs = scale_window(window, self.scale)
         part = self.archive[list(self.bands)].isel(time=step, y=ys, x=xs)
         return part.to_dataarray().transpose(..., "y", "x").values.astype(np.float32)
 
@@ -100,7 +101,7 @@ class Archive:
         sharp = self.sharp(step.sharp, window)
 
         def cut(part: Window) -> Tile | str:
-            image = sharp[:, *scaled(part, self.scale)]
+            image = sharp[:, *scale_window(part, self.scale)]
             if not (known := wholly_known(image, self.scale)).any():
                 return "no data"
             # The simulator cannot leave out pixels, as the loss does for real pairs.
@@ -166,12 +167,12 @@ class Pairs(Archive):
         if np.isnan(sharp).all():
             return lambda _: "no data"
         frames = self._frames(near, window, self.archive["time"].values[step.coarse])
-        return lambda part: self._pair(frames[..., *part], sharp[:, *scaled(part, self.scale)])
+        return lambda part: self._pair(frames[..., *part], sharp[:, *scale_window(part, self.scale)])
 
     def _frames(self, near: NDArray[np.int_], window: Window, day: np.datetime64) -> Image:
         """The best revisits. A plain slice of a STAC cube reads only the dates that it chooses."""
         names = with_scl(self.bands, self.cube)
-        cube = sliced(self.cube, names, near.tolist(), moved(window, *self._origin))
+        cube = slice_cube(self.cube, names, near.tolist(), shift_window(window, *self._origin))
         frames, chosen = self._select(cube, day)
         if self.settings.clip and chosen:
             limits = np.array([self._limits(int(near[step])) for step in chosen], np.float32)
@@ -201,7 +202,7 @@ class Pairs(Archive):
         return harmonise.align(sharp, coarse) if self.settings.align else (sharp, None)
 
     def _pair(self, frames: Image, sharp: Image) -> Tile | str:
-        seen = known_in(frames[0])
+        seen = valid_pixels(frames[0])
         if not (wholly_known(sharp, self.scale) & seen).any():
             return "no clear revisit" if np.isfinite(sharp).any() else "no data"
         if (placed := self.placed(sharp, frames[0])) is None:

@@ -14,7 +14,7 @@ from safetensors.numpy import save_file
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from cubesr.cube.grid import blocks, shape_of
+from cubesr.core.grid import blocks, shape_of
 from cubesr.errors import InputError
 from cubesr.training.augment import revisits_at, vary
 from cubesr.training.losses import Sample

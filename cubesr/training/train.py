@@ -18,9 +18,8 @@ from dask.base import tokenize
 from tqdm.auto import tqdm
 
 from cubesr import models
-from cubesr.cube.conventions import as_dataset
-from cubesr.cube.grid import Grid
-from cubesr.cube.sensor import BANDS, PSF_SIGMA_PX
+from cubesr.core.cube import as_dataset
+from cubesr.core.grid import Grid
 from cubesr.errors import InputError, ModelError, OutputExistsError
 from cubesr.models import hub
 from cubesr.models.architectures import ARCHITECTURES, family_of
@@ -28,13 +27,14 @@ from cubesr.models.checkpoint import snapshot
 from cubesr.models.registry import shipped
 from cubesr.nn.hardware import device_named
 from cubesr.nn.network import Network
+from cubesr.sensors import BANDS, PSF_SIGMA_PX
 from cubesr.training import state
 from cubesr.training.adversarial import AdversarialLoss
-from cubesr.training.ground import Collection
 from cubesr.training.loop import Schedule, fit, gain_db
 from cubesr.training.losses import Loss, RelativeLoss, Sample, StructuralLoss
 from cubesr.training.samples import SCALE, SCENE_PX, Batches, held_out
 from cubesr.training.settings import Settings, settings_of
+from cubesr.training.simulator.ground import Collection
 from cubesr.training.sources import Archive, Pairs
 from cubesr.training.tiles import Patches, prepare
 from cubesr.training.years import MaskedPairs, downsampled

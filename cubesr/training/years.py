@@ -7,15 +7,15 @@ import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
 
-from cubesr.crossyear.scenes import scene_limits
-from cubesr.crossyear.similarity import Test
-from cubesr.crossyear.stable import stable_mask
-from cubesr.cube.conventions import as_dataset, naming_remedy
-from cubesr.cube.grid import Grid, Window, scaled
-from cubesr.cube.sensor import BANDS
-from cubesr.cube.times import by_day
-from cubesr.cube.values import masked, white_for
+from cubesr.blocks.images import scene_limits
+from cubesr.core.cube import as_dataset, naming_remedy
+from cubesr.core.grid import Grid, Window, scale_window
+from cubesr.core.times import merge_same_day
+from cubesr.core.values import masked, white_for
 from cubesr.errors import InputError
+from cubesr.gapfill.similarity import Test
+from cubesr.gapfill.stable import stable_mask
+from cubesr.sensors import BANDS
 from cubesr.training.harmonise import Image, coarsen
 from cubesr.training.settings import Settings
 from cubesr.training.sources import Cutter, Pairs, Step, Tile
@@ -33,7 +33,7 @@ def downsampled(archive: xr.Dataset | xr.DataArray, scale: int, stretch: bool) -
     sharp = as_dataset(archive)
     if not (bands := [band for band in BANDS if band in sharp]):
         raise InputError(f"The archive has none of the bands {list(BANDS)}. {naming_remedy(sharp)}")
-    sharp = by_day(masked(sharp[bands], bands))
+    sharp = merge_same_day(masked(sharp[bands], bands))
     sharp = sharp if "time" in sharp.dims else sharp.expand_dims("time")
     height, width = (size - size % scale for size in Grid.of(sharp).shape)
     sharp = sharp.isel(y=slice(height), x=slice(width)).transpose("time", "y", "x")
@@ -86,7 +86,7 @@ class MaskedPairs(Pairs):
         if step.coarse == step.sharp:
             return cut
         own = self.sharp(step.coarse, window)
-        return lambda part: self._masked(cut(part), own[:, *scaled(part, self.scale)], step)
+        return lambda part: self._masked(cut(part), own[:, *scale_window(part, self.scale)], step)
 
     def _masked(self, tile: Tile | str, own: Image, step: Step) -> Tile | str:
         if isinstance(tile, str) or tile.placed is None:

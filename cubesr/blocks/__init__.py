@@ -1,0 +1,1 @@
+"""All that knows Dask's insides: windows, graphs and bundles of tasks."""

@@ -1,0 +1,73 @@
+"""A small builder of Dask graphs whose tasks give several arrays at once."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+import dask
+import dask.array as da
+import numpy as np
+from dask.base import tokenize
+from dask.delayed import Delayed
+from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
+from dask.task_spec import DataNode, Task, TaskRef
+from numpy.typing import DTypeLike
+
+from cubesr.blocks.windows import Pixels
+
+Call = tuple[Any, ...]  # a function and its arguments
+
+
+class Graph:
+    """Layers of tasks on top of a cube's pixels. ``options`` is all else that the results depend on."""
+
+    def __init__(self, pixels: Pixels, *options: object) -> None:
+        self._token = tokenize(pixels.token, *options)
+        self._layers: dict[str, Any] = {}
+        self._needs: dict[str, set[str]] = {}
+        for array in pixels.arrays:
+            self.use(array)
+        if pixels.nodes:
+            self._layers[pixels.token], self._needs[pixels.token] = pixels.nodes, set()
+
+    def join(self, other: "Graph") -> None:
+        """Let later tasks depend on another graph's."""
+        self._token = tokenize(self._token, other._token)
+        self._layers |= other._layers
+        self._needs |= other._needs
+
+    def use(self, array: da.Array) -> TaskRef:
+        """Let tasks depend on an array, and refer to its first chunk."""
+        self._layers |= array.dask.layers
+        self._needs |= array.dask.dependencies
+        return TaskRef((array.name, *[0] * array.ndim))
+
+    def constant(self, label: str, value: object) -> TaskRef:
+        """Hold a large value once, however many tasks use it."""
+        name = f"{label}-{self._token}"
+        self._layers[name], self._needs[name] = {name: DataNode(name, value)}, set()
+        return TaskRef(name)
+
+    def add(self, label: str, calls: Mapping[tuple[int, ...], Call]) -> dict[tuple[int, ...], TaskRef]:
+        """Add a layer of calls, whose arguments may be tasks or earlier results, and refer to its results."""
+        name = f"{label}-{self._token}"
+        tasks = {(name, *index): Task((name, *index), *call) for index, call in calls.items()}
+        self._layers[name] = MaterializedLayer(tasks)  # which takes any annotations that are in force
+        self._needs[name] = {_layer_of(key) for task in tasks.values() for key in task.dependencies}
+        return {index: TaskRef((name, *index)) for index in calls}
+
+    def array(
+        self, label: str, calls: Mapping[tuple[int, ...], Call], chunks: Sequence[Sequence[int]], dtype: DTypeLike
+    ) -> da.Array:
+        """An array with one call a chunk."""
+        self.add(label, calls)
+        name = f"{label}-{self._token}"
+        graph = HighLevelGraph(dict(self._layers), dict(self._needs)).cull_layers([name])
+        return da.Array(graph, name, tuple(map(tuple, chunks)), meta=np.empty((0,) * len(chunks), dtype))
+
+    def compute(self, results: Sequence[TaskRef]) -> tuple[Any, ...]:
+        graph = HighLevelGraph(dict(self._layers), dict(self._needs))
+        return dask.compute(*(Delayed(result.key, graph, layer=_layer_of(result.key)) for result in results))
+
+
+def _layer_of(key: Hashable) -> str:
+    return str(key[0] if isinstance(key, tuple) else key)

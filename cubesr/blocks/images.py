@@ -1,0 +1,68 @@
+"""The dates of an archive in any unit, as images with NaN for no data, and each date's range."""
+
+from collections.abc import Sequence
+
+import dask.array as da
+import numpy as np
+import xarray as xr
+from dask.task_spec import List
+from numpy.typing import NDArray
+
+from cubesr.blocks.graph import Call, Graph
+from cubesr.blocks.windows import Read, pixels_of
+from cubesr.core.cube import LAYERS, SCL
+from cubesr.core.grid import blocks
+from cubesr.core.nodata import valid_pixels
+from cubesr.core.values import marker_of, shows_ground
+from cubesr.errors import InputError
+
+Image = NDArray[np.float32]  # (band, y, x), NaN for no data
+Markers = dict[str, float | None]  # each variable's no-data value
+
+
+def markers_of(dataset: xr.Dataset) -> Markers:
+    markers: Markers = {
+        str(name): marker_of(dataset, str(name))
+        for name, array in dataset.items()
+        if set(array.dims) == {"time", "y", "x"} and name not in LAYERS
+    }
+    if not set(markers) - {SCL}:
+        raise InputError(f"None of {list(dataset)} is a band with the dimensions (time, y, x).")
+    return markers
+
+
+def read_image(read: Read, markers: Markers, step: int) -> Image:
+    bands = {name: read(name, step) for name in markers}
+    classes = bands.pop(SCL, None)
+    image = np.stack(list(bands.values()), dtype=np.float32)
+    empty = ~valid_pixels(image)
+    if len(bands) >= 3:  # black in all of them is no data, declared or not
+        empty |= ~image.any(0)
+    if all(markers[name] is not None for name in bands):
+        empty |= np.all([values == markers[name] for name, values in bands.items()], 0)
+    if classes is not None:
+        empty |= ~shows_ground(classes)
+    np.copyto(image, np.nan, where=empty)
+    return image
+
+
+def scene_limits(dataset: xr.Dataset) -> da.Array:
+    """The minimum and the maximum of each date, as (time, 2) in one chunk."""
+    markers, shape = markers_of(dataset), (dataset.sizes["y"], dataset.sizes["x"])
+    pixels, dates = pixels_of(dataset, list(markers), "time", 0), dataset.sizes["time"]
+    graph = Graph(pixels, markers)
+    calls: dict[tuple[int, ...], Call] = {
+        index: (_extremes, pixels.task(block), markers, dates) for index, block in blocks(shape, pixels.block_px)
+    }
+    return graph.array(
+        "limits", {(0, 0): (_overall, List(*graph.add("extremes", calls).values()))}, [[dates], [2]], "f4"
+    )
+
+
+def _extremes(read: Read, markers: Markers, dates: int) -> NDArray[np.float32]:
+    images = (read_image(read, markers, step) for step in range(dates))
+    return np.array([(np.fmin.reduce(image, None), np.fmax.reduce(image, None)) for image in images])
+
+
+def _overall(parts: Sequence[NDArray[np.float32]]) -> NDArray[np.float32]:
+    return np.stack([np.fmin.reduce(parts)[:, 0], np.fmax.reduce(parts)[:, 1]], 1)

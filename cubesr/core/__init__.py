@@ -1,0 +1,1 @@
+"""Normalising a cube: axes, bands, no-data, radiometry, grids, areas and time."""

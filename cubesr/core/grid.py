@@ -1,0 +1,196 @@
+"""Pixel grids: reading one from coordinates, nesting a finer one in it, and cutting it into windows."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import product
+
+import numpy as np
+import rioxarray  # noqa: F401  (registers .rio)
+import xarray as xr
+from affine import Affine
+from odc.geo.geobox import GeoBox
+from rasterio.crs import CRS
+
+from cubesr.errors import InputError
+from cubesr.sensors import PIXEL_M
+
+Window = tuple[slice, slice]
+_M_PER_DEGREE = 111_319.5
+_LIKE_SIZE, _MOST_OBLONG = 1.3, 3
+
+
+@dataclass(frozen=True)
+class Grid:
+    shape: tuple[int, int]
+    transform: Affine
+    crs: CRS
+
+    @classmethod
+    def of(cls, cube: xr.Dataset | xr.DataArray) -> "Grid":
+        """The grid of a cube's pixel-centre coordinates."""
+        if missing := [dim for dim in ("y", "x") if dim not in cube.coords]:
+            raise InputError(f"The cube has no {missing} coordinates. Assign the pixel centres, in its CRS.")
+        y, x = (cube[dim].values.astype(np.float64) for dim in ("y", "x"))
+        dy, dx = _step(y, "y"), _step(x, "x")
+        if not (dy and dx):  # one row or column: the size is on record, or else pixels are square
+            recorded = cube["spatial_ref"].attrs.get("GeoTransform", "").split()
+            side = abs(dx or dy) or PIXEL_M
+            dy = dy or (float(recorded[5]) if recorded else -side)
+            dx = dx or (float(recorded[1]) if recorded else side)
+        return cls((len(y), len(x)), Affine(dx, 0, x[0] - dx / 2, 0, dy, y[0] - dy / 2), cube.rio.crs)
+
+    @classmethod
+    def from_geobox(cls, geobox: GeoBox) -> "Grid":
+        return cls(geobox.shape.yx, geobox.transform, CRS.from_user_input(str(geobox.crs)))
+
+    @property
+    def geobox(self) -> GeoBox:
+        return GeoBox(self.shape, self.transform, self.crs.to_wkt())
+
+    @property
+    def pixel_m(self) -> float | None:
+        """A pixel's width on the ground. None if it is in degrees."""
+        return abs(self.transform.a) * self.crs.linear_units_factor[1] if self.crs.is_projected else None
+
+    @property
+    def ground_m(self) -> tuple[float, float]:
+        """The height and width of the middle pixel on the ground, also in degrees and in Web Mercator."""
+        height, width = abs(self.transform.e), abs(self.transform.a)
+        y = self.transform.f + self.transform.e * self.shape[0] / 2
+        if self.crs.is_geographic:
+            return _M_PER_DEGREE * height, _M_PER_DEGREE * width * math.cos(math.radians(y))
+        unit = self.crs.units_factor[1]
+        if "Pseudo-Mercator" in self.crs.wkt:
+            unit /= math.cosh(math.radians(y / _M_PER_DEGREE))
+        return unit * height, unit * width
+
+    def resembles(self, pixel_m: float) -> bool:
+        """Whether pixels are about this size. Those in degrees are oblong, and either side may be it."""
+        short, long = sorted(self.ground_m)
+        return short / _LIKE_SIZE <= pixel_m <= long * _LIKE_SIZE and long <= _MOST_OBLONG * short
+
+    @property
+    def is_sentinel2(self) -> bool:
+        return self.resembles(PIXEL_M) if self.pixel_m is None else abs(self.pixel_m / PIXEL_M - 1) < 0.01
+
+    def finer(self, scale: int) -> "Grid":
+        """The grid that splits every pixel into ``scale`` x ``scale``."""
+        dx, _, left, _, dy, top = self.transform[:6]
+        transform = Affine(dx / scale, 0, left, 0, dy / scale, top)
+        return Grid((self.shape[0] * scale, self.shape[1] * scale), transform, self.crs)
+
+    def coarser(self, scale: int) -> "Grid":
+        """The grid whose pixels each hold ``scale`` x ``scale`` of these. It may reach further."""
+        shape = -(-self.shape[0] // scale), -(-self.shape[1] // scale)
+        return Grid(shape, self.transform * Affine.scale(scale), self.crs)
+
+    def part(self, window: Window) -> "Grid":
+        return Grid(shape_of(window), self.transform * Affine.translation(window[1].start, window[0].start), self.crs)
+
+    def label(self, data: xr.Dataset) -> xr.Dataset:
+        """Give ``data`` this grid's coordinates and CRS."""
+        y = self.transform.f + self.transform.e * (np.arange(self.shape[0]) + 0.5)
+        x = self.transform.c + self.transform.a * (np.arange(self.shape[1]) + 0.5)
+        labelled = data.assign_coords(y=y, x=x)
+        labelled.rio.write_crs(self.crs, grid_mapping_name="spatial_ref", inplace=True)
+        labelled.rio.write_transform(self.transform, grid_mapping_name="spatial_ref", inplace=True)
+        labelled.rio.write_coordinate_system(inplace=True)
+        return labelled
+
+
+def nesting(coarse: Grid, fine: Grid) -> tuple[int, tuple[int, int]]:
+    """The scale between a cube's grid and an archive's, and the fine pixel at the coarse grid's corner."""
+    to_fine = np.array((~fine.transform * coarse.transform)[:6])
+    scale, _, column, _, scale_y, row = to_fine.round().astype(int).tolist()
+    off = np.abs(to_fine - to_fine.round()) * [coarse.shape[1], 1, 1, 1, coarse.shape[0], 1]
+    if coarse.crs != fine.crs or off.max() > 0.02 or scale != scale_y or scale < 2:
+        raise InputError(
+            "The archive's grid is not nested in the cube's. Open it with cubesr.open_archive(..., like=cube)."
+        )
+    sides = zip((row, column), coarse.shape, fine.shape, strict=True)
+    if any(at + scale > size or at + scale * (pixels - 1) < 0 for at, pixels, size in sides):
+        raise InputError("The archive and the cube show different ground. Open it with like=cube.")
+    return scale, (row, column)
+
+
+def shared_pixels(coarse: Grid, fine: Grid) -> tuple[Window, Window]:
+    """The coarse pixels that lie wholly in a nested grid, and that grid's pixels in them."""
+    scale, corner = nesting(coarse, fine)
+    ys, xs = (slice(-(at // scale), (size - at) // scale) for at, size in zip(corner, fine.shape, strict=True))
+    inside = intersect_windows((ys, xs), full_window(coarse.shape))
+    return inside, shift_window(scale_window(inside, scale), *corner)
+
+
+def _step(centres: np.ndarray, dim: str) -> float:
+    if len(centres) == 1:
+        return 0.0
+    step = float(centres[-1] - centres[0]) / (len(centres) - 1)
+    if not np.all(np.abs(centres - centres[0] - step * np.arange(len(centres))) < 0.05 * abs(step)):
+        raise InputError(f"The {dim} coordinates are not evenly spaced. Select with slices, or reproject the cube.")
+    return step
+
+
+def spans(size: int, step: int) -> list[slice]:
+    """An axis cut every ``step`` pixels."""
+    return [slice(start, min(start + step, size)) for start in range(0, size, step)]
+
+
+def chunks_of(shape: tuple[int, int], step: int, scale: int = 1) -> list[list[int]]:
+    """The sizes of ``blocks`` along y and x, on a grid ``scale`` times finer."""
+    return [[scale * (span.stop - span.start) for span in spans(size, step)] for size in shape]
+
+
+def full_window(shape: Sequence[int]) -> Window:
+    """All of an image (..., y, x)."""
+    return slice(0, shape[-2]), slice(0, shape[-1])
+
+
+def blocks(shape: tuple[int, int], step: int) -> Iterator[tuple[tuple[int, int], Window]]:
+    """The (row, column) and window of each block of an image."""
+    for (row, ys), (column, xs) in product(*(enumerate(spans(size, step)) for size in shape)):
+        yield (row, column), (ys, xs)
+
+
+def blocks_under(window: Window, shape: tuple[int, int], step: int) -> Iterator[tuple[tuple[int, int], Window]]:
+    """Those of ``blocks`` that ``window`` touches."""
+    for row, column in product(
+        *(range(s.start // step, -(-s.stop // step)) for s in intersect_windows(window, full_window(shape)))
+    ):
+        yield (
+            (row, column),
+            intersect_windows(scale_window(np.s_[row : row + 1, column : column + 1], step), full_window(shape)),
+        )
+
+
+def pad_window(window: Window, margin: int, shape: tuple[int, int]) -> Window:
+    """``window`` with a margin, as far as the image reaches."""
+    ys, xs = (slice(max(s.start - margin, 0), min(s.stop + margin, n)) for s, n in zip(window, shape, strict=True))
+    return ys, xs
+
+
+def intersect_windows(one: Window, other: Window) -> Window:
+    ys, xs = (
+        slice(max(a.start, b.start), max(a.start, b.start, min(a.stop, b.stop)))
+        for a, b in zip(one, other, strict=True)
+    )
+    return ys, xs
+
+
+def shift_window(window: Window, rows: int, columns: int) -> Window:
+    ys, xs = window
+    return slice(ys.start + rows, ys.stop + rows), slice(xs.start + columns, xs.stop + columns)
+
+
+def relative_window(window: Window, outer: Window) -> Window:
+    """``window`` as an index into an array that holds ``outer``."""
+    return shift_window(window, -outer[0].start, -outer[1].start)
+
+
+def shape_of(window: Window) -> tuple[int, int]:
+    return window[0].stop - window[0].start, window[1].stop - window[1].start
+
+
+def scale_window(window: Window, scale: int) -> Window:
+    ys, xs = (slice(s.start * scale, s.stop * scale) for s in window)
+    return ys, xs

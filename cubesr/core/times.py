@@ -1,0 +1,97 @@
+"""A user's time axis as ours: dates in UTC, in order, with one step a day."""
+
+from typing import Any
+
+import dask.array as da
+import numpy as np
+import xarray as xr
+from numpy.typing import NDArray
+from rasterio.warp import transform
+
+from cubesr.core.bands import SCL
+from cubesr.core.dates import parse_date
+from cubesr.core.grid import Grid
+from cubesr.core.values import marker_of, shows_ground
+from cubesr.core.variables import images_of, in_chunks
+from cubesr.core.vectors import LON_LAT
+from cubesr.errors import InputError
+from cubesr.sensors import BANDS
+
+
+def in_utc(dataset: xr.Dataset) -> xr.Dataset:
+    """Times with a zone, and strings and objects that are dates, as ``datetime64``. Other labels stay."""
+    if "time" not in dataset.coords:
+        return dataset
+    time = dataset.variables["time"]
+    if time.dtype.kind not in "OUS" and getattr(time.dtype, "tz", None) is None:
+        return dataset
+    values = np.asarray(time.values)
+    try:
+        dates = [parse_date(value.decode() if isinstance(value, bytes) else value) for value in values.flat]
+    except InputError:
+        return dataset
+    return dataset.assign_coords(time=(time.dims, np.array(dates, "M8[ns]").reshape(values.shape)))
+
+
+def require_dates(cube: xr.Dataset) -> xr.Dataset:
+    """With a time dimension of dates, in order and one a day."""
+    if "time" not in cube.coords:
+        several = cube.sizes.get("time", 0)
+        call = (
+            "assign_coords(time=pandas.to_datetime(dates))" if several else "expand_dims(time=[numpy.datetime64(day)])"
+        )
+        raise InputError(f"The images have no dates. Set them: `cube.{call}`.")
+    if cube["time"].ndim == 0:
+        cube = cube.expand_dims("time")
+    if cube["time"].dtype.kind != "M" or cube["time"].isnull().any():
+        raise InputError(
+            f"The time coordinate must hold a date for every image, year first; it is {cube['time'].values[:3]}. "
+            "Set it with `cube.assign_coords(time=pandas.to_datetime(dates, format=...))`."
+        )
+    return merge_same_day(cube)
+
+
+def merge_same_day(cube: xr.Dataset) -> xr.Dataset:
+    """In order, with the images of one solar day as one. Each pixel is from the first that shows it best."""
+    if cube.sizes.get("time", 1) < 2 or (times := cube["time"].values).dtype.kind != "M":
+        return cube
+    if (np.diff(times) >= np.timedelta64(1, "D")).all():
+        return cube
+    order = np.argsort(times, kind="stable")
+    _, firsts, counts = np.unique(_solar_days(cube)[order], return_index=True, return_counts=True)
+    if len(firsts) == len(times) and (np.diff(order) == 1).all():
+        return cube
+    names = [name for name in images_of(cube) if cube[name].dims == ("time", "y", "x")]
+    cube = in_chunks(cube, names).isel(time=order)
+    if len(firsts) == len(times) or not names:
+        return cube
+
+    bands = [name for name in BANDS if name in names] or [name for name in names if name != SCL] or names
+    chunks = (tuple(counts.tolist()), *cube[bands[0]].data.chunks[1:])
+    arrays = {name: cube[name].data.rechunk(chunks) for name in names}
+    daily = ((1,) * len(firsts), *chunks[1:])
+    markers = [marker_of(cube, band) for band in bands]
+    judged = [arrays.get(SCL), *(arrays[band] for band in bands)]
+    best = da.map_blocks(_best, *judged, markers=markers, chunks=daily, meta=np.empty((0, 0, 0), np.uint16))
+    merged = cube.isel(time=firsts)
+    for name, array in arrays.items():
+        data = da.map_blocks(np.take_along_axis, array, best, axis=0, chunks=daily, meta=array._meta)
+        merged[name] = merged.variables[name].copy(data=data)
+    return merged
+
+
+def _solar_days(cube: xr.Dataset) -> NDArray[np.datetime64]:
+    grid = Grid.of(cube)
+    x, y = grid.transform * (grid.shape[1] / 2, grid.shape[0] / 2)
+    (longitude,), _ = transform(grid.crs, LON_LAT, [x], [y])
+    return (cube["time"].values + np.timedelta64(round(4 * ((longitude + 180) % 360 - 180)), "m")).astype("M8[D]")
+
+
+def _best(scl: NDArray[Any] | None, *bands: NDArray[Any], markers: list[float | None]) -> NDArray[np.uint16]:
+    """Which of a day's (time, y, x) images each pixel takes: the first clear one, else the first with data."""
+    if len(bands[0]) == 1:
+        return np.broadcast_to(np.uint16(0), bands[0].shape)
+    finite = np.all([np.isfinite(band) for band in bands], 0)
+    has_data = finite & np.any([(band != 0) & (band != marker) for band, marker in zip(bands, markers, strict=True)], 0)
+    merit = has_data.astype(np.uint8) if scl is None else has_data * (1 + shows_ground(scl).view("u1"))
+    return merit.argmax(0)[None].astype(np.uint16)

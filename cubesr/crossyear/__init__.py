@@ -1,1 +1,0 @@
-"""Comparing the years of an archive."""

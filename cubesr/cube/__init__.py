@@ -1,1 +1,0 @@
-"""What a cube is: conventions, validation and grids."""

@@ -1,0 +1,1 @@
+"""Stable masks, and filling the missing years of a high-resolution archive."""

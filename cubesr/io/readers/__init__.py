@@ -1,0 +1,1 @@
+"""Sentinel-2 and high-resolution archives, from STAC or files."""

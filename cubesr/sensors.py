@@ -1,0 +1,78 @@
+"""One record for each sensor: its bands, their roles, pixel sizes and point spread, and the classes of its mask."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+# A band's role is its STAC common name. Inside cubesr, every band goes by its role.
+RGB = ("red", "green", "blue")
+RGBN = (*RGB, "nir")
+
+
+@dataclass(frozen=True)
+class Band:
+    role: str
+    name: str  # as the sensor's products call it
+    pixel_m: float
+    psf_sigma_px: float | None = None  # of a Gaussian point spread function, in the band's own pixels
+
+
+@dataclass(frozen=True)
+class MaskClasses:
+    """The values of a scene classification. Any value that is not listed is no-data or defective."""
+
+    ground: tuple[int, ...]
+    cloud: tuple[int, ...]
+    shadow: tuple[int, ...]
+    snow: int  # one of ``ground``
+    unclassified: int  # one of ``ground``
+
+
+@dataclass(frozen=True)
+class Sensor:
+    name: str
+    bands: tuple[Band, ...]
+    mask: MaskClasses
+
+    @property
+    def pixel_m(self) -> float:
+        """The pixel size of its finest bands."""
+        return min(band.pixel_m for band in self.bands)
+
+    @property
+    def roles(self) -> tuple[str, ...]:
+        """Its finest bands, which are loaded and upscaled by default."""
+        return tuple(band.role for band in self.bands if band.pixel_m == self.pixel_m)
+
+    @property
+    def psf_sigma_px(self) -> dict[str, float]:
+        """By role, for the bands whose point spread is known."""
+        return {band.role: band.psf_sigma_px for band in self.bands if band.psf_sigma_px is not None}
+
+
+SENTINEL2 = Sensor(
+    "Sentinel-2",
+    (
+        # The point spread is from the MTF at Nyquist in CNES's sensorsio.
+        Band("red", "B04", 10, 0.543),
+        Band("green", "B03", 10, 0.511),
+        Band("blue", "B02", 10, 0.491),
+        Band("nir", "B08", 10, 0.552),
+        Band("rededge1", "B05", 20),
+        Band("rededge2", "B06", 20),
+        Band("rededge3", "B07", 20),
+        Band("nir08", "B8A", 20),
+        Band("swir16", "B11", 20),
+        Band("swir22", "B12", 20),
+        Band("coastal", "B01", 60),
+        Band("nir09", "B09", 60),
+    ),
+    # The SCL's ground is terrain shadow, vegetation, bare soil, water, unclassified and snow.
+    MaskClasses(ground=(2, 4, 5, 6, 7, 11), cloud=(8, 9, 10), shadow=(3,), snow=11, unclassified=7),
+)
+
+BANDS = SENTINEL2.roles
+PIXEL_M = SENTINEL2.pixel_m
+PSF_SIGMA_PX = tuple(SENTINEL2.psf_sigma_px.values())
+SHOWS_GROUND = np.isin(np.arange(256), SENTINEL2.mask.ground)
+SHOWS_CLOUD = np.isin(np.arange(256), SENTINEL2.mask.cloud + SENTINEL2.mask.shadow)

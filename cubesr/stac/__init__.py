@@ -1,1 +1,0 @@
-"""Reading Sentinel-2 from STAC."""

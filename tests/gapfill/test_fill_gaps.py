@@ -1,0 +1,294 @@
+"""``fill_gaps`` and ``cubesr fill-gaps``, on a made-up town."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+import xarray as xr
+from helpers import BANDS, as_cube, clear_scl, cover, no_computing, pixels, write_raster
+from scipy import ndimage
+from skimage.registration import phase_cross_correlation
+from torch.nn import functional as F
+from years import as_cube as sharp_cube
+from years import coarse_cube, psnr, values
+
+import cubesr
+from cubesr import models
+from cubesr.cli import main
+from cubesr.demo.town import draw_town
+from cubesr.errors import InputError, ModelError
+from cubesr.gapfill.job import Job
+from cubesr.io.readers.archive_mosaic import Mosaics
+from cubesr.training.simulator.sensor import Acquisition, observe
+
+TOWN = draw_town(np.random.default_rng(4))  # the demo's
+GROUND = TOWN[:, 128:384, 128:384]
+OBSERVED, INFERRED = 1, 2
+PLOT = np.s_[:, 99:135, 141:189]
+
+
+def display(image):
+    return (255 * (image / 0.5).clip(0, 1) ** 0.6).round()
+
+
+def fill(coarse, sharp, scale=8, **options):
+    """Each is a dict of images by year."""
+    cube = coarse_cube(np.stack(list(coarse.values())), coarse, scale)
+    return cube.sr.fill_gaps(sharp_cube(np.stack(list(sharp.values())), sharp), **options).compute()
+
+
+def bicubic(image, scale=8):
+    return F.interpolate(F.avg_pool2d(torch.tensor(image), scale)[None], scale_factor=scale, mode="bicubic")[0].numpy()
+
+
+def gain(output, truth, scale=8):
+    return psnr(output, truth) - psnr(bicubic(truth, scale), truth)
+
+
+@pytest.mark.parametrize(("scale", "bands"), [(8, 4), (8, 3), (4, 4), (4, 3), (2, 4), (6, 1), (16, 4)])
+def test_detail_is_borrowed_in_the_cube_s_radiometry(scale, bands):
+    ground = GROUND[:bands, :240, :240]
+    drier = 1.2 * ground + 0.01
+    series = fill({2018: ground, 2019: drier}, {2018: display(ground)}, scale)
+    observed, borrowed = values(series).swapaxes(0, 1)
+    assert series.time.dt.year.values.tolist() == [2018, 2019]
+    assert (series.source[0] == OBSERVED).all()
+    assert (series.source[1] == 2018).mean() > 0.75
+    assert gain(observed, ground, scale) > 10
+    assert gain(borrowed, drier, scale) > 5
+    assert np.abs((borrowed - drier).mean((1, 2))).max() < 0.001
+
+
+@pytest.mark.parametrize("shift", [(2.4, -1.5), (-13, 9)])
+def test_a_misplaced_year_lends_as_much(shift):
+    moved = ndimage.shift(TOWN, (0, *shift))[:, 128:384, 128:384]
+    output, inner = values(fill({2019: GROUND}, {2018: moved}))[:, 0], np.s_[:, 24:-24, 24:-24]
+    assert gain(output[inner], GROUND[inner]) > 6
+    assert np.abs(phase_cross_correlation(output[0], GROUND[0], upsample_factor=20)[0]).max() <= 0.1
+
+
+def test_a_series_can_lie_where_the_archive_does():
+    moved = ndimage.shift(TOWN, (0, 2.4, -1.5))[:, 128:384, 128:384]
+    first, second = values(fill({2018: GROUND, 2019: GROUND}, {2018: moved}, geometry="archive"))[0]
+    for other in (first, moved[0]):
+        assert np.abs(phase_cross_correlation(second, other, upsample_factor=20)[0]).max() <= 0.15
+
+
+def test_another_place_lends_next_to_nothing():
+    elsewhere = GROUND[:, ::-1].copy()
+    series, alone = (fill({2019: GROUND}, {2018: other}) for other in (elsewhere, elsewhere * np.nan))
+    assert (alone.source == INFERRED).all()
+    assert (series.source == INFERRED).mean() > 0.6
+    assert gain(values(series)[:, 0], GROUND) > gain(values(alone)[:, 0], GROUND) - 0.1 > 0
+
+
+@pytest.mark.parametrize("scale", [4, 8])
+@pytest.mark.parametrize("standing", [(2019, 2020), (2017, 2018), (2018,)])
+def test_a_building_stands_in_its_own_years_alone(standing, scale):
+    built = GROUND.copy()
+    built[PLOT] = 0.42 + 0.05 * (np.arange(48) // 3 % 2)
+    truth = {year: built if year in standing else GROUND for year in range(2017, 2021)}
+    series = fill(truth, {year: display(truth[year]) for year in (2017, 2020)}, scale)
+    contrast = (built - GROUND)[PLOT]
+    for year, output in zip(truth, values(series).swapaxes(0, 1), strict=True):
+        shown = ((output - GROUND)[PLOT] * contrast).sum() / (contrast**2).sum()
+        assert shown == pytest.approx(int(year in standing), abs=0.1)
+    lenders = {(2019, 2020): [2017, 2020], (2017, 2018): [2017, 2020], (2018,): [INFERRED, 2020]}[standing]
+    assert [np.median(series.source[step][PLOT[1:]]) for step in (1, 2)] == lenders
+
+
+@pytest.mark.parametrize("other", [GROUND, GROUND * np.nan], ids=["borrowed", "inferred"])
+def test_a_partial_year_is_completed_with_no_step(other):
+    partial = display(1.1 * GROUND * np.linspace(0.9, 1.1, 256, dtype="f4")[:, None])
+    partial[:, :, 131:] = np.nan
+    series = fill({2019: GROUND}, {2018: other, 2019: partial})
+    assert np.array_equal(series.source[0] == OBSERVED, np.isfinite(partial[0]))
+    output = values(series)[:, 0]
+    assert gain(output[..., :128], GROUND[..., :128]) > 10
+    error = output - GROUND
+    assert (
+        np.abs(error[..., 123:131].mean((1, 2)) - error[..., 131:139].mean((1, 2))).max() < 0.004
+    )  # any two upscaled strips differ by 0.002
+
+
+def test_a_year_with_no_coarse_image_is_reported_and_never_invented():
+    partial = np.where(np.arange(256) < 100, display(GROUND), np.nan)
+    with pytest.warns(UserWarning, match=r"no image of \[2018, 2019\]"):
+        series = fill({2017: GROUND, 2020: GROUND}, {2017: display(GROUND), 2019: partial})
+    assert series.has_coarse_image.values.tolist() == [True, False, False, True]
+    assert series.red.notnull().mean(["y", "x"]).values.tolist() == [1, 0, 100 / 256, 1]
+    assert np.array_equal(series.source == 0, series.red.isnull())
+    assert gain(values(series)[:, 2, :, :96], GROUND[..., :96]) > 10
+
+
+def test_a_hole_in_the_coarse_image_stays_one():
+    holed = GROUND.copy()
+    holed[:, 80:120, 40:96] = np.nan
+    series = fill({2018: holed, 2019: holed}, {2018: GROUND})
+    assert np.array_equal(np.isnan(values(series)[:, 1]), np.isnan(holed))
+    assert gain(values(series)[:, 0], GROUND) > 10
+
+
+def test_observed_pixels_outlast_an_empty_coarse_image():
+    cube = coarse_cube(np.stack([GROUND, GROUND * np.nan, GROUND * np.nan]), [2018, 2019, 2020], 8)
+    archive = sharp_cube(display(GROUND)[None], [2020])
+    with pytest.warns(UserWarning, match=r"no image of \[2019, 2020\]"):
+        known = cube.sr.fill_gaps(archive).compute()
+    assert known.has_coarse_image.values.tolist() == [True, False, False]
+    for series in (known, cube.chunk().sr.fill_gaps(archive).compute()):
+        assert [np.unique(year).tolist() for year in series.source] == [[2020], [0], [OBSERVED]]
+        assert gain(values(series)[:, 2], GROUND) > 10
+    with pytest.raises(InputError, match="holds no data"):
+        cube.isel(time=[1, 2]).sr.fill_gaps(archive)
+
+
+@pytest.mark.parametrize(("marker", "declared"), [(0, False), (-9999, False), (65535, True)])
+def test_markers_of_no_data(marker, declared):
+    archive = sharp_cube(np.where(np.arange(256) < 100, display(GROUND), marker)[None], [2019]).to_dataarray("band")
+    series = coarse_cube(GROUND[None], [2019], 8).sr.fill_gaps(
+        archive.rio.write_nodata(marker) if declared else archive
+    )
+    assert (series.source[0, :, :100] == OBSERVED).all()
+    assert (series.source[0, :, 100:] == INFERRED).all()
+
+
+def test_blocks_and_chunks_leave_no_seam(monkeypatch):
+    ground = TOWN[:, :, :400]
+    cube = coarse_cube(np.stack([ground, 1.1 * ground]), [2018, 2019], 4)
+    other = display(ndimage.shift(ground, (0, 1.5, -2), mode="mirror"))
+    other[:, 200:300, 230:290] = np.nan
+    archive = sharp_cube(other[None], [2018])
+    whole = cube.sr.fill_gaps(archive).compute()
+    monkeypatch.setattr(Job, "block_px", 64)
+    with no_computing():
+        lazy = cube.chunk(time=1, y=37, x=50).sr.fill_gaps(archive.chunk(y=150, x=99))
+    assert lazy.red.data.numblocks == (2, 2, 2)
+    assert np.abs(values(lazy) - values(whole)).max() < 0.003
+    assert (lazy.source == whole.source).mean() > 0.999
+
+
+def test_the_result_lies_on_the_archive_s_grid_as_far_as_the_cube_goes():
+    cube = coarse_cube(GROUND[None], [2019], 8).isel(x=slice(3, None), y=slice(28))
+    archive = sharp_cube(GROUND[None], [2018]).isel(x=slice(251), y=slice(13, None))
+    series = cube.sr.fill_gaps(archive)
+    expected = archive.isel(x=slice(24, None), y=slice(224 - 13))
+    assert series.rio.transform().almost_equals(expected.rio.transform(recalc=True))
+    assert series.rio.crs == archive.rio.crs
+    assert series.x.equals(expected.x)
+    assert psnr(values(series), values(expected)) > psnr(bicubic(GROUND), GROUND) + 5
+
+
+def test_bytes_and_data_arrays_give_the_same():
+    cube = coarse_cube(display(GROUND)[None], [2019], 8).round().astype("uint8")
+    archive = sharp_cube(display(GROUND)[None], [2018]).astype("uint8")
+    expected = 255 * values((cube / 255).sr.fill_gaps(archive / 255))
+    assert np.allclose(values(cube.sr.fill_gaps(archive)), expected, atol=1)
+    assert np.allclose(values(cube.astype(float).sr.fill_gaps(archive, white=255)), expected, atol=1)
+    array = (cube / 255).to_dataarray("band").sr.fill_gaps(archive.to_dataarray("band").isel(time=0))
+    assert array.dims == ("time", "band", "y", "x")
+    assert np.allclose(255 * array[0], expected[:, 0], atol=1)
+    assert (array.source == 2018).mean() > 0.9
+
+
+def test_the_user_s_network_upscales_what_nothing_lends():
+    torch.manual_seed(0)
+    network, cube = models.build("rdn2", scale=8), coarse_cube(GROUND[None], [2019], 8)
+    series = cube.sr.fill_gaps(sharp_cube(GROUND[None] * np.nan, [2018]), model=network)
+    assert np.allclose(pixels(series)[:, 0], pixels(cube.sr.upscale(network)), atol=0.003)
+    assert gain(values(fill({2019: GROUND}, {2018: GROUND}, model="bicubic"))[:, 0], GROUND) > 5
+
+
+def test_sentinel2_revisits_clouds_and_sen4x(tmp_path):
+    rng, elsewhere = np.random.default_rng(0), TOWN.copy()
+    elsewhere[:, :, 300:] = np.nan
+    frames = np.stack([observe(torch.from_numpy(TOWN), Acquisition(), rng).numpy() for _ in range(5)])
+    cover(frames, scl := clear_scl(frames), np.s_[2, 30:60, 20:50])
+    cube = as_cube(frames, days=[-370, -365, 0, 5, 10], scl=scl)
+    path = write_raster(tmp_path / "ortho_20220615.tif", display(elsewhere), 2.5, names=BANDS)
+    series = cube.sr.fill_gaps(cubesr.open_archive(path, like=cube)).compute()
+    fine = pixels(cube.isel(time=slice(2, None)).sr.upscale(target="2023-06-15"))
+    output = pixels(series)[:, 1]
+    assert np.datetime_as_string(series.time, "D").tolist() == ["2022-06-15", "2023-06-15"]
+    assert psnr(output[..., :280], TOWN[..., :280]) > psnr(fine[..., :280], TOWN[..., :280]) + 3
+    assert (series.source[1, :, 310:] == INFERRED).all()
+    assert np.abs(output - fine)[..., 340:].max() < 0.003
+
+
+def test_only_the_nearest_years_are_read(tmp_path, monkeypatch):
+    cube, read, cell = as_cube(F.avg_pool2d(torch.tensor(GROUND), 4)[None].numpy()), set(), Mosaics.cell
+    for year in range(2015, 2023):
+        write_raster(tmp_path / f"{year}.tif", GROUND, 2.5, names=BANDS)
+    monkeypatch.setattr(Mosaics, "cell", lambda self, step, window: read.add(step) or cell(self, step, window))
+    cube.sr.fill_gaps(cubesr.open_archive(tmp_path, like=cube), model=None).compute()
+    assert read == {5, 6, 7}
+
+
+CUBE, ARCHIVE = coarse_cube(GROUND[None], [2019], 8), sharp_cube(GROUND[None], [2018])
+
+
+@pytest.mark.parametrize(
+    ("cube", "archive", "options", "message"),
+    [
+        (CUBE, ARCHIVE.assign_coords(x=ARCHIVE.x + 0.2), {}, "like="),
+        (CUBE, ARCHIVE.assign_coords(x=ARCHIVE.x + 4800), {}, "ground|overlap"),
+        (CUBE, ARCHIVE.rio.write_crs(32612), {}, "like="),
+        (ARCHIVE, CUBE, {}, "like="),
+        (CUBE, ARCHIVE.rename({band: band[::-1] for band in BANDS}), {}, "no bands in common.*rename"),
+        (CUBE, ARCHIVE.isel(time=0, drop=True), {}, "no dates"),
+        (255 * CUBE, ARCHIVE, {}, "white=255"),
+        (CUBE, ARCHIVE, {"years": ["2019"]}, "whole years"),
+        (CUBE, ARCHIVE, {"years": range(10**9)}, "1 to 100"),
+        (CUBE, ARCHIVE, {"day": "July"}, "07-15"),
+        (CUBE, ARCHIVE, {"white": 0}, "value of white"),
+        (CUBE, ARCHIVE, {"model": "rdn2"}, "ships without weights"),
+    ],
+)
+def test_bad_input(cube, archive, options, message):
+    with no_computing(), pytest.raises((InputError, ModelError), match=message):
+        cube.sr.fill_gaps(archive, **options)
+
+
+def test_a_series_is_stored_and_gains_a_year(tmp_path):
+    cube = coarse_cube(np.stack([GROUND] * 4), [2016, 2018, 2019, 2021], 8)
+    archive = sharp_cube(np.stack([GROUND] * 2), [2016, 2021])
+    with pytest.warns(UserWarning, match="no image"):
+        parts = [
+            cube.sr.fill_gaps(archive.isel(time=[0]), years=[2016, 2017, 2018]),
+            cube.sr.fill_gaps(archive, years=[2019, 2020, 2021]),
+        ]
+    for part in parts:
+        part.sr.to_zarr(tmp_path / "a.zarr", append=True)
+    stored = xr.open_zarr(tmp_path / "a.zarr")
+    xr.testing.assert_equal(stored.reset_coords(drop=True), xr.concat(parts, "time").reset_coords(drop=True))
+    assert stored.has_coarse_image.values.tolist() == [True, False, True, True, False, True]
+    parts[0].isel(time=2).sr.to_cog(tmp_path / "a.tif")
+
+
+def test_the_command_with_coarse_files(tmp_path, capsys):
+    sharp = display(GROUND).astype("uint8")
+    write_raster(tmp_path / "sharp/2017.tif", sharp, 0.5)
+    for year in (2017, 2019):
+        write_raster(tmp_path / f"coarse/{year}.tif", sharp.reshape(4, 32, 8, 32, 8).mean((2, 4)).astype("uint8"), 4)
+    command = ["fill-gaps", f"{tmp_path}/sharp", "--coarse", f"{tmp_path}/coarse", "--out", f"{tmp_path}/a.zarr"]
+    assert main(command) == 0
+    assert "no coarse image of [2018]" in capsys.readouterr().err
+    stored = xr.open_zarr(tmp_path / "a.zarr")
+    assert stored.rio.resolution() == (0.5, -0.5)
+    assert gain(pixels(stored)[:, 2], display(GROUND)) > 5
+    assert main([*command, "--white", "255"]) == 0
+    assert "holds this result already" in capsys.readouterr().out
+
+
+def test_the_command_with_sentinel2(town, tmp_path):
+    corner = cubesr.open_sentinel2(town).rio.transform() * (0, 0)
+    path = write_raster(
+        tmp_path / "ortho_20210620.tif", display(GROUND).astype("uint8"), 2.5, (corner[0] + 320, corner[1] - 320)
+    )
+    options = ["--sentinel2", str(town), "--out", f"{tmp_path}/a.zarr", "--years", "2023", "2023", "--pack"]
+    options += ["--geometry", "archive"]
+    assert main(["fill-gaps", str(path), *options]) == 0
+    stored = xr.open_zarr(tmp_path / "a.zarr").sel(x=slice(corner[0] + 320, corner[0] + 960))
+    stored = stored.sel(y=slice(corner[1] - 320, corner[1] - 960))
+    assert stored.time.values == pd.Timestamp("2023-06-20")
+    assert (stored.source == 2021).mean() > 0.8
+    assert gain(pixels(stored)[:, 0] * GROUND.mean() / pixels(stored).mean(), GROUND, 4) > 3

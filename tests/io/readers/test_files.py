@@ -1,0 +1,253 @@
+"""Sentinel-2 from GeoTIFFs, SAFE products and NetCDF."""
+
+import shutil
+
+import numpy as np
+import pytest
+import rasterio
+import rasterio.shutil
+import xarray as xr
+from helpers import BANDS, as_cube, no_computing, pixels, texture, write_raster
+from pyproj import Transformer
+
+import cubesr
+from cubesr.cli import main
+from cubesr.errors import InputError, SourceError
+from cubesr.io.readers import daily as reader
+
+KEYS = ["B04", "B03", "B02", "B08"]
+STORED = np.round((texture(32, 48) - np.reshape([0.1, 0.1, 0.1, 0], (4, 1, 1))) * 1e4).clip(1).astype("uint16")
+GROUND = STORED / np.float32(1e4)  # dark and leafy
+PLANTS = np.full((1, 16, 24), 4, "uint8")
+
+
+def same_ground(cube, ground=GROUND):
+    return np.allclose(pixels(cube), ground[:, None], atol=1e-6, equal_nan=True)
+
+
+def days(cube):
+    return cube.time.values.astype("M8[D]").astype(str).tolist()
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        "S2B_31TCK_{day}_0_L2A/{key}.tif",
+        "R{metres}m/T31TCK_{day}T103031_{key}_{metres}m.tif",
+        "{key}/{day}.TIF",
+        "Red Hill #2/green park {day}.{short}.tiff",
+        "{day}_{colour}.tif",
+    ],
+)
+def test_one_file_a_band(tmp_path, layout):
+    for day, added in [("20230615", 1000), ("20210102", 0)]:
+        layers = [*(STORED[:, None] + added), PLANTS, STORED[:1, ::2, ::2]]
+        for key, colour, values in zip([*KEYS, "SCL", "B05"], [*BANDS, "scl", "red_edge"], layers, strict=True):
+            metres = 480 // values.shape[2]
+            name = layout.format(day=day, key=key, short=key.replace("0", ""), colour=colour, metres=metres)
+            write_raster(tmp_path / name, values, metres)
+    write_raster(tmp_path / "preview.tif", np.ones((3, 8, 8), "uint8"), 60)
+    cube = cubesr.open_sentinel2(tmp_path)
+    assert days(cube) == ["2021-01-02", "2023-06-15"]
+    assert cube.rio.bounds() == (400_000, 4_999_680, 400_480, 5_000_000)
+    assert same_ground(cube)
+    assert (cube.scl == 4).all()
+
+
+def test_a_folder_a_pattern_and_a_list_are_one_lazy_cube(tmp_path, monkeypatch):
+    paths = [write_raster(tmp_path / f"2023-06-{day}.tif", STORED[::-1], 10, names=KEYS[::-1]) for day in (10, 15, 20)]
+    write_raster(tmp_path / "cloud mask 2023-06-15 SCL.tif", PLANTS, 20)
+    with no_computing(), monkeypatch.context() as patch:
+        patch.setattr(reader, "read_file", None)
+        patch.setattr(reader, "read_sample", None)
+        cubes = [cubesr.open_sentinel2(source) for source in (tmp_path, f"{tmp_path}/*.tif", paths[::-1])]
+    assert all(same_ground(cube) and cube.sizes["time"] == 3 for cube in cubes)
+    assert cubes[0].scl[:, 0, 0].values.tolist() == [7, 4, 7]
+    assert days(cubesr.open_sentinel2(tmp_path, datetime="2023-06-12/..")) == ["2023-06-15", "2023-06-20"]
+    assert main(["upscale", *map(str, paths), str(tmp_path / "a.zarr"), "--model", "bicubic", "--quiet"]) == 0
+    assert np.array_equal(pixels(xr.open_zarr(tmp_path / "a.zarr")), pixels(cubes[2].sr.upscale("bicubic")))
+
+
+def test_tiles_whose_names_differ_by_a_separator_both_count(tmp_path):
+    write_raster(tmp_path / "20230615_1_11.tif", STORED[..., :24], 10, names=KEYS)
+    write_raster(tmp_path / "20230615_11_1.tif", STORED[..., 24:], 10, (400_240, 5_000_000), names=KEYS)
+    assert same_ground(cubesr.open_sentinel2(tmp_path))
+
+
+@pytest.mark.parametrize("engine", ["odc", "stackstac"])
+@pytest.mark.parametrize("kind", ["reflectance", "float numbers", "marker", "declared", "tagged", "percent"])
+def test_ways_of_storing(tmp_path, kind, engine):
+    if engine == "stackstac":
+        pytest.importorskip("stackstac")
+    values, empty = {
+        "reflectance": (GROUND.copy(), np.nan),
+        "float numbers": (STORED.astype("f8"), 0),
+        "marker": (STORED.astype("i2"), -9999),
+        "percent": (GROUND * 100, 0),
+    }.get(kind, (STORED + 1000, 0))
+    values[:, :2] = empty
+    with rasterio.open(path := write_raster(tmp_path / "scene.tif", values, 10, names=BANDS), "r+") as file:
+        file.update_tags(PRODUCT_START_TIME="2023-06-15T10:30:31.024Z")
+        if kind == "declared":
+            file.scales, file.offsets = [1e-4] * 4, [-0.1] * 4
+        for index in file.indexes if kind == "tagged" else []:
+            file.update_tags(index, BOA_ADD_OFFSET="-1000")
+    if kind == "percent":
+        with pytest.raises(SourceError, match=r"neither reflectance.*scale="):
+            cubesr.open_sentinel2(path).compute()
+    cube = cubesr.open_sentinel2(path, scale=0.01 if kind == "percent" else None, engine=engine)
+    assert cube.time == np.datetime64("2023-06-15T10:30:31")
+    assert same_ground(cube, np.where(np.arange(32)[:, None] < 2, np.nan, GROUND))
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "names", "message", "remedy"),
+    [
+        ("20230615.tif", STORED, None, "Which of the 4 bands.*bands=", {"bands": ["b4", "Green", "B02", "nir"]}),
+        (
+            "20230615.tif",
+            np.tile(STORED, (2, 1, 1)),
+            [f"b{n}" for n in range(1, 9)],
+            "Which",
+            {"bands": KEYS + [None] * 4},
+        ),
+        ("2023.tif", STORED, KEYS, "When was 2023.tif.*dates=", {"dates": {"2023.tif": "2023-06-15"}}),
+        ("05-06-2023.tif", STORED, KEYS, "When was", {"dates": "2023-06-05"}),
+        ("S2_N0509_20230615.tif", STORED + 1000, KEYS, "has_offset=", {"has_offset": True}),
+        ("20230615_(Raw).tif", STORED * 5, KEYS, "scale=", {"scale": 2e-5}),
+        ("20230615.tif", STORED * 8, KEYS, "neither reflectance", {"scale": 1 / 80_000}),
+        ("20230615.tif", STORED // 20, KEYS, "neither reflectance", None),
+        ("S2A_MSIL1C_20230615.tif", STORED, KEYS, "Level-1C", None),
+        ("20230615.tif", STORED[:3], KEYS[:3], "lacks.*nir", None),
+        ("20230615.tif", (STORED // 20).astype("u1"), BANDS, "uint8.*open_archive", None),
+        ("20230615.tif", STORED[:, ::2, ::2], KEYS, "pixels of 20 m", None),
+    ],
+)
+def test_what_a_file_leaves_open_is_asked_for(tmp_path, name, values, names, message, remedy):
+    path = write_raster(tmp_path / name, values, 480 // values.shape[2], names=names)
+    with pytest.raises(SourceError, match=message):
+        cubesr.open_sentinel2(path).compute()
+    assert remedy is None or same_ground(cubesr.open_sentinel2(path, **remedy))
+
+
+def test_options_that_would_misread_are_refused(tmp_path, town):
+    for number in range(2):
+        write_raster(tmp_path / f"export 2024-01-05/{number}.tif", STORED, 10, names=KEYS)
+    with pytest.raises(SourceError, match=r"same ground.*dates="):
+        cubesr.open_sentinel2(tmp_path)
+    with pytest.raises(SourceError, match="at odds"):
+        cubesr.open_sentinel2(tmp_path, bands=BANDS[::-1])
+    with pytest.raises(SourceError, match="names 3 bands"):
+        cubesr.open_sentinel2(tmp_path, bands=BANDS[:3])
+    with pytest.raises(InputError, match="must name"):
+        cubesr.open_sentinel2(tmp_path, bands=[3, 2, 1, 0])
+    with pytest.raises(InputError, match="describe files"):
+        cubesr.open_sentinel2(town, scale=1e-4)
+
+
+def safe(folder, day, baseline, values, *, part="1", level="2A", rows=(0, 32)):
+    """A product in ESA's layout, whose data lies in ``rows``."""
+    name, stem = f"S2B_MSIL{level}_{day}T103031_N{baseline}_R108_T31TCK_{day}T14000{part}.SAFE", f"T31TCK_{day}T103031"
+    images, added = folder / name / f"GRANULE/L{level}_T31TCK_A0_{day}/IMG_DATA", 1000 * (baseline >= "0400")
+    stored = np.zeros_like(values)
+    stored[:, slice(*rows)] = values[:, slice(*rows)] + added
+    layers = {f"R10m/{stem}_{key}_10m": band[None] for key, band in zip(KEYS, stored, strict=True)}
+    for key, layer in (layers | {f"R20m/{stem}_SCL_20m": PLANTS + 1, f"R20m/{stem}_B04_20m": PLANTS}).items():
+        tiff = write_raster(images / f"{key}.tif", layer, 480 // layer.shape[2])
+        rasterio.shutil.copy(tiff, tiff.with_suffix(".jp2"), driver="JP2OpenJPEG", reversible="yes", quality=100)
+        tiff.unlink()
+    corners = [(400_000 + x, 5_000_000 - 10 * rows[side]) for x, side in [(0, 0), (480, 0), (480, 1), (0, 1), (0, 0)]]
+    outline = " ".join(f"{lat} {lon}" for lat, lon in Transformer.from_crs(32631, 4326).itransform(corners))
+    offsets = "".join(f'<BOA_ADD_OFFSET band_id="{band}">-1000</BOA_ADD_OFFSET>' for band in range(13 * bool(added)))
+    (folder / name / f"MTD_MSIL{level}.xml").write_text(
+        f"""<?xml version="1.0" encoding="UTF-8"?><n1:Level-2A_User_Product xmlns:n1="urn:psd"><n1:General_Info>
+        <Product_Info><PRODUCT_START_TIME>{day[:4]}-{day[4:6]}-{day[6:]}T10:30:31.024Z</PRODUCT_START_TIME>
+        <PRODUCT_URI>{name}</PRODUCT_URI><PROCESSING_BASELINE>{baseline[:2]}.{baseline[2:]}</PROCESSING_BASELINE>
+        </Product_Info><BOA_QUANTIFICATION_VALUE unit="none">10000</BOA_QUANTIFICATION_VALUE>
+        <BOA_ADD_OFFSET_VALUES_LIST>{offsets}</BOA_ADD_OFFSET_VALUES_LIST></n1:General_Info>
+        <n1:Geometric_Info><EXT_POS_LIST>{outline} </EXT_POS_LIST></n1:Geometric_Info></n1:Level-2A_User_Product>"""
+    )
+    return folder / name
+
+
+def zipped(product):
+    archive = shutil.make_archive(product.with_suffix(""), "zip", product.parent, product.name)
+    shutil.rmtree(product)
+    return archive
+
+
+def test_safe_products_zipped_or_not_with_twins_and_halves(tmp_path):
+    bright, folder = STORED + 3000, tmp_path / "my #1 downloads"  # no pixel could tell the offset
+    old = safe(folder, "20200305", "0214", bright)
+    archive = zipped(safe(folder, "20230615", "0509", bright, rows=(0, 16)))
+    safe(folder / "more", "20230615", "0509", bright, rows=(16, 32), part="2")
+    safe(folder, "20230615", "0301", STORED, rows=(0, 16))
+    cube = cubesr.open_sentinel2(folder)
+    assert days(cube) == ["2020-03-05", "2023-06-15"]
+    assert same_ground(cube, GROUND + 0.3)
+    assert (cube.scl == 5).all()
+    assert "N0301" not in cube.stac_items.values[1]
+    for source in (old, old / "MTD_MSIL2A.xml", f"{folder}/*N0214*"):
+        assert cubesr.open_sentinel2(source).red.equals(cube.red[:1])
+    assert np.array_equal(cubesr.open_sentinel2(archive).red[0, :16], cube.red[1, :16])
+
+
+def test_level_1c_and_broken_products_are_named(tmp_path):
+    top = safe(tmp_path, "20230615", "0509", STORED, level="1C")
+    with pytest.raises(SourceError, match=r"S2B_MSIL1C.* is Level-1C"):
+        cubesr.open_sentinel2(top)
+    with pytest.raises(SourceError, match=r"renamed\.zip is Level-1C"):
+        cubesr.open_sentinel2(shutil.move(zipped(top), tmp_path / "renamed.zip"))
+    (cut := tmp_path / "cut.zip").write_bytes((tmp_path / "renamed.zip").read_bytes()[:3000])
+    with pytest.raises(SourceError, match=r"cut\.zip is damaged"):
+        cubesr.open_sentinel2(cut)
+    product = safe(tmp_path, "20230615", "0509", STORED)
+    next(product.rglob("*B08_10m.jp2")).unlink()
+    with pytest.raises(SourceError, match=r"lacks the band.*nir"):
+        cubesr.open_sentinel2(product)
+    (product / "MTD_MSIL2A.xml").unlink()
+    with pytest.raises(SourceError, match="lacks MTD_MSIL2A"):
+        cubesr.open_sentinel2(product)
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_netcdf_in_any_order(tmp_path, packed):
+    frames = np.stack([GROUND, GROUND[:, ::-1]])
+    clean = as_cube(frames.copy())
+    odd = (
+        clean.rename(time="t", **dict(zip(BANDS, KEYS, strict=True))).isel(y=np.s_[::-1], t=[1, 0]).transpose("x", ...)
+    )
+    packing = {"dtype": "int16", "scale_factor": 1e-4, "add_offset": -0.1, "_FillValue": -1} if packed else {}
+    for key in KEYS:
+        odd[key].encoding |= packing
+    odd.to_netcdf(tmp_path / "cube.nc", engine="scipy")
+    cube = cubesr.open_sentinel2(tmp_path)
+    assert all(np.array_equal(cube[dim], clean[dim]) for dim in clean.dims)
+    assert np.allclose(pixels(cube), pixels(clean), atol=1e-6)
+
+
+def test_real_files_as_found(real_data):
+    pytest.importorskip("h5netcdf")
+    found, flanders = real_data / "as-found", np.load(real_data / "sentinel2/flanders.npz")
+    cube = cubesr.open_sentinel2(next(found.glob("*.nc")))
+    assert (cube.rio.crs, cube.rio.bounds()) == ("EPSG:32631", (501_360, 5_629_040, 502_000, 5_629_680))
+    assert days(cube) == flanders["time"].astype("M8[D]").astype(str).tolist()
+    assert np.allclose(np.nan_to_num(pixels(cube.isel(time=np.s_[:9]))), flanders["rgbn"][:9].swapaxes(0, 1) / 1e4)
+
+    with pytest.raises(SourceError, match="open_archive"):
+        cubesr.open_sentinel2(found / "naip_nir_tagged_alpha.tif")
+    with pytest.raises(SourceError, match=r"Which of the 12 bands.*bands=") as caught:
+        cubesr.open_sentinel2(found / "Boadella_2020-06-21.tif")
+    suggested = str(caught.value).partition("['")[2].partition("']")[0].split("', '")
+    twelve = cubesr.open_sentinel2(found / "Boadella_2020-06-21.tif", bands=suggested).compute()
+    assert (twelve.rio.crs, twelve.rio.resolution()) == ("EPSG:32631", (10, -10))
+    four = cubesr.open_sentinel2(real_data / "sentinel2/boadella", datetime="2020-06")
+    assert np.allclose(pixels(twelve), pixels(four), equal_nan=True)
+    with rasterio.open(found / "Boadella_2020-06-21.tif") as file:
+        x, y = np.meshgrid(twelve.x[20:-20:9], twelve.y[20:-20:9])
+        nearest = file.read(8)[
+            rasterio.transform.rowcol(
+                file.transform, *Transformer.from_crs(32631, 4326, always_xy=True).transform(x.ravel(), y.ravel())
+            )
+        ]
+    assert np.nanmedian(np.abs(twelve.nir.values[0, 20:-20:9, 20:-20:9].ravel() - nearest / 1e4)) < 0.005

@@ -1,0 +1,245 @@
+"""From items to pixels: values, grids, mosaics and laziness."""
+
+import json
+import logging
+import shutil
+import traceback
+from pathlib import Path
+
+import numpy as np
+import pytest
+import rasterio.shutil
+from helpers import CLOUD, TARGET, item, no_computing, pixels, texture
+from pyproj import Transformer
+
+import cubesr
+from cubesr.errors import ReadError, SourceError
+from cubesr.io.readers import access as files
+from cubesr.io.readers import assets
+from cubesr.io.readers import daily as reader
+
+
+def even(value, shape=(32, 32)):
+    return np.full((4, *shape), value, "float32")
+
+
+def test_mixed_baselines_give_the_same_reflectance(tmp_path):
+    ground = texture(32, 48)
+    items = [
+        item(tmp_path, f"b{day}", ground, day=day, baseline=b) for day, b in enumerate(["02.14", "04.00", "05.11"])
+    ]
+    values = pixels(cubesr.open_sentinel2(items))
+    assert np.abs(values - ground[:, None]).max() < 6e-5
+    assert (values == values[:, :1]).all()
+
+
+def test_negative_reflectance_survives(tmp_path):
+    assert np.allclose(pixels(cubesr.open_sentinel2(item(tmp_path, "dark", even(-0.01)))), -0.01)
+
+
+@pytest.mark.parametrize(
+    ("properties", "declared", "expected"),
+    [
+        ({"earthsearch:boa_offset_applied": True}, {"raster:bands": [{"scale": 1e-4, "offset": -0.1}]}, 0.3),
+        ({}, {"raster:bands": [{"scale": 1e-4, "offset": -0.1}]}, 0.2),
+        ({}, {"raster:scale": 1e-4, "raster:offset": -0.1}, 0.2),
+        ({}, {"bands": [{"raster:scale": 1e-4, "raster:offset": 0}]}, 0.3),
+        ({}, {}, 0.2),
+    ],
+)
+def test_offset_follows_the_item(tmp_path, properties, declared, expected):
+    stored_3000 = item(tmp_path, "a", even(0.2))
+    stored_3000.properties |= properties
+    for asset in stored_3000.assets.values():
+        asset.extra_fields |= declared
+    assert np.allclose(pixels(cubesr.open_sentinel2(stored_3000)), expected)
+
+
+def test_jpeg_2000_assets(tmp_path):
+    scene = item(tmp_path, "a", texture(64, 64))
+    expected = cubesr.open_sentinel2(scene).compute()
+    for asset in scene.assets.values():
+        cog, asset.href = asset.href, asset.href.replace(".tif", ".jp2")
+        rasterio.shutil.copy(cog, asset.href, driver="JP2OpenJPEG", reversible="yes", quality=100)
+    assert cubesr.open_sentinel2(scene).equals(expected)
+
+
+def test_opening_reads_no_pixel(tmp_path):
+    items = [item(tmp_path, "gone", even(0.2))]
+    shutil.rmtree(tmp_path / "gone")
+    with no_computing():
+        fine = cubesr.open_sentinel2(items).sr.upscale()
+    with pytest.raises(ReadError, match="item gone"):
+        fine.compute()
+
+
+def test_bbox_snaps_outwards_to_an_offset_native_grid(tmp_path):
+    ground, corner = texture(64, 64), (500_005, 6_100_015)
+    to_degrees = Transformer.from_crs(32631, 4326, always_xy=True)
+    bbox = to_degrees.transform_bounds(500_108, 6_099_618, 500_402, 6_099_912)
+    cube = cubesr.open_sentinel2(item(tmp_path, "a", ground, corner=corner), bbox=bbox)
+    assert cube.rio.bounds() == (500_105, 6_099_615, 500_405, 6_099_915)
+    assert np.abs(pixels(cube)[:, 0] - ground[:, 10:40, 10:40]).max() < 6e-5
+
+
+def test_same_day_tiles_are_mosaicked_with_their_own_offset_and_scl(tmp_path):
+    left = even(0.1)
+    left[:, :, 24:] = np.nan  # a swath edge inside the overlap, under an SCL that claims to see it
+    items = [
+        item(tmp_path, "left", left, scl=np.full((16, 16), 5), baseline="05.09", corner=(500_000, 6_100_000)),
+        item(tmp_path, "right", even(0.3), scl=CLOUD, baseline="03.01", corner=(500_160, 6_100_000)),
+    ]
+    cube = cubesr.open_sentinel2(items).compute()
+    assert cube.red.shape == (1, 32, 48)
+    assert np.allclose(cube.nir[0], np.where(np.arange(48) < 24, 0.1, 0.3))
+    assert (cube.scl[0] == np.where(np.arange(48) < 24, 5, CLOUD)).all()
+
+
+def test_duplicate_is_dropped_but_the_other_half_of_a_pass_is_kept(tmp_path):
+    north, south = even(0.1), even(0.3)
+    north[:, 16:], south[:, :16] = np.nan, np.nan
+    items = [
+        item(tmp_path, "new", north),
+        item(tmp_path, "old", even(0.5), baseline="02.14"),
+        item(tmp_path, "half", south),
+    ]
+    west, bottom, east, top = items[0].bbox
+    for scene, (low, high) in zip(items, [((bottom + top) / 2, top)] * 2 + [(bottom, (bottom + top) / 2)], strict=True):
+        scene.geometry = {
+            "type": "Polygon",
+            "coordinates": [[(west, low), (east, low), (east, high), (west, high), (west, low)]],
+        }
+    cube = cubesr.open_sentinel2(items)
+    assert sorted(json.loads(cube.stac_items.item())) == ["half", "new"]
+    assert np.allclose(cube.red[0, :, 0], [0.1] * 16 + [0.3] * 16)
+
+
+def test_two_utm_zones_meet_on_one_grid(tmp_path):
+    def ground_at(lon, lat):
+        return 0.2 + 0.05 * np.sin(lon * 1500) + 0.05 * np.cos(lat * 2000)
+
+    def scene(name, epsg, lon, width):
+        x, y = np.round(Transformer.from_crs(4326, epsg, always_xy=True).transform(lon, 50.01), -1)
+        centres = np.meshgrid(x + 5 + 10 * np.arange(width), y - 5 - 10 * np.arange(140))
+        values = ground_at(*Transformer.from_crs(epsg, 4326, always_xy=True).transform(*centres))
+        return item(tmp_path, name, np.stack([values] * 4), crs=f"EPSG:{epsg}", corner=(x, y))
+
+    items = [scene("east", 32632, 5.999, 100), scene("west", 32631, 5.985, 140)]
+    options = {"bbox": (5.988, 50.0, 6.009, 50.008)}
+    cube = cubesr.open_sentinel2(items, **options).compute()
+    assert cube.rio.crs == "EPSG:32631"
+    assert cube.sizes["time"] == 1
+    expected = ground_at(*Transformer.from_crs(32631, 4326, always_xy=True).transform(*np.meshgrid(cube.x, cube.y)))
+    assert np.abs(cube.red[0].values - expected).max() < 1e-3  # half a pixel off would be 5e-3
+    assert set(np.unique(cube.scl)) == {4}
+    assert np.array_equal(cubesr.open_sentinel2(items, chunks=64, **options).red, cube.red)
+
+
+def test_a_pass_across_midnight_utc_is_one_day(tmp_path):
+    place = {"crs": "EPSG:32756", "corner": (500_000, 6_100_000)}
+    items = [item(tmp_path, "before", even(0.1), day=13.49 / 24, **place)]
+    items.append(item(tmp_path, "after", even(0.1), day=13.51 / 24, **place | {"corner": (500_320, 6_100_000)}))
+    assert items[0].datetime.day != items[1].datetime.day
+    assert cubesr.open_sentinel2(items).red.shape == (1, 32, 64)
+
+
+def test_items_without_scl(tmp_path):
+    bare = item(tmp_path, "bare", even(0.1), scl=None)
+    assert "scl" not in cubesr.open_sentinel2(bare)
+    mixed = cubesr.open_sentinel2([bare, item(tmp_path, "classified", even(0.1), day=5)])
+    assert mixed.scl[:, 0, 0].values.tolist() == [7, 4]
+
+
+def test_missing_band_names_the_item(tmp_path):
+    broken = item(tmp_path, "broken", even(0.1))
+    del broken.assets["B08"]
+    with pytest.raises(SourceError, match=r"broken lacks the band.*nir.*B08"):
+        cubesr.open_sentinel2(broken)
+
+
+@pytest.mark.parametrize("index", [np.s_[2, 5, 7], np.s_[1:4, ::-3, 90:10:-7], np.s_[:, 3], np.s_[[4, 1], 9:20, -1]])
+def test_any_index_reads_the_same_pixels(town, index):
+    red = cubesr.open_sentinel2(town, chunks=100).red
+    assert np.array_equal(red[index].values, red.values[index])
+
+
+@pytest.fixture
+def reads(monkeypatch):
+    """The files read so far, as (item, band)."""
+    log = []
+
+    def spy(scene, name, *args, **kwargs):
+        log.append((scene.id, name))
+        return assets.read_file(scene, name, *args, **kwargs)
+
+    monkeypatch.setattr(reader, "read_file", spy)
+    return log
+
+
+def test_only_chosen_dates_are_read(tmp_path, reads):
+    ground = texture(32, 32)
+    items = [item(tmp_path, f"d{day}", ground, day=day, scl=CLOUD if day % 4 else 4) for day in range(30)]
+    cube = cubesr.open_sentinel2(items)
+    for view in (cube, cube.isel(time=slice(25), x=slice(3, 20))):
+        reads.clear()
+        view.sr.upscale(target=TARGET, revisits=3).compute()
+        assert len(reads) == len(set(reads))
+        assert {scene for scene, band in reads if band != "scl"} == {"d0", "d4", "d8"}
+        assert ("d20", "scl") not in reads
+
+
+@pytest.mark.parametrize(
+    "alter",
+    [
+        lambda cube: cube,
+        lambda cube: cube.isel(time=slice(2, 9), y=slice(31, 100), x=slice(7, 90)),
+        lambda cube: cube.isel(time=[5, 0, 3]),
+        lambda cube: cube.isel(y=slice(None, None, -1)),
+        lambda cube: cube.assign(red=cube.red * 0.5),
+        lambda cube: cube.rename(red="blue", blue="red"),
+        lambda cube: cube.isel(x=slice(60)).assign_coords(x=cube.x.values[20:80]),
+        lambda cube: cube.drop_vars("scl"),
+    ],
+)
+def test_reading_on_demand_equals_the_cube_in_memory(town, alter):
+    cube = alter(cubesr.open_sentinel2(town))
+    lazy, loaded = (pixels(c.sr.select_revisits(target=TARGET)) for c in (cube, cube.compute()))
+    assert np.array_equal(lazy, loaded, equal_nan=True)
+
+
+def test_tokens_stay_out_of_errors_and_logs(tmp_path, http_server, caplog):
+    url = http_server(lambda *request: (403, {}))
+    private = item(tmp_path, "private", even(0.1))
+    for key, asset in private.assets.items():
+        asset.href = f"{url}/{key}.tif?sig=SECRET"
+    caplog.set_level(logging.DEBUG)
+    with pytest.raises(ReadError, match=r"item private.*403") as caught:
+        cubesr.open_sentinel2(private).red.compute()
+    assert "SECRET" not in "".join(traceback.format_exception(caught.value)) + caplog.text
+    assert caught.value.__context__ is None
+
+
+def test_truncated_file_is_an_error_not_a_hole(tmp_path):
+    cut = item(tmp_path, "cut", texture(64, 64))
+    path = Path(cut.assets["B03"].href)
+    path.write_bytes(path.read_bytes()[:-2000])
+    with pytest.raises(ReadError, match="green of item cut"):
+        cubesr.open_sentinel2(cut).compute()
+
+
+def test_planetary_computer_files_get_a_fresh_token(http_server, monkeypatch):
+    from planetary_computer.settings import Settings
+
+    url = http_server(lambda *request: (200, {"token": "se=new&sig=fresh", "msft:expiry": "2999-01-01T00:00:00Z"}))
+    monkeypatch.setattr(Settings.get(), "sas_url", url)
+    blob = "https://sentinel2l2a01.blob.core.windows.net/sentinel2-l2/B04.tif"
+    assert files.signed(f"{blob}?se=old&sig=stale") == f"{blob}?se=new&sig=fresh"
+    own = "https://mine.blob.core.windows.net/data/B04.tif?sig=mine"
+    assert files.signed(own) == own
+
+
+def test_copernicus_files_get_their_endpoint_unless_the_user_set_one(monkeypatch):
+    monkeypatch.delenv("AWS_S3_ENDPOINT", raising=False)
+    assert files.gdal_settings("s3://eodata/a.jp2", {})["AWS_S3_ENDPOINT"] == "eodata.dataspace.copernicus.eu"
+    assert files.gdal_settings("s3://eodata/a.jp2", {"AWS_S3_ENDPOINT": "mine"})["AWS_S3_ENDPOINT"] == "mine"
+    assert "AWS_S3_ENDPOINT" not in files.gdal_settings("s3://other/a.tif", {})

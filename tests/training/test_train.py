@@ -1,0 +1,265 @@
+"""``cubesr.train`` and ``cubesr train``, on a made-up town."""
+
+import json
+import subprocess
+import sys
+import time
+from collections import Counter
+from itertools import chain, pairwise
+
+import numpy as np
+import pytest
+import torch
+from helpers import BANDS, as_cube, no_computing, pixels, write_raster
+from safetensors.numpy import load_file
+from safetensors.torch import save_file
+from skimage.exposure import match_histograms
+
+import cubesr
+from cubesr import models
+from cubesr.cli import main
+from cubesr.demo.town import draw_town
+from cubesr.errors import InputError, ModelError, OutputExistsError
+from cubesr.io.readers import daily as reader
+from cubesr.nn.vgg import _STAGES
+from cubesr.training import adversarial, harmonise, split
+from cubesr.training.losses import Comparison, Sample
+from cubesr.training.simulator.sensor import Acquisition, observe
+
+TOWN = draw_town(np.random.default_rng(4))  # the demo's
+DISPLAY = (255 * (TOWN / 0.5).clip(0, 1) ** 0.6).round().astype("uint8")
+QUICK = {"model": "sen4x-lite", "steps": 4, "batch": 2, "progress": False}
+
+
+def photograph(folder, image=DISPLAY, off_px=0, corner=(400_000, 5_000_000)):
+    return write_raster(folder / "ortho_20230617.tif", image, 2.5, (corner[0] + 2.5 * off_px, corner[1]))
+
+
+@pytest.fixture(scope="module")
+def cube():
+    rng = np.random.default_rng(0)
+    return as_cube(np.stack([observe(torch.from_numpy(TOWN), Acquisition(), rng).numpy() for _ in range(3)]))
+
+
+@pytest.fixture(scope="module")
+def archive(cube, tmp_path_factory):
+    return cubesr.open_archive(photograph(tmp_path_factory.mktemp("archive")), like=cube)
+
+
+def read(folder, name):
+    return json.loads((folder / name).read_text())
+
+
+def test_an_offset_archive_trains_as_sharp_a_network_as_a_true_one(cube, tmp_path):
+    other = draw_town(np.random.default_rng(9))[:, 100:356, 100:356].copy()
+    unseen = as_cube(observe(torch.from_numpy(other), Acquisition(), np.random.default_rng(0)).numpy()[None])
+
+    def psnr(name, off_px, align):
+        archive = cubesr.open_archive(photograph(tmp_path / "in" / name, off_px=off_px), like=cube)
+        weights = cubesr.train(cube, archive, out=tmp_path / name, align=align, **QUICK | {"steps": 40, "batch": 4})
+        return -10 * np.log10(np.mean((pixels(unseen.sr.upscale(weights)) - other) ** 2))
+
+    true, fine_px, coarse_px = (psnr(f"aligned{off}", off, True) for off in (0, 1, 4))
+    assert min(fine_px, coarse_px) > true - 0.1
+    assert psnr("unaligned", 1, False) < true - 0.2
+    shifts = np.array([entry["shift_px"] for entry in read(tmp_path / "aligned4", "tiles.json")])
+    assert np.abs(np.median(shifts, 0) - (0, 1)).max() < 0.03
+
+
+def test_fine_tuning_helps_and_reports(cube, archive, tmp_path, capsys):
+    weights = cubesr.train(cube, archive, out=tmp_path, model="sen4x-lite", steps=30, batch=2)
+    report, log = (
+        read(tmp_path, "report.json"),
+        list(map(json.loads, (tmp_path / "log.jsonl").read_text().splitlines())),
+    )
+    assert (report["started_from"], report["revisits"]) == ("sen4x-lite", "real")
+    assert report["tiles"] == {"train": 11, "validation": 3, "test": 2}
+    assert report["validation_db"] == max(line["validation_db"] for line in log) > log[0]["validation_db"] > 1
+    assert "30/30" in capsys.readouterr().err
+    assert cube.isel(x=slice(9), y=slice(9)).sr.upscale(weights, uncertainty=True).uncertainty.notnull().all()
+
+
+def test_sensor_matching_recovers_reflectance_from_display_values(cube):
+    coarse = pixels(cube)[:, 0]
+    errors = [
+        np.abs(match(DISPLAY.astype("f4"), coarse) - TOWN).mean()
+        for match in (harmonise.match_sensor, harmonise.match_histogram)
+    ]
+    assert errors[0] < 0.002 < errors[1] / 3
+
+
+def test_histogram_matching_is_scikit_image_s(cube):
+    sharp, coarse = DISPLAY.astype("f4"), pixels(cube)[:, 0]
+    assert np.allclose(harmonise.match_histogram(sharp, coarse), match_histograms(sharp, coarse, channel_axis=0))
+
+
+def test_the_paper_s_preparation(tmp_path):
+    ground = np.tile(TOWN, (1, 2, 4))[:, :632, : 3 * 632]
+    frame = observe(torch.from_numpy(ground.copy()), Acquisition(), np.random.default_rng(0)).numpy()
+    frame[..., :158] *= 2
+    cube = as_cube(np.stack([frame, frame + 0.3, frame + 0.01]), days=[0, 735, -700])
+    archive = cubesr.open_archive(photograph(tmp_path, (4000 * ground).astype("f4")[:3]), like=cube, bands=BANDS[:3])
+    cubesr.train(cube, archive, out=tmp_path / "run", recipe="paper", **QUICK | {"steps": 1})
+    entries = read(tmp_path / "run", "tiles.json")
+    assert [entry["patches"] for entry in entries] == [[[y, x] for y in (0, 48, 94) for x in (0, 48, 94)]] * 3
+    tile = load_file(tmp_path / "run/tiles" / entries[0]["file"])
+    assert (tile["frames"].shape, tile["truth"].shape) == ((8, 3, 158, 158), (3, 632, 632))
+    low, high = np.percentile(frame[:3], (2, 98), (1, 2))[..., None, None]  # of the scene, not of the tile
+    assert np.allclose(tile["frames"][0], frame[:3, :, :158].clip(low, high), atol=2e-4)
+    assert np.allclose(tile["frames"][1:].mean((1, 2, 3)) - tile["frames"][0].mean(), [0.01] + [0] * 6, atol=1e-3)
+    quartiles = [np.nanpercentile(image, (25, 50, 75), (1, 2)) for image in (tile["truth"], tile["frames"][0])]
+    assert np.allclose(*quartiles, atol=2e-3)
+    assert {"optimiser": "adam", "learning_rate": 1e-4}.items() <= read(tmp_path / "run", "run.json").items()
+
+
+def test_the_split_is_by_place():
+    rng = np.random.default_rng(0)
+    texture = {place: rng.random() ** 3 for place in np.ndindex(20, 20)}
+    parts = split.split(texture)
+    assert Counter(parts.values()) == {"train": 280, "validation": 80, "test": 40}
+    assert all(max(place) < 5 or min(place) >= 15 for place, part in parts.items() if part == "test")
+    train, validation = (np.mean([texture[p] for p in parts if parts[p] == part]) for part in ("train", "validation"))
+    assert validation == pytest.approx(train, rel=0.05)
+
+
+def test_an_archive_of_part_of_the_cube(cube, archive, tmp_path):
+    cubesr.train(cube, archive.isel(x=slice(42, None), y=slice(81, 470)), out=tmp_path, **QUICK)
+    assert np.abs([entry["shift_px"] for entry in read(tmp_path, "tiles.json")]).max() < 0.1
+    assert read(tmp_path, "report.json")["test_db"] > 1
+
+
+def test_a_slice_of_a_stac_cube_reads_only_the_chosen_dates(town, tmp_path, monkeypatch):
+    cube = cubesr.open_sentinel2(town).isel(x=slice(9, 120), y=slice(5, 100))
+    archive = cubesr.open_archive(photograph(tmp_path, corner=(499_980, 6_100_020)), like=cube)
+    days, read_file = set(), reader.read_file
+    monkeypatch.setattr(reader, "read_file", lambda scene, *rest: days.add(scene.id) or read_file(scene, *rest))
+    cubesr.train(cube, archive.isel(x=slice(8, None)), out=tmp_path / "run", **QUICK | {"model": "swin2sr", "steps": 1})
+    assert len(days) < 9
+    assert np.abs([entry["shift_px"] for entry in read(tmp_path / "run", "tiles.json")]).max() < 1
+
+
+def test_all_years_of_a_place_share_a_part(cube, tmp_path):
+    photograph(tmp_path / "in")
+    write_raster(tmp_path / "in/2022.tif", DISPLAY[..., :300], 2.5)
+    write_raster(tmp_path / "in/2010.tif", DISPLAY, 2.5)
+    cubesr.train(cube, cubesr.open_archive(tmp_path / "in", like=cube), out=tmp_path / "run", **QUICK)
+    entries = read(tmp_path / "run", "tiles.json")
+    assert len({(*e["place"], e["split"]) for e in entries}) == len({tuple(e["place"]) for e in entries}) < len(entries)
+    assert all(max(patch) + 32 <= entry["side"] for entry in entries for patch in entry["patches"])
+    assert read(tmp_path / "run", "report.json")["left_out"]["no revisit near its date"] == 16
+
+
+def test_a_killed_command_goes_on_to_the_same_weights(town, tmp_path, monkeypatch):
+    for name in ("OMP_NUM_THREADS", "MKL_NUM_THREADS"):  # an earlier LocalCluster leaves them at 1
+        monkeypatch.setenv(name, str(torch.get_num_threads()))
+    path = photograph(tmp_path, corner=(499_980, 6_100_020))
+    arguments = ["train", str(path), "--sentinel2", str(town), "--model", "sen4x-lite", "--steps", "40", "--batch", "1"]
+    command, log = [sys.executable, "-m", "cubesr", *arguments, "--quiet", "--out"], tmp_path / "broken/log.jsonl"
+    with subprocess.Popen([*command, tmp_path / "broken"]) as process:
+        while process.poll() is None and not (log.exists() and log.read_text().count("\n") > 2):
+            time.sleep(0.005)
+        process.kill()
+    assert not (tmp_path / "broken/model.safetensors").exists()
+    lines = log.read_text().splitlines()[:2]
+    for name in ("broken", "whole"):
+        assert main([*arguments, "--quiet", "--out", str(tmp_path / name)]) == 0
+    assert log.read_text().splitlines()[:2] == lines
+    assert models.find(tmp_path / "broken").sha256 == models.find(tmp_path / "whole").sha256
+    assert main([*arguments, "--seed", "1", "--out", str(tmp_path / "whole")]) == 1
+
+
+@pytest.mark.parametrize(
+    "image", [TOWN, DISPLAY[:3], (4000 * TOWN).astype("uint16")], ids=["reflectance", "rgb", "raw"]
+)
+def test_an_archive_alone_through_the_simulator(tmp_path, image):
+    archive = cubesr.open_archive(photograph(tmp_path, image), bands=["red", "green", "blue", "nir"][: len(image)])
+    weights = cubesr.train(archive=archive, out=tmp_path / "run", **QUICK)
+    report = read(tmp_path / "run", "report.json")
+    assert report["revisits"] == "simulated"
+    assert report["test_db"] > 1
+    assert len(models.find(weights).spec.bands) == 4
+
+
+@pytest.fixture(scope="module")
+def vgg(tmp_path_factory):
+    """VGG-16's layout, narrow and untrained."""
+    torch.manual_seed(0)
+    weights = {}
+    for number, (inputs, outputs) in zip(chain(*_STAGES), pairwise([3] + [8] * 13), strict=True):
+        weights[f"features.{number}.weight"] = torch.randn(outputs, inputs, 3, 3) / 6
+        weights[f"features.{number}.bias"] = torch.zeros(outputs)
+    save_file(weights, path := tmp_path_factory.mktemp("vgg") / "vgg.safetensors")
+    return path
+
+
+@pytest.mark.parametrize("name", ["sen4x", "sen4x-late", "swin2sr", "highresnet", "esrgan"])
+def test_every_network_trains_from_scratch_at_another_scale(cube, tmp_path, name, vgg):
+    archive = cubesr.open_archive(photograph(tmp_path, DISPLAY[:3]), like=cube, resolution=5)
+    options = QUICK | {"model": name, "perceptual": str(vgg), "patch_px": 16}
+    weights = cubesr.train(cube, archive, out=tmp_path / "run", **options)
+    fine = cube.isel(x=slice(9), y=slice(9)).sr.upscale(weights)
+    assert (fine.red.shape, "nir" in fine) == ((18, 18), False)
+    state = load_file(tmp_path / "run/state.safetensors")
+    assert all(values.any() for key, values in state.items() if key.startswith("trained/network.head"))
+    assert any("critic" in key for key in state) == (name == "esrgan")
+
+
+def test_the_critic_learns_to_tell_and_the_generator_to_deceive(vgg, monkeypatch):
+    torch.manual_seed(0)
+    monkeypatch.setattr(adversarial, "_PIXEL", 0)
+    monkeypatch.setattr(adversarial, "_PERCEPTUAL", 0)
+    loss, truth = adversarial.AdversarialLoss(4, vgg), torch.from_numpy(TOWN[None, :, 250:314, 250:314])
+    sample = Sample(torch.zeros(1, 1, 4, 16, 16), truth)
+    fake = torch.nn.functional.avg_pool2d(truth, 5, 1, 2).requires_grad_()
+
+    def lead_of_truth(parameters):
+        optimiser = torch.optim.Adam(parameters, 1e-3)
+        for _ in range(15):
+            optimiser.zero_grad()
+            loss(Comparison(fake, sample), 1).backward()
+            optimiser.step()
+        white = 3 * sample.inner(truth).mean((2, 3), keepdim=True) + 0.02
+        return (loss.critic(sample.inner(truth) / white) - loss.critic(sample.inner(fake) / white)).mean().item()
+
+    told = lead_of_truth(loss.parameters())
+    assert told > 1
+    assert lead_of_truth([fake]) < told / 2
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        (lambda c, a: {"archive": a.assign_coords(x=a.x + 1)}, InputError, "not nested.*like=cube"),
+        (lambda c, a: {"archive": a.assign_coords(time=[np.datetime64("2015")])}, InputError, "within 730 days"),
+        (lambda c, a: {"archive": a.drop_vars("nir"), "pretrained": True}, ModelError, "pretrained=False"),
+        (lambda c, a: {"cube": None, "archive": c}, InputError, "resolution=2.5"),
+        (lambda c, a: {"archive": None}, InputError, "archive="),
+        (lambda c, a: {"epochs": 3}, InputError, "no setting.*steps"),
+        (lambda c, a: {"steps": 0}, InputError, "at least 1"),
+        (lambda c, a: {"loss": "l2"}, InputError, "unknown"),
+        (lambda c, a: {"model": "bicubic"}, ModelError, "nothing to learn"),
+    ],
+)
+def test_bad_calls_fail_before_any_work(cube, archive, tmp_path, change, error, message):
+    with no_computing(), pytest.raises(error, match=message):
+        cubesr.train(**{"cube": cube, "archive": archive, "out": tmp_path} | QUICK | change(cube, archive))
+    assert not list(tmp_path.iterdir())
+
+
+def test_other_ground_and_other_folders_are_refused(cube, archive, tmp_path):
+    noise = np.random.default_rng(0).integers(1, 255, DISPLAY.shape, "uint8")
+    with pytest.raises(InputError, match="no match between the images"):
+        cubesr.train(cube, cubesr.open_archive(photograph(tmp_path, noise), like=cube), out=tmp_path / "run", **QUICK)
+    assert cubesr.train(cube, archive, out=tmp_path / "run", **QUICK).exists()
+    with pytest.raises(OutputExistsError):
+        cubesr.train(cube, archive, out=tmp_path, **QUICK)
+
+
+def test_a_cube_and_an_archive_in_other_forms_train_the_same_weights(cube, archive, tmp_path):
+    stored = (cube * 1e4).round().clip(1)
+    clean = cubesr.train(stored / np.float32(1e4), archive, out=tmp_path / "clean", **QUICK)
+    packed = (stored + 1000).astype("uint16").rename(red="B04", green="B03", blue="B02", nir="B08").to_dataarray("band")
+    packed = packed.assign_attrs(scale_factor=1e-4, add_offset=-0.1).isel(time=[2, 0, 1, 0], y=slice(None, None, -1))
+    turned = archive.rename(red="Red", x="easting").transpose("easting", "y", "time")
+    assert cubesr.train(packed, turned, out=tmp_path / "odd", **QUICK).read_bytes() == clean.read_bytes()
+    assert cubesr.models.find(clean).spec.pixel_m == 10

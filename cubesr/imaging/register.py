@@ -1,5 +1,10 @@
-"""Sub-pixel registration by masked cross-correlation of fine detail."""
+"""Sub-pixel co-registration by masked cross-correlation of fine detail.
 
+A shift is the offset (dy, dx) in pixels of the ground in a moving image against a reference; positive is down and
+right. ``translate`` by that shift brings the moving image onto the reference. ``bands`` names the bands of both.
+"""
+
+from collections.abc import Sequence
 from functools import cache, lru_cache
 from typing import NamedTuple
 
@@ -8,8 +13,10 @@ from numpy.typing import NDArray
 from scipy import fft, ndimage
 
 from cubesr.core.nodata import valid_pixels
+from cubesr.imaging import Image
 from cubesr.imaging.inpaint import inpaint
 from cubesr.imaging.resample import lanczos, translate
+from cubesr.sensors import RGB, RGBN
 
 Shift = tuple[float, float]
 # Level-2A revisits agree within about 1.2 pixels, and cloudy ones can be worse.
@@ -25,18 +32,18 @@ _LAGS = np.arange(-MAX_SHIFT_PX - _SINC_LOBES, MAX_SHIFT_PX + _SINC_LOBES + 1)
 class Detail(NamedTuple):
     """An image prepared for matching."""
 
-    spectrum: NDArray[np.complex64]  # of the visible and of the infrared detail
+    spectrum: NDArray[np.complex64]  # of the visible bands' detail and of the others'
     shape: tuple[int, int]  # of the padded image behind the spectrum
     power: float  # of one usable pixel
     usable: NDArray[np.bool_]
 
 
-def detail_of(image: NDArray[np.float32], clear: NDArray[np.bool_]) -> Detail | None:
+def detail_of(image: Image, clear: NDArray[np.bool_], bands: Sequence[str] = RGBN) -> Detail | None:
     """The Laplacian of (band, y, x), limited so that no cloud or glint outvotes the ground. None if too small."""
     usable = (clear if clear.all() else ndimage.minimum_filter(clear, 5))[1:-1, 1:-1]
     if (count := np.count_nonzero(usable)) < _MIN_PIXELS:
         return None
-    planes = np.stack([image[:-1].sum(0), image[-1]])
+    planes = _sum_band_groups(image, bands)
     detail = 4 * planes[:, 1:-1, 1:-1] - planes[:, :-2, 1:-1] - planes[:, 2:, 1:-1]
     detail -= planes[:, 1:-1, :-2] + planes[:, 1:-1, 2:]
     detail *= usable
@@ -46,13 +53,29 @@ def detail_of(image: NDArray[np.float32], clear: NDArray[np.bool_]) -> Detail | 
     return Detail(spectrum, (height, width), 2 * float(np.square(spectrum.view(np.float32)).sum()) / count, usable)
 
 
-def shift_between(reference: NDArray[np.float32], moving: NDArray[np.float32]) -> Shift | None:
-    """``find_shift`` for two images (band, y, x) with NaN for no data."""
-    return find_shift(*(detail_of(np.nan_to_num(image), valid_pixels(image)) for image in (reference, moving)))
+def _sum_band_groups(image: Image, bands: Sequence[str]) -> Image:
+    """The visible bands and the others apart, since vegetation's edges would cancel in one sum."""
+    groups: dict[bool, NDArray[np.float32]] = {}
+    for band, plane in zip(bands, image, strict=False):
+        visible = band in RGB
+        groups[visible] = groups[visible] + plane if visible in groups else plane
+    return np.stack([groups[visible] for visible in (True, False) if visible in groups])
 
 
-def translate_valid(image: NDArray[np.float32], shift: Shift) -> NDArray[np.float32]:
-    """``translate`` for (band, y, x) with NaN for no data. What comes from beyond the edges is NaN too."""
+def shift_between(reference: Image, moving: Image, bands: Sequence[str] = RGBN) -> Shift | None:
+    """``find_shift`` for two images with no-data."""
+    return find_shift(*(detail_of(np.nan_to_num(image), valid_pixels(image), bands) for image in (reference, moving)))
+
+
+def refine_shift(reference: Image, moving: Image, bands: Sequence[str], rough: Shift | None) -> Shift | None:
+    """Coarse-to-fine: ``shift_between`` around a ``rough`` shift that coarser images gave, in pixels of these."""
+    y, x = map(round, rough or (0, 0))
+    rest = shift_between(reference, translate_valid(moving, (y, x)), bands)
+    return rest and (y + rest[0], x + rest[1])
+
+
+def translate_valid(image: Image, shift: Shift) -> Image:
+    """``translate`` for an image with no-data. What comes from beyond the edges is NaN too."""
     known = valid_pixels(image)
     inside = ndimage.shift(known, [-round(distance) for distance in shift], order=0)
     return np.where(inside, translate(inpaint(image, known), shift), np.nan)
@@ -71,7 +94,7 @@ def _interpolator(centre: float, step: float, reach: int) -> NDArray[np.float32]
 
 
 def find_shift(reference: Detail | None, moving: Detail | None) -> Shift | None:
-    """The (y, x) pixels by which ``moving`` shows the ground further on; None without a sure match."""
+    """The shift of ``moving``, up to ``MAX_SHIFT_PX``; None without a sure match."""
     if reference is None or moving is None:
         return None
     if (shared := np.count_nonzero(reference.usable & moving.usable)) < _MIN_PIXELS:

@@ -1,0 +1,133 @@
+"""Filtering and resizing of torch tensors, in forms that are several times as fast on a CPU as torch's own."""
+
+import json
+import math
+from collections.abc import Sequence
+from functools import cache, lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from cubesr.core.nodata import valid_pixels
+from cubesr.imaging import Image
+from cubesr.imaging.inpaint import inpaint
+
+Taps = tuple[float, ...]
+SUBPIXEL_REACH_PX = 2  # kernels on sub-pixels are 5 x 5
+_STRIP_PX = 32
+
+
+def inpaint_to_tensor(image: Image) -> tuple[Tensor, Tensor]:
+    """The image with its no-data inpainted, and a (y, x) weight that is 1 where it had data."""
+    known = valid_pixels(image)
+    return torch.from_numpy(inpaint(image, known)), torch.from_numpy(known).float()
+
+
+def sample_gaussian(sigma: float, reach: int, scale: int = 1) -> Taps:
+    """A Gaussian with a peak of 1, at ``scale`` points in each of the pixels from ``-reach`` to ``reach``."""
+    offsets = ((index + 0.5) / scale - 0.5 for index in range(-reach * scale, (reach + 1) * scale))
+    return tuple(math.exp(-0.5 * (offset / sigma) ** 2) for offset in offsets)
+
+
+def smooth(image: Tensor, sigma: float, weight: Tensor | None = None) -> Tensor:
+    """The Gaussian mean of (..., y, x) around each pixel. It is zero where no pixel has any ``weight``."""
+    if weight is not None:
+        return smooth(image * weight, sigma) / smooth(weight, sigma).clamp(min=1e-20)
+    return filter_separable(image, sample_gaussian(sigma, math.ceil(2.5 * sigma)))
+
+
+def filter_separable(image: Tensor, taps: Taps, stride: int = 1) -> Tensor:
+    """Weighted means of (..., y, x) along both axes, centred on each cell of ``stride`` pixels. Edges stay unbiased."""
+    rows, columns = (_sum_weights(size, taps, stride) for size in image.shape[-2:])
+    return _filter_x(_filter_y(image, taps, stride), taps, stride).div_(rows * columns.T)
+
+
+def _cut_strips(image: Tensor, axis: int, taps: int, stride: int) -> Tensor:
+    """Overlapping strips, along a new last axis. As matrix products they filter faster than convolutions do."""
+    reach, step = (taps - stride) // 2, _STRIP_PX * stride
+    padding = (0, 0) * (-1 - axis) + (reach, reach + -image.shape[axis] % step)
+    return F.pad(image, padding).unfold(axis, step + 2 * reach, step)
+
+
+def _filter_y(image: Tensor, taps: Taps, stride: int) -> Tensor:
+    strips = _build_toeplitz(taps, stride) @ _cut_strips(image, -2, len(taps), stride).mT
+    return strips.flatten(-3, -2)[..., : image.shape[-2] // stride, :]
+
+
+def _filter_x(image: Tensor, taps: Taps, stride: int) -> Tensor:
+    strips = _cut_strips(image, -1, len(taps), stride).contiguous() @ _build_toeplitz(taps, stride).T
+    return strips.flatten(-2)[..., : image.shape[-1] // stride]
+
+
+@lru_cache(maxsize=64)
+def _build_toeplitz(taps: Taps, stride: int) -> Tensor:
+    rows = [F.pad(torch.tensor(taps), (n * stride, (_STRIP_PX - 1 - n) * stride)) for n in range(_STRIP_PX)]
+    return torch.stack(rows)
+
+
+@lru_cache(maxsize=256)
+def _sum_weights(size: int, taps: Taps, stride: int) -> Tensor:
+    return _filter_y(torch.ones(size, 1), taps, stride)
+
+
+def average_boxes(image: Tensor, side: int, stride: int) -> Tensor:
+    """As ``avg_pool2d``."""
+    for axis in (-2, -1):
+        first, *others = image.unfold(axis, side, stride).unbind(-1)
+        image = sum(others, first)
+    return image / side**2
+
+
+def repeat_pixels(image: Tensor, scale: int) -> Tensor:
+    """(..., y, x) with each pixel as ``scale`` x ``scale``."""
+    return image.repeat_interleave(scale, -1).repeat_interleave(scale, -2)
+
+
+def resize(image: Tensor, shape: tuple[int, int], mode: str = "bicubic") -> Tensor:
+    """(band, y, x) on a finer grid by interpolation, or on a coarser one by averaging."""
+    if image.shape[1:] == shape:
+        return image
+    if image.shape[1] % shape[0] == 0:
+        return average_boxes(image, image.shape[1] // shape[0], image.shape[1] // shape[0])
+    if shape[0] % image.shape[1] == 0:
+        scale = shape[0] // image.shape[1]
+        return shuffle_subpixels(interpolate_subpixels(image[None], scale, mode), scale)[0]
+    return F.interpolate(image[None], shape, mode=mode, antialias=image.shape[1] > shape[0])[0]
+
+
+def interpolate_subpixels(image: Tensor, scale: int, mode: str) -> Tensor:
+    """As ``pixel_unshuffle`` of ``F.interpolate`` of (batch, band, y, x): each sub-pixel is a channel."""
+    bands = image.shape[1]
+    kernels = cache_constant(_build_kernels(scale, mode), image).repeat(bands, 1, 1)[:, None]
+    padded = F.pad(image, (SUBPIXEL_REACH_PX,) * 4, mode="replicate").contiguous(memory_format=torch.channels_last)
+    return F.conv2d(padded, kernels, groups=bands)
+
+
+@cache
+def _build_kernels(scale: int, mode: str) -> list[list[list[float]]]:
+    """One kernel for each sub-pixel, from the impulse responses of ``F.interpolate``."""
+    side = 2 * SUBPIXEL_REACH_PX + 1
+    impulses = torch.eye(side * side).view(-1, 1, side, side)
+    centre = slice(SUBPIXEL_REACH_PX * scale, (SUBPIXEL_REACH_PX + 1) * scale)
+    responses = F.interpolate(impulses, scale_factor=scale, mode=mode)[:, 0, centre, centre]
+    return responses.flatten(1).T.reshape(-1, side, side).tolist()
+
+
+def shuffle_subpixels(image: Tensor, scale: int) -> Tensor:
+    """As ``pixel_shuffle``, from any memory layout to one plane a band, in a single copy."""
+    batch, _, height, width = image.shape
+    cells = image.unflatten(1, (-1, scale, scale)).permute(0, 1, 4, 2, 5, 3)
+    return cells.reshape(batch, -1, height * scale, width * scale)
+
+
+def cache_constant(values: Sequence[Any], like: Tensor) -> Tensor:
+    """As ``new_tensor``, but copied to a device only once: a copy makes the host wait, and a CUDA graph bars it."""
+    return _load_constant(json.dumps(values), like.dtype, like.device)
+
+
+@cache
+def _load_constant(values: str, dtype: torch.dtype, device: torch.device) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.tensor(json.loads(values), dtype=dtype, device=device)

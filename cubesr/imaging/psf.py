@@ -1,0 +1,89 @@
+"""Point spread functions (PSF): what a sensor records of a finer image.
+
+A known sensor's PSF is a Gaussian for each band, from its record. An unknown sensor's is told by a *blur*: a position
+along ``PSF_FAMILY`` for each coarse pixel. Between two members of the family, it is their linear mix.
+"""
+
+import math
+from collections.abc import Sequence
+from functools import cache, lru_cache
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from cubesr.core.nodata import valid_pixels
+from cubesr.imaging import Image
+from cubesr.imaging.filters import SUBPIXEL_REACH_PX, Taps, cache_constant, filter_separable, sample_gaussian
+from cubesr.imaging.inpaint import coarsen_mask, inpaint
+from cubesr.sensors import SENTINEL2
+
+# The width of the detector and the sigma of the optics, in coarse pixels. Sentinel-2 lies near position 2.7.
+PSF_FAMILY = ((0.5, 0.0), (1.0, 0.0), (1.0, 0.3), (1.0, 0.5), (1.0, 0.75))
+
+
+def degrade(fine: Image, scale: int, bands: Sequence[str] | None = None) -> Image:
+    """The image that Sentinel-2's PSF gives on a grid ``scale`` times coarser; NaN where a pixel holds any no-data.
+
+    A band that is not named, or whose PSF is not on record, has the mean of those that are.
+    """
+    sigmas, known = SENTINEL2.psf_sigma_px, valid_pixels(fine)
+    usual = float(np.mean(list(sigmas.values())))
+    subpixels = torch.pixel_unshuffle(torch.from_numpy(inpaint(fine, known))[None], scale)
+    coarse = degrade_subpixels(subpixels, scale, tuple(sigmas.get(band, usual) for band in bands or [""] * len(fine)))
+    return np.where(coarsen_mask(known, scale), coarse[0].numpy(), np.nan)
+
+
+def degrade_subpixels(fine: Tensor, scale: int, sigmas_px: tuple[float, ...]) -> Tensor:
+    """Apply a Gaussian PSF for each band to (batch, band and sub-pixel, y, x), and give (batch, band, y, x)."""
+    kernels, bands = cache_constant(_build_gaussian_kernels(scale, sigmas_px), fine)[:, None], len(sigmas_px)
+    spread = F.conv2d(fine, kernels, padding=SUBPIXEL_REACH_PX, groups=len(kernels))
+    # Near the edge, part of the PSF falls outside the image.
+    inside = F.conv2d(torch.ones_like(fine[:1, :1]), kernels.unflatten(0, (bands, -1)).sum(1), None, 1, "same")
+    return spread.permute(0, 2, 3, 1).unflatten(-1, (bands, -1)).sum(-1).permute(0, 3, 1, 2) / inside
+
+
+@cache
+def _build_gaussian_kernels(scale: int, sigmas_px: tuple[float, ...]) -> list[list[list[float]]]:
+    """One kernel for each sub-pixel of each band. Those of a band together are its PSF."""
+    taps = _sample_psfs(sigmas_px, SUBPIXEL_REACH_PX, scale).unflatten(1, (-1, scale))
+    return torch.einsum("byi,bxj->bijyx", taps, taps).flatten(0, 2).tolist()
+
+
+def _sample_psfs(sigmas_px: Sequence[float], reach: int, scale: int) -> Tensor:
+    taps = torch.tensor([sample_gaussian(sigma, reach, scale) for sigma in sigmas_px])
+    return taps / taps.sum(1, keepdim=True)
+
+
+def blur_bands(image: Tensor, sigmas_px: Sequence[float]) -> Tensor:
+    """Apply a Gaussian PSF for each band to (band, y, x), and stay on its grid."""
+    reach = min(math.ceil(3.5 * max(sigmas_px)), min(image.shape[-2:]) - 1)
+    taps, padded = _sample_psfs(sigmas_px, reach, 1), F.pad(image[None], (reach,) * 4, mode="reflect")
+    rows = F.conv2d(padded, taps[:, None, :, None], groups=len(image))
+    return F.conv2d(rows, taps[:, None, None, :], groups=len(image))[0]
+
+
+def apply_psf_family(fine: Tensor, scale: int, members: slice = slice(None)) -> Tensor:
+    """(member, band, y, x): the coarse image that each member of the family makes of (band, Y, X)."""
+    return torch.stack([filter_separable(fine, _sample_member(*psf, scale), scale) for psf in PSF_FAMILY[members]])
+
+
+@lru_cache(maxsize=32)
+def _sample_member(width: float, sigma: float, scale: int) -> Taps:
+    reach = round(3 * sigma * scale)
+    distance = ((torch.arange(-reach, scale + reach) + 0.5) / scale - 0.5).abs()
+    inner, outer = (torch.special.ndtr((edge - distance) / (sigma or 1e-3)) for edge in (-width / 2, width / 2))
+    return tuple((outer - inner).tolist())
+
+
+def mix_psf_family(views: Tensor, blur: Tensor) -> Tensor:
+    """Of the result of ``apply_psf_family``, the image at each pixel's ``blur``."""
+    shares = (1 - (blur - torch.arange(len(views))[:, None, None]).abs()).clamp(min=0)
+    return (views * shares[:, None]).sum(0)
+
+
+def apply_blur(fine: Tensor, blur: Tensor) -> Tensor:
+    """The coarse image that a sensor with this (y, x) ``blur`` makes of (band, Y, X)."""
+    needed = slice(int(blur.min()), math.ceil(blur.max() - 1e-4) + 1)
+    return mix_psf_family(apply_psf_family(fine, fine.shape[-1] // blur.shape[-1], needed), blur - needed.start)

@@ -1,25 +1,23 @@
-"""The whole job on a made-up town, with no network or account."""
+"""Synthetic inputs for examples and tests, and the whole workflow on them, with no network or account."""
 
 from pathlib import Path
 
 import numpy as np
 import xarray as xr
-from affine import Affine
-from odc.geo.geobox import GeoBox
-from odc.geo.xr import xr_coords
 
-from cubesr.demo.archive import make_archive
-from cubesr.demo.catalog import Pass, write_catalog
-from cubesr.demo.town import SEED, SYNTHETIC, TARGET, draw_town, observe_around, observe_town
-from cubesr.demo.years import make_years
+from cubesr.core.grid import Grid
+from cubesr.demo.catalog import Pass, make_geobox, write_catalog, write_geotiff
+from cubesr.demo.town import SEED, SYNTHETIC, TARGET, draw_town, draw_year, label_town, observe_town, simulate_passes
 from cubesr.errors import OutputExistsError
 from cubesr.inference.upscale import upscale
 from cubesr.io.readers.sentinel2 import open_sentinel2
 from cubesr.io.writers.zarr import to_zarr
-from cubesr.plot.images import compare
-from cubesr.sensors import RGBN
+from cubesr.sensors import RGBN, SENTINEL2
 
 __all__ = ["TARGET", "make_archive", "make_catalog", "make_cube", "make_years", "run"]
+
+# The gamma of each year's aerial survey, and how many columns it covers from the west.
+_SURVEYS = {2019: (0.5, None), 2021: (0.7, 256), 2023: (0.6, None)}
 
 
 def make_cube() -> xr.Dataset:
@@ -37,32 +35,129 @@ def make_cube() -> xr.Dataset:
     >>> dict(demo.make_cube().sizes)
     {'time': 6, 'y': 64, 'x': 64}
     """
-    rng, start, side = np.random.default_rng(SEED), 32, 64
-    window = slice(4 * start, 4 * (start + side))
-    cloud_cover = {-10: 0.0, -5: 0.3, 0: 0.05, 5: 0.0, 10: 0.6, 15: 0.0}
-    passes = list(observe_around(TARGET, draw_town(rng)[:, window, window], cloud_cover, rng))
+    rng, cloud_cover = np.random.default_rng(SEED), {-10: 0.0, -5: 0.3, 0: 0.05, 5: 0.0, 10: 0.6, 15: 0.0}
+    passes = list(simulate_passes(TARGET, draw_town(rng)[:, 128:384, 128:384], cloud_cover, rng))
     layers = dict(zip(RGBN, np.stack([each.reflectance for each in passes], 1).astype(np.float32), strict=True))
-    layers["scl"] = np.stack([each.scl for each in passes]).repeat(2, 1).repeat(2, 2).astype(np.uint8)
-    transform = Affine(10, 0, Pass.corner[0], 0, -10, Pass.corner[1]) * Affine.translation(start, start)
+    layers["scl"] = np.array([each.scl for each in passes], np.uint8).repeat(2, 1).repeat(2, 2)
     times = np.array([each.time.replace(tzinfo=None) for each in passes], "M8[ns]")
-    return xr.Dataset(
-        {name: (("time", "y", "x"), values) for name, values in layers.items()},
-        {"time": times, **xr_coords(GeoBox((side, side), transform, Pass.crs))},
-        {"comment": SYNTHETIC},
-    )
+    cube = xr.Dataset({name: (("time", "y", "x"), values) for name, values in layers.items()}, {"time": times})
+    grid = Grid.from_geobox(make_geobox((128, 128), SENTINEL2.pixel_m, Pass.corner, Pass.crs)[32:96, 32:96])
+    return grid.label(cube).assign_attrs(comment=SYNTHETIC)
 
 
 def make_catalog(folder: str | Path) -> Path:
-    """Write a synthetic town with clouds as a STAC catalog of COGs, and return its ``catalog.json``."""
+    """Write ten Sentinel-2 passes over the town, some cloudy, as a STAC catalog of COGs.
+
+    Parameters
+    ----------
+    folder : str or pathlib.Path
+        Where to write.
+
+    Returns
+    -------
+    pathlib.Path
+        The ``catalog.json``, for ``open_sentinel2``.
+
+    Examples
+    --------
+    >>> import cubesr.demo
+    >>> cubesr.open_sentinel2(cubesr.demo.make_catalog("town")).sizes["time"]
+    10
+    """
     return write_catalog(Path(folder), observe_town(), description=SYNTHETIC)
 
 
+def make_archive(folder: str | Path) -> tuple[Path, Path]:
+    """Write the town as an aerial survey delivers it: an 8-bit image at 2.5 m, and a raster of its land cover.
+
+    Parameters
+    ----------
+    folder : str or pathlib.Path
+        Where to write.
+
+    Returns
+    -------
+    image, labels : pathlib.Path
+        GeoTIFFs. The labels number ``cubesr.landcover.CLASSES`` from 0.
+
+    Examples
+    --------
+    >>> from cubesr import demo
+    >>> [path.name for path in demo.make_archive("town")]
+    ['town_2023-06-15.tif', 'labels.tif']
+    """
+    image = _write_survey(Path(folder), TARGET, draw_town(np.random.default_rng(SEED)), 0.6)
+    labels = label_town(np.random.default_rng(SEED))
+    return image, write_geotiff(Path(folder) / "labels.tif", labels[None], ["class"], comment=SYNTHETIC)
+
+
+def make_years(folder: str | Path) -> tuple[Path, Path]:
+    """Write the town from 2019 to 2023. A depot in the north-west is built in 2020, and a works is gone in 2022.
+
+    Parameters
+    ----------
+    folder : str or pathlib.Path
+        Where to write.
+
+    Returns
+    -------
+    catalog : pathlib.Path
+        A ``catalog.json`` with four passes each June.
+    archive : pathlib.Path
+        A folder of 8-bit images at 2.5 m: of 2019, of the western half in 2021, and of 2023.
+
+    Examples
+    --------
+    >>> from cubesr import demo
+    >>> catalog, archive = demo.make_years("town")
+    >>> len(list(archive.iterdir()))
+    3
+    """
+    passes: list[Pass] = []
+    for year in range(2019, 2024):
+        day, ground = f"{year}-06-15", draw_year(year)
+        passes += simulate_passes(day, ground, {-10: 0.0, -5: 0.3, 0: 0.0, 10: 0.0}, np.random.default_rng(year))
+        if year in _SURVEYS:
+            gamma, columns = _SURVEYS[year]
+            archive = _write_survey(Path(folder), day, ground[..., :columns], gamma).parent
+    return write_catalog(Path(folder) / "catalog", passes, description=SYNTHETIC), archive
+
+
+def _write_survey(folder: Path, day: str, ground: np.ndarray, gamma: float) -> Path:
+    values = (255 * (ground / 0.45).clip(0.001, 1) ** gamma).round()
+    return write_geotiff(folder / "sharp" / f"town_{day}.tif", values, RGBN, comment=SYNTHETIC)
+
+
 def run(folder: str | Path, *, overwrite: bool = False) -> tuple[Path, Path]:
-    """Make the catalog and upscale it, and return the paths of the store and of a picture."""
+    """Write the town's catalog, upscale it, and draw the result beside its input.
+
+    Parameters
+    ----------
+    folder : str or pathlib.Path
+        Where to write.
+    overwrite : bool
+        Replace the files of an earlier run.
+
+    Returns
+    -------
+    store, picture : pathlib.Path
+        A Zarr store and a PNG.
+
+    Raises
+    ------
+    OutputExistsError
+        If the folder holds an earlier run.
+
+    Examples
+    --------
+    >>> from cubesr import demo
+    >>> [path.name for path in demo.run("town")]
+    ['town.zarr', 'before-after.png']
+    """
     catalog, store, picture = (Path(folder) / name for name in ("catalog", "town.zarr", "before-after.png"))
     if not overwrite and (taken := [str(path) for path in (catalog, store, picture) if path.exists()]):
         raise OutputExistsError(f"{taken[0]} exists. Choose another folder, or pass overwrite=True (--overwrite).")
     cube = open_sentinel2(make_catalog(catalog)).assign_attrs(comment=SYNTHETIC)
     to_zarr(upscale(cube, "sen4x", target=TARGET), store, overwrite=overwrite)
-    compare(xr.open_zarr(store), cube, title="Synthetic town").savefig(picture)
+    xr.open_zarr(store).sr.plot.compare(cube, title="Synthetic town").savefig(picture)
     return store, picture

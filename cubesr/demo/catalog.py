@@ -1,7 +1,7 @@
-"""Arrays as Level-2A COGs in a static STAC catalog."""
+"""Synthetic images as files: Level-2A COGs in a static STAC catalog, and aerial GeoTIFFs."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
@@ -14,11 +14,13 @@ from affine import Affine
 from numpy.typing import NDArray
 from odc.geo.geobox import GeoBox
 
-_KEYS = ("B04", "B03", "B02", "B08")
+from cubesr.sensors import RGBN, SENTINEL2
 
 
 @dataclass
 class Pass:
+    """One Sentinel-2 acquisition."""
+
     id: str
     time: datetime
     reflectance: NDArray[np.floating]  # red, green, blue and nir at 10 m; NaN for no data
@@ -26,6 +28,22 @@ class Pass:
     baseline: str = "05.09"  # from 04.00 on, stored values carry +1000
     crs: str = "EPSG:32631"
     corner: tuple[float, float] = (499_980, 6_100_020)  # x and y of the top left, by default in the North Sea
+
+
+def make_geobox(shape: tuple[int, ...], pixel_m: float, corner: tuple[float, float], crs: str) -> GeoBox:
+    return GeoBox(shape[-2:], Affine(pixel_m, 0, corner[0], 0, -pixel_m, corner[1]), crs)
+
+
+def write_geotiff(path: Path, values: NDArray[Any], names: Sequence[str], *, comment: str) -> Path:
+    """Write (band, y, x) in 8 bits at 2.5 m, at a pass's default corner."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    transform = make_geobox(values.shape, 2.5, Pass.corner, Pass.crs).transform
+    profile = {"crs": Pass.crs, "transform": transform, "dtype": "uint8", "photometric": "minisblack"}
+    with rasterio.open(path, "w", "GTiff", *values.shape[::-1], **profile) as file:
+        file.descriptions = tuple(names)
+        file.update_tags(comment=comment)
+        file.write(values.astype(np.uint8))
+    return path
 
 
 def write_cog(path: Path, values: NDArray[Any], grid: GeoBox) -> None:
@@ -39,19 +57,19 @@ def write_item(folder: Path, scene: Pass) -> pystac.Item:
     """Write a pass's files in the manner of Planetary Computer, which declares no scale or offset."""
     offset = 1000 if scene.baseline >= "04.00" else 0
     stored = np.nan_to_num(np.clip(np.round(scene.reflectance * 10_000) + offset, 1, 65_535)).astype(np.uint16)
-    layers: dict[str, tuple[NDArray[Any], int]] = {key: (band, 10) for key, band in zip(_KEYS, stored, strict=True)}
+    bands = {band.role: band for band in SENTINEL2.bands}
+    layers = {bands[role].name: (values, bands[role].pixel_m) for role, values in zip(RGBN, stored, strict=True)}
     if scene.scl is not None:
         layers["SCL"] = scene.scl.astype(np.uint8), 20
-    grids, assets = {}, {}
-    for key, (values, pixel) in layers.items():
-        grid = grids[key] = GeoBox(
-            values.shape, Affine(pixel, 0, scene.corner[0], 0, -pixel, scene.corner[1]), scene.crs
-        )
+    assets = {}
+    for key, (values, pixel_m) in layers.items():
+        grid = make_geobox(values.shape, pixel_m, scene.corner, scene.crs)
         path = (folder / scene.id / f"{key}.tif").resolve()
         write_cog(path, values, grid)
         fields = {"proj:shape": list(values.shape), "proj:transform": list(grid.transform)[:6]}
         assets[key] = pystac.Asset(str(path), media_type=pystac.MediaType.COG, roles=["data"], extra_fields=fields)
-    footprint = grids["B04"].footprint("EPSG:4326", npoints=4)
+    grid = make_geobox(stored.shape, SENTINEL2.pixel_m, scene.corner, scene.crs)
+    footprint = grid.footprint("EPSG:4326", npoints=4)
     return pystac.Item(
         scene.id,
         footprint.json,
@@ -64,7 +82,7 @@ def write_item(folder: Path, scene: Pass) -> pystac.Item:
 
 
 def write_catalog(folder: Path, passes: Iterable[Pass], *, description: str) -> Path:
-    """Written file by file, since pystac would cut the folder's path at a ``#`` or ``?``."""
+    """Write a catalog, file by file, since pystac would cut the folder's path at a ``#`` or ``?``."""
 
     def save(stac: pystac.STACObject, path: Path, links: list[tuple[str, str]]) -> None:
         listed = [{"rel": rel, "href": href, "type": "application/json"} for rel, href in links]

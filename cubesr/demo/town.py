@@ -1,4 +1,4 @@
-"""A made-up town, and ten passes of a simulated Sentinel-2 over it."""
+"""A synthetic town, and passes of a simulated Sentinel-2 over it."""
 
 from collections.abc import Iterator, Mapping
 
@@ -20,16 +20,16 @@ _BLOCK = (40, 64)
 _GRASS, _TREE, _WATER = (0.05, 0.09, 0.04, 0.36), (0.025, 0.05, 0.025, 0.28), (0.025, 0.045, 0.05, 0.015)
 _ROAD, _SOIL, _CLOUD = (0.13, 0.13, 0.13, 0.16), (0.19, 0.15, 0.10, 0.27), (0.7, 0.7, 0.72, 0.72)
 _ROOFS = ((0.26, 0.12, 0.08, 0.28), (0.33, 0.33, 0.32, 0.36), (0.2, 0.2, 0.22, 0.24), (0.22, 0.15, 0.11, 0.26))
-# Days from the target, and the share of the town under cloud.
-_PASSES = {-25: 0.0, -20: 0.3, -15: 0.0, -10: 0.85, -5: 0.1, 0: 0.04, 5: 0.0, 10: 0.4, 15: 0.0, 20: 0.0}
+# Cloud cover, by days from the target.
+_CLOUD_COVER = {-25: 0.0, -20: 0.3, -15: 0.0, -10: 0.85, -5: 0.1, 0: 0.04, 5: 0.0, 10: 0.4, 15: 0.0, 20: 0.0}
 
 
-def _noise(rng: np.random.Generator, side: int, sigma: float) -> NDArray[np.float64]:
+def _draw_noise(rng: np.random.Generator, side: int, sigma: float) -> NDArray[np.float64]:
     field = ndimage.gaussian_filter(rng.normal(size=(side, side)), sigma)
     return field / field.std()
 
 
-def _block(rng: np.random.Generator, built_up: bool) -> NDArray[np.float64]:
+def _draw_block(rng: np.random.Generator, built_up: bool) -> NDArray[np.float64]:
     """One field, park, warehouse or street of houses, as (y, x, band)."""
     height, width = _BLOCK
     block = np.tile(_GRASS, (height, width, 1))
@@ -47,14 +47,15 @@ def _block(rng: np.random.Generator, built_up: bool) -> NDArray[np.float64]:
     return block
 
 
-def _surfaces(rng: np.random.Generator) -> NDArray[np.float64]:
-    """The even colours of the ground, as (y, x, band)."""
+def _draw_surfaces(rng: np.random.Generator) -> NDArray[np.float64]:
+    """The reflectance of each surface, without texture, as (y, x, band)."""
     rows = [
-        np.hstack([_block(rng, np.hypot(row - 8.5, 1.6 * (column - 5)) < 6.5) for column in range(11)])
+        np.hstack([_draw_block(rng, np.hypot(row - 8.5, 1.6 * (column - 5)) < 6.5) for column in range(11)])
         for row in range(18)
     ]
     town = ndimage.rotate(np.vstack(rows), 17, reshape=False, order=1)[100 : 100 + _SIDE, 100 : 100 + _SIDE]
-    town[(town[..., 3] > 4 * town[..., 0]) & (_noise(rng, _SIDE, 2) + 0.6 * _noise(rng, _SIDE, 25) > 1.2)] = _TREE
+    red, _, _, nir = np.moveaxis(town, -1, 0)
+    town[(nir > 4 * red) & (_draw_noise(rng, _SIDE, 2) + 0.6 * _draw_noise(rng, _SIDE, 25) > 1.2)] = _TREE
     y, x = np.mgrid[:_SIDE, :_SIDE]
     town[np.abs(y - 440 + 0.15 * x - 22 * np.sin(x / 55)) < 9] = _WATER
     return town
@@ -62,7 +63,9 @@ def _surfaces(rng: np.random.Generator) -> NDArray[np.float64]:
 
 def draw_town(rng: np.random.Generator) -> NDArray[np.float32]:
     """Reflectance (band, y, x) at 2.5 m."""
-    return (_surfaces(rng) * (1 + 0.04 * _noise(rng, _SIDE, 1))[..., None]).transpose(2, 0, 1).astype(np.float32)
+    return (
+        (_draw_surfaces(rng) * (1 + 0.04 * _draw_noise(rng, _SIDE, 1))[..., None]).transpose(2, 0, 1).astype(np.float32)
+    )
 
 
 def draw_year(year: int) -> NDArray[np.float32]:
@@ -79,25 +82,27 @@ def draw_year(year: int) -> NDArray[np.float32]:
 def label_town(rng: np.random.Generator) -> NDArray[np.uint8]:
     """The land cover of ``draw_town``, numbered as the Sen4X paper's classes are: each pixel's nearest surface."""
     colours = np.array([*_ROOFS, _ROAD, _WATER, _TREE, _GRASS, np.add(_GRASS, _SOIL) / 2, _SOIL])
-    nearest = np.square(_surfaces(rng)[:, :, None] - colours).sum(-1).argmin(-1)
+    nearest = np.square(_draw_surfaces(rng)[:, :, None] - colours).sum(-1).argmin(-1)
     return np.maximum(nearest - len(_ROOFS) + 1, 0).astype(np.uint8)
 
 
 def observe_town() -> Iterator[Pass]:
     rng = np.random.default_rng(SEED)
-    return observe_around(TARGET, draw_town(rng), _PASSES, rng)
+    return simulate_passes(TARGET, draw_town(rng), _CLOUD_COVER, rng)
 
 
-def observe_around(
-    day: str, ground: NDArray[np.float32], passes: Mapping[int, float], rng: np.random.Generator
+def simulate_passes(
+    day: str, ground: NDArray[np.float32], cloud_cover: Mapping[int, float], rng: np.random.Generator
 ) -> Iterator[Pass]:
+    """One pass over ``ground`` for each entry of ``cloud_cover``, whose keys are days from ``day``."""
     town = torch.from_numpy(ground)
-    for number, (days, cloudy) in enumerate(passes.items()):
+    for number, (days, cloudy) in enumerate(cloud_cover.items()):
         dy, dx = rng.normal(0, 0.3, 2) if days else (0, 0)
         image = observe(town * rng.normal(1, 0.03), Acquisition(shift_px=(dy, dx)), rng).numpy()
-        scl = np.where(image[3] < 0.05, 6, np.where(image[3] > 3 * image[0], 4, 5))
+        red, _, _, nir = image
+        scl = np.where(nir < 0.05, 6, np.where(nir > 3 * red, 4, 5))  # water, vegetation or bare soil
         if cloudy:
-            depth = _noise(rng, len(scl), 9)
+            depth = _draw_noise(rng, len(scl), 9)
             opacity = np.clip(3 * (depth - np.quantile(depth, 1 - cloudy)), 0, 1)
             shade = ndimage.shift(opacity, (-6, -4), order=0)
             image = image * (1 - 0.65 * shade) * (1 - opacity) + np.reshape(_CLOUD, (4, 1, 1)) * opacity

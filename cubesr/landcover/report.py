@@ -13,10 +13,11 @@ from matplotlib import colormaps
 from matplotlib.colors import ListedColormap, to_hex
 from numpy.typing import NDArray
 
+from cubesr.imaging.stretch import fit_stretch, to_rgba
 from cubesr.landcover.classes import UNLABELLED
 from cubesr.landcover.judge import BICUBIC, IMAGE_SCORES, REFERENCE, Crop
 from cubesr.models import Checkpoint
-from cubesr.plot.colour import NO_DATA_CSS, data_uri, shared_stretch, to_rgba
+from cubesr.plot.figure import NO_DATA_CSS, to_data_uri
 
 # Each column's variable, heading and format.
 _COLUMNS = {
@@ -120,18 +121,18 @@ def _colours(classes: list[str]) -> list[str]:
 
 def _pictures(crop: Crop, colours: list[str]) -> Mapping[str, Any]:
     def drawn(numbers: NDArray[np.uint8]) -> str:
-        return data_uri(ListedColormap(colours)(np.ma.masked_equal(numbers, UNLABELLED), bytes=True))
+        return to_data_uri(ListedColormap(colours)(np.ma.masked_equal(numbers, UNLABELLED), bytes=True))
 
-    truth, stretch = crop.images[REFERENCE], shared_stretch(crop.images[REFERENCE][:3])
+    truth, stretch = crop.images[REFERENCE], fit_stretch(crop.images[REFERENCE][:3])
     errors = {name: np.abs(image - truth).mean(0) for name, image in crop.images.items()}
     worst = float(np.nanpercentile(errors[BICUBIC], 99)) or 1
     columns = {
         name: {
-            "image": data_uri(to_rgba(image[np.minimum([0, 1, 2], len(image) - 1)], stretch)),
+            "image": to_data_uri(to_rgba(image[np.minimum([0, 1, 2], len(image) - 1)], stretch)),
             "map": drawn(crop.maps[name]),
             "last": drawn(crop.labels)
             if name == REFERENCE
-            else data_uri(colormaps["magma"](errors[name] / worst, bytes=True)),
+            else to_data_uri(colormaps["magma"](errors[name] / worst, bytes=True)),
         }
         for name, image in crop.images.items()
     }

@@ -1,21 +1,26 @@
 """Figures of maps: georeferenced panels, with stripes where there is no data."""
 
+import base64
 import io
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.colors import to_rgba_array
 from matplotlib.figure import Figure
+from matplotlib.image import imsave
 from matplotlib.patches import Patch, Rectangle
 from matplotlib.ticker import MaxNLocator
 from numpy.typing import NDArray
 
 from cubesr.core.grid import Grid
-from cubesr.plot.colour import STRIPES
-from cubesr.plot.place import describe_crs, edges
+from cubesr.plot.place import describe_crs, get_extent
 
-NO_DATA: dict[str, Any] = {"facecolor": STRIPES[0], "edgecolor": STRIPES[1], "hatch": "////", "linewidth": 0}
+# No data is transparent, and lies on stripes of these two colours.
+_STRIPES = "#f2f2f2", "#9a9a9a"
+NO_DATA_CSS = f"background:repeating-linear-gradient(135deg,{_STRIPES[0]} 0 6px,{_STRIPES[1]} 6px 7px)"
+NO_DATA: dict[str, Any] = {"facecolor": _STRIPES[0], "edgecolor": _STRIPES[1], "hatch": "////", "linewidth": 0}
 
 
 class Picture(Figure):
@@ -34,7 +39,7 @@ class Picture(Figure):
 
 
 class _InnerTicks(MaxNLocator):
-    """As many as long numbers have room for, and none at the corners, where the labels of two axes would meet."""
+    """As many ticks as long labels leave room for, and none at the corners, where two axes' labels would meet."""
 
     def tick_values(self, vmin: float, vmax: float) -> list[float]:
         axis: Any = self.axis
@@ -53,7 +58,7 @@ def new_picture(width: float, height: float, *lines: str | None) -> Picture:
     return picture
 
 
-def panels(
+def new_map_panels(
     ground: Grid, rows: int, columns: int, side: float, *lines: str | None, extra: float = 0
 ) -> tuple[Picture, Any]:
     """A figure with (rows, columns) maps that zoom together, whose longer side is ``side`` inches."""
@@ -69,7 +74,7 @@ def panels(
 
 def as_map(axes: Axes, ground: Grid) -> None:
     """Give ``axes`` the coordinates of ``ground``, north up."""
-    left, right, bottom, top = edges(ground)
+    left, right, bottom, top = get_extent(ground)
     height_m, width_m = ground.ground_m
     axes.set(xlim=sorted((left, right)), ylim=sorted((bottom, top)))
     axes.set_aspect(abs(height_m / ground.transform.e * ground.transform.a / width_m))
@@ -87,9 +92,9 @@ def as_map(axes: Axes, ground: Grid) -> None:
 
 
 def draw(axes: Axes, rgba: NDArray[np.uint8], grid: Grid, title: str | None = None) -> None:
-    """Lay an image on a map, each pixel on its own ground."""
+    """Draw an image on map axes, at the coordinates of its grid."""
     smoothing = "antialiased" if max(grid.shape) > 600 else "nearest"
-    axes.imshow(rgba, extent=edges(grid), origin="upper", aspect=axes.get_aspect(), interpolation=smoothing)
+    axes.imshow(rgba, extent=get_extent(grid), origin="upper", aspect=axes.get_aspect(), interpolation=smoothing)
     if title:
         axes.set_title(title, fontsize=10, parse_math=False)
 
@@ -98,3 +103,17 @@ def add_legend(picture: Figure, entries: Mapping[str, Mapping[str, Any]]) -> Non
     """Each entry is a label and the style of its patch."""
     handles = [Patch(label=label, **style) for label, style in entries.items()]
     picture.legend(handles=handles, loc="outside lower center", ncols=min(len(handles), 6), frameon=False, fontsize=9)
+
+
+def colour_classes(classes: NDArray[Any], colours: dict[int, Any]) -> NDArray[np.uint8]:
+    """Classes (y, x) as bytes (y, x, 4), transparent where they have no colour."""
+    rgba = np.zeros((*classes.shape, 4), np.uint8)
+    for value, colour in colours.items():
+        rgba[classes == value] = np.rint(255 * to_rgba_array(colour)[0])
+    return rgba
+
+
+def to_data_uri(rgba: NDArray[np.uint8]) -> str:
+    """Bytes (y, x, 3 or 4) as a PNG for the ``src`` of an ``img``. Give that the style ``NO_DATA_CSS``."""
+    imsave(file := io.BytesIO(), rgba, format="png", origin="upper")
+    return f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"

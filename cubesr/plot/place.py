@@ -1,4 +1,4 @@
-"""Places on a grid, and their sizes in words."""
+"""Positions and windows on a grid, and their sizes in words."""
 
 import math
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ Point = tuple[float, float]
 
 @dataclass(frozen=True)
 class Place:
-    """What the caller asked to see."""
+    """The centre and the width that the caller asked to see."""
 
     centre: Point | None = None
     width_m: float | None = None
@@ -35,7 +35,7 @@ class Place:
         return rows, columns
 
 
-def edges(grid: Grid) -> tuple[float, float, float, float]:
+def get_extent(grid: Grid) -> tuple[float, float, float, float]:
     """Left, right, bottom and top."""
     (left, top), (right, bottom) = grid.transform * (0, 0), grid.transform * grid.shape[::-1]
     return left, right, bottom, top
@@ -83,7 +83,7 @@ def pixel_at(grid: Grid, centre: Point | None) -> tuple[int, int]:
     )
 
 
-def around(array: xr.DataArray, grid: Grid, centre: Point | None, shape: tuple[int, int]) -> Window:
+def window_around(array: xr.DataArray, grid: Grid, centre: Point | None, shape: tuple[int, int]) -> Window:
     """A window inside the grid. With no ``centre``, it keeps to the middle chunk of ``array`` if it fits there."""
     spans = []
     for dim, size, middle, side in zip(("y", "x"), grid.shape, pixel_at(grid, centre), shape, strict=True):
@@ -98,14 +98,14 @@ def around(array: xr.DataArray, grid: Grid, centre: Point | None, shape: tuple[i
     return spans[0], spans[1]
 
 
-def covering(grid: Grid, ground: Grid) -> Window:
-    """The pixels of ``grid`` that show some of ``ground``."""
-    if grid.crs != ground.crs:
+def window_covering(grid: Grid, other: Grid) -> Window:
+    """The pixels of ``grid`` that overlap ``other``."""
+    if grid.crs != other.crs:
         raise InputError(
-            f"The images are in {describe_crs(grid)} and in {describe_crs(ground)}. "
+            f"The images are in {describe_crs(grid)} and in {describe_crs(other)}. "
             "Bring one to the other's CRS with `rio.reproject`, or open the archive with like=cube."
         )
-    corners = np.array([~grid.transform * (ground.transform * corner) for corner in ((0, 0), ground.shape[::-1])])
+    corners = np.array([~grid.transform * (other.transform * corner) for corner in ((0, 0), other.shape[::-1])])
     xs, ys = (slice(math.floor(axis.min() + 1e-3), math.ceil(axis.max() - 1e-3)) for axis in corners.T)
     if not all(shape_of(window := intersect_windows((ys, xs), full_window(grid.shape)))):
         raise InputError("The images share no ground in this picture. Give a centre=(lon, lat) that both show.")

@@ -1,51 +1,355 @@
-"""``cube.sr.plot``: the functions of this package, bound to a cube."""
+"""``cube.sr.plot``: pictures of one date, of two images, of a series and of a stable mask."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from functools import wraps
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any
 
+import numpy as np
+import xarray as xr
+from matplotlib import colormaps
 from matplotlib.axes import Axes
+from numpy.typing import NDArray
 
-from cubesr.core.cube import as_dataset
-from cubesr.plot import images, masks, slider, timeline, years
-from cubesr.plot.colour import FALSE_COLOUR
-from cubesr.plot.figure import Picture
-from cubesr.plot.summary import is_mask
-from cubesr.plot.view import Image
+from cubesr.core.cube import INFERRED, MISSING, OBSERVED, SCL, SOURCE, as_dataset
+from cubesr.core.dates import Date
+from cubesr.core.grid import Grid
+from cubesr.core.values import shows_ground
+from cubesr.errors import InputError
+from cubesr.imaging.stretch import Stretch, fit_stretch, guess_full_scale, to_rgba
+from cubesr.plot import timeline
+from cubesr.plot.figure import NO_DATA, Picture, add_legend, as_map, colour_classes, draw, new_map_panels
+from cubesr.plot.place import Place, Point, describe_pixel, window_covering
+from cubesr.plot.slider import Panel, Slider, render_slider
+from cubesr.plot.summary import is_stable_mask
+from cubesr.plot.view import (
+    PANEL_PX,
+    Image,
+    as_series,
+    choose_extent,
+    day_of,
+    find_step,
+    pick_series_steps,
+    read_view,
+    sample_evenly,
+    select_date,
+)
+from cubesr.sensors import RGB
 
-Options = ParamSpec("Options")
-Result = TypeVar("Result")
-
-
-def _method(function: Callable[Concatenate[Image, Options], Result]) -> Callable[Concatenate["Plots", Options], Result]:
-    @wraps(function)
-    def method(self: "Plots", /, *args: Options.args, **options: Options.kwargs) -> Result:
-        return function(self._cube, *args, **options)
-
-    return method  # type: ignore[return-value]
+_WINDOW_PX, _MAX_PAIRS = 800, 6
+_MASK_COLOURS = {1: "#0072b2", 0: "#f5c242"}
+_STABLE, _UNSTABLE = ({"facecolor": colour} for colour in _MASK_COLOURS.values())
+_SOURCES = {OBSERVED: ("observed", "#009e73"), INFERRED: ("inferred", "#e69f00")}
 
 
 class Plots:
-    """Pictures of a cube or a result. Call it for true colour, or use one of its methods."""
+    """Pictures of a cube or a result. Call it for true colour, or use one of its methods.
+
+    Each raises ``InputError`` for a band, date or place that the cube lacks, and for too much computing.
+
+    Examples
+    --------
+    >>> from cubesr import demo
+    >>> cube = demo.make_cube()
+    >>> cube.sr.plot(time="2023-06-20").savefig("town.png")
+    >>> cube.sr.plot.years().savefig("series.png")
+    >>> fine = cube.sr.upscale("bicubic", target=demo.TARGET)
+    >>> fine.sr.plot.compare(cube).savefig("before-after.png")
+    >>> fine.sr.plot.slider(cube).save("before-after.html").name
+    'before-after.html'
+    """
 
     def __init__(self, cube: Image) -> None:
         self._cube = cube
 
     def __call__(self, **options: Any) -> Picture | Axes:
         """:meth:`image`, or :meth:`stable` of a stable mask."""
-        return self.stable(**options) if is_mask(as_dataset(self._cube)) else self.image(**options)
-
-    def false_colour(self, **options: Any) -> Picture | Axes:
-        """:meth:`image` of nir, red and green, in which plants are red."""
-        return self.image(bands=FALSE_COLOUR, **options)
-
-    image = _method(images.image)
-    compare = _method(images.compare)
-    slider = _method(slider.slider)
-    revisits = _method(timeline.revisits)
-    stable = _method(masks.stable)
-    years = _method(years.years)
+        return self.stable(**options) if is_stable_mask(as_dataset(self._cube)) else self.image(**options)
 
     def __repr__(self) -> str:
         methods = ", ".join(f".{name}()" for name in vars(Plots) if not name.startswith("_"))
         return f"<cubesr pictures: call it for true colour, or {methods}>"
+
+    def false_colour(self, **options: Any) -> Picture | Axes:
+        """:meth:`image` of nir, red and green, in which plants are red."""
+        return self.image(bands=("nir", "red", "green"), **options)
+
+    def image(
+        self,
+        *,
+        time: Date | None = None,
+        bands: Sequence[str] = RGB,
+        centre: Point | None = None,
+        width_m: float | None = None,
+        stretch: Sequence[float] | None = None,
+        title: str | None = None,
+        ax: Axes | None = None,
+    ) -> Picture | Axes:
+        """Draw one date in colour. Of a large lazy cube, only a window is computed, and the title says so.
+
+        Parameters
+        ----------
+        time : str or datetime, optional
+            A day, month or year. If it has no image, the nearest is shown. By default, a clear one near the middle.
+        bands : sequence of str
+            The three bands to show as red, green and blue.
+        centre : (float, float), optional
+            Where to look, as (longitude, latitude) or (x, y) in the cube's CRS.
+        width_m : float, optional
+            The side of the window.
+        stretch : sequence of float, optional
+            The values of black and white, and optionally a gamma. By default they suit the pixels that are shown.
+        title : str, optional
+            In place of the model, date and pixel size.
+        ax : matplotlib.axes.Axes, optional
+            Axes to draw on.
+
+        Returns
+        -------
+        Picture or matplotlib.axes.Axes
+            A new figure, or ``ax``.
+        """
+        place = Place(centre, width_m)
+        image = select_date(as_series(self._cube, bands), time, place)
+        extent = choose_extent(image, bands, place, _WINDOW_PX)
+        view = read_view(image, bands, extent)
+        rgba = to_rgba(view.values[0], _resolve_stretch(stretch, view.values))
+        title = "\n".join(filter(None, [_caption(image, bands) if title is None else title, extent.note]))
+        if ax is not None:
+            as_map(ax, extent.grid)
+            draw(ax, rgba, view.grid, title)
+            return ax
+        picture, axes = new_map_panels(extent.grid, 1, 1, 7.3, extra=0.2 * bool(extent.note))
+        draw(axes[0, 0], rgba, view.grid, title)
+        return picture
+
+    def compare(
+        self,
+        before: Image,
+        *,
+        time: Date | None = None,
+        bands: Sequence[str] = RGB,
+        centre: Point | None = None,
+        width_m: float | None = None,
+        stretch: Sequence[float] | None = None,
+        labels: Sequence[str] | None = None,
+        title: str | None = None,
+    ) -> Picture:
+        """Draw two images side by side with one stretch, on a window small enough to show every pixel.
+
+        Parameters
+        ----------
+        before : xarray.Dataset or xarray.DataArray
+            The other image. It is on the left, unless it is the finer one, at its date nearest to the finer one's.
+        labels : (str, str), optional
+            The names of the left and the right.
+        time, bands, centre, width_m, stretch, title
+            As for :meth:`image`.
+
+        Returns
+        -------
+        Picture
+        """
+        panels, grid, note = _read_pair(self._cube, before, time, bands, Place(centre, width_m), stretch, labels)
+        picture, axes = new_map_panels(grid, 1, 2, 5.8, title, note)
+        for ax, panel in zip(axes[0], panels, strict=True):
+            draw(ax, *panel)
+        return picture
+
+    def slider(
+        self,
+        before: Image,
+        *,
+        time: Date | None = None,
+        bands: Sequence[str] = RGB,
+        centre: Point | None = None,
+        width_m: float | None = None,
+        stretch: Sequence[float] | None = None,
+        labels: Sequence[str] | None = None,
+        title: str | None = None,
+    ) -> Slider:
+        """Lay the images of :meth:`compare` over each other, with a line to drag. It takes the same arguments.
+
+        Returns
+        -------
+        Slider
+        """
+        (left, right), grid, note = _read_pair(self._cube, before, time, bands, Place(centre, width_m), stretch, labels)
+        return render_slider(left, right, grid, title, note)
+
+    @wraps(timeline.revisits)
+    def revisits(self, *args: Any, **options: Any) -> Picture:
+        return timeline.revisits(self._cube, *args, **options)
+
+    def stable(
+        self,
+        over: Image | None = None,
+        *,
+        bands: Sequence[str] = RGB,
+        centre: Point | None = None,
+        width_m: float | None = None,
+        stretch: Sequence[float] | None = None,
+        title: str | None = None,
+    ) -> Picture:
+        """Draw up to six pairs of a result of ``stable_mask``.
+
+        Parameters
+        ----------
+        over : xarray.Dataset or xarray.DataArray, optional
+            The cube that it was made from. Each pair is then beside its two dates, and no data is told from change.
+        bands, centre, width_m, stretch, title
+            As for :meth:`image`.
+
+        Returns
+        -------
+        Picture
+        """
+        place, masks = Place(centre, width_m), as_dataset(self._cube)
+        if not is_stable_mask(masks):
+            raise InputError(f"This holds {list(masks)}, and no stable mask. Call `cube.sr.stable_mask().sr.plot()`.")
+        if "pair" not in masks.dims:
+            masks = masks.expand_dims("pair")
+        total = masks.sizes["pair"]
+        masks = masks.transpose("pair", "y", "x").isel(pair=sample_evenly(total, _MAX_PAIRS))
+        dates = np.column_stack([np.atleast_1d(masks[name].values) for name in ("first", "second")])
+        extent = choose_extent(masks, ["stable"], place, PANEL_PX)
+        lines = title, f"{len(dates)} of {total} pairs" if total > len(dates) else ""
+        if over is None:
+            view, rows = read_view(masks, [], extent, PANEL_PX, "stable"), -(-len(dates) // 3)
+            picture, axes = new_map_panels(
+                extent.grid, rows, -(-len(dates) // rows), 4, *lines, extent.note, extra=0.35
+            )
+            for ax, layer, pair in zip(axes.flat, view.classes, dates, strict=False):
+                draw(ax, colour_classes(layer, _MASK_COLOURS), view.grid, " and ".join(map(day_of, pair)))
+            for ax in axes.flat[len(dates) :]:
+                ax.remove()
+            add_legend(picture, {"stable": _STABLE, "not stable, or no data": _UNSTABLE})
+            return picture
+
+        cube, days = as_series(over, bands), np.unique(dates)
+        if not np.isin(days, cube["time"].values).all() or describe_pixel(Grid.of(cube)) != describe_pixel(extent.grid):
+            raise InputError(
+                "over= has other pixels or dates than the mask. Give the cube that the mask was made from."
+            )
+        cube, scl = cube.isel(time=[find_step(cube, day, place) for day in days]), SCL if SCL in cube else None
+        ys, xs = window_covering(Grid.of(cube), Grid.of(masks))
+        if not extent.note:  # the mask may be in memory, and the cube not
+            extent = choose_extent(cube.isel(y=ys, x=xs), bands, place, PANEL_PX)
+        view, images = read_view(masks, [], extent, PANEL_PX, "stable"), read_view(cube, bands, extent, PANEL_PX, scl)
+        valid = np.asarray(np.isfinite(images.values).all(1)) & (shows_ground(images.classes) if scl else True)
+        shared = _resolve_stretch(stretch, images.values)
+        picture, axes = new_map_panels(extent.grid, len(dates), 3, 3.6, *lines, extent.note, extra=0.35)
+        for row, layer, steps in zip(axes, view.classes, np.searchsorted(days, dates), strict=True):
+            for ax, step in zip(row[:2], steps, strict=True):
+                draw(ax, to_rgba(images.values[step], shared), images.grid, day_of(days[step]))
+            rgba = colour_classes(np.where(valid[steps].all(0), layer, np.nan), _MASK_COLOURS)
+            draw(row[2], rgba, view.grid, "Stable mask")
+        add_legend(picture, {"stable": _STABLE, "not stable": _UNSTABLE, "no data" + ", or cloud" * bool(scl): NO_DATA})
+        return picture
+
+    def years(
+        self,
+        *,
+        times: Sequence[Date] | None = None,
+        bands: Sequence[str] = RGB,
+        centre: Point | None = None,
+        width_m: float | None = None,
+        stretch: Sequence[float] | None = None,
+        title: str | None = None,
+    ) -> Picture:
+        """Draw up to eight dates with one stretch, and under each the ``source`` of a result of ``fill_gaps``.
+
+        Parameters
+        ----------
+        times : sequence of str or datetime, optional
+            The days, months or years to show. By default all dates, or of a longer series one clear date a year.
+        bands, centre, width_m, stretch, title
+            As for :meth:`image`.
+
+        Returns
+        -------
+        Picture
+        """
+        place, series = Place(centre, width_m), as_series(self._cube, bands)
+        steps, layer = pick_series_steps(series, times, place), SOURCE if SOURCE in series else None
+        images = series.isel(time=steps)
+        extent = choose_extent(images, [*bands, *filter(None, [layer])], place, PANEL_PX)
+        view = read_view(images, bands, extent, PANEL_PX, layer)
+        count = f"{len(steps)} of {series.sizes['time']} dates" if len(set(steps)) < series.sizes["time"] else ""
+        columns = len(steps) if layer or len(steps) <= 5 else -(-len(steps) // 2)
+        rows, side = 2 if layer or columns < len(steps) else 1, min(4.5, 14 / columns)
+        lines, shared = (title, count, extent.note), _resolve_stretch(stretch, view.values)
+        picture, axes = new_map_panels(extent.grid, rows, columns, side, *lines, extra=0.1 * bool(layer))
+        for ax, values, time in zip(axes.flat, view.values, images["time"].values, strict=False):
+            draw(ax, to_rgba(values, shared), view.grid, day_of(time))
+        if layer is None:
+            for ax in axes.flat[len(steps) :]:
+                ax.remove()
+        else:
+            _draw_sources(picture, axes[1], view.classes, view.grid)
+        return picture
+
+
+def _draw_sources(picture: Picture, axes: Sequence[Axes], sources: NDArray[Any], grid: Grid) -> None:
+    present = np.unique(np.nan_to_num(sources)).astype(int).tolist()
+    years = [value for value in present if value not in (MISSING, *_SOURCES)]
+    shades = colormaps["BuPu"](np.linspace(0.4, 0.95, len(years)))
+    kinds = _SOURCES | {year: (f"borrowed from {year}", shade) for year, shade in zip(years, shades, strict=True)}
+    for ax, classes in zip(axes, sources, strict=True):
+        draw(ax, colour_classes(classes, {value: colour for value, (_, colour) in kinds.items()}), grid)
+    entries = {label: {"facecolor": colour} for value, (label, colour) in kinds.items() if value in present}
+    add_legend(picture, entries | ({"missing": NO_DATA} if MISSING in present else {}))
+
+
+def _resolve_stretch(given: Sequence[float] | None, *images: NDArray[Any]) -> Stretch:
+    if given is None:
+        return fit_stretch(*images)
+    values = np.asarray(given)
+    is_numbers = values.shape in ((2,), (3,)) and values.dtype.kind in "iuf"
+    if not (is_numbers and -np.inf < values[0] < values[1] < np.inf):
+        raise InputError(f"stretch={given!r} must be the values of black and of white, such as (0, 0.3).")
+    stretch = Stretch(*values.tolist())
+    return stretch._replace(gamma=1) if len(values) == 2 and guess_full_scale(*images) == 255 else stretch
+
+
+def _caption(image: xr.Dataset, bands: Sequence[str]) -> str:
+    origin = "gaps filled" if SOURCE in image else image.attrs.get("model")
+    colours = "" if tuple(bands) == RGB else "/".join(bands)
+    facts = origin, day_of(image["time"].values[0]), describe_pixel(Grid.of(image)), colours
+    return ", ".join(str(fact) for fact in facts if fact)
+
+
+def _is_dated(cube: xr.Dataset) -> bool:
+    return not np.isnat(cube["time"].values[0])
+
+
+def _get_single_date(cube: xr.Dataset) -> str | None:
+    return str(cube["time"].values[0]) if _is_dated(cube) and cube.sizes["time"] == 1 else None
+
+
+def _read_pair(
+    after: Image,
+    before: Image,
+    time: Date | None,
+    bands: Sequence[str],
+    place: Place,
+    stretch: Sequence[float] | None,
+    labels: Sequence[str] | None,
+) -> tuple[list[Panel], Grid, str]:
+    """The left and the right panel, their shared extent, and a note. The finer image sets the date and the extent."""
+    if labels is not None and (isinstance(labels, str) or len(labels) != 2):
+        raise InputError(f"labels={labels!r} must be two texts, for the left and the right.")
+    cubes = as_series(before, bands), as_series(after, bands)
+    sizes = [Grid.of(cube).ground_m[0] for cube in cubes]
+    coarse, fine = cubes[::-1] if sizes[0] < 0.99 * sizes[1] else cubes
+    fine = select_date(fine, _get_single_date(coarse) if time is None and _is_dated(fine) else time, place)
+    coarse = select_date(coarse, (_get_single_date(fine) or time) if _is_dated(coarse) else None, place)
+    extent = choose_extent(fine, bands, place, _WINDOW_PX, full_resolution=True)
+    views, note = [read_view(cube, bands, extent) for cube in (coarse, fine)], extent.note
+    if len({guess_full_scale(view.values) for view in views} - {None}) > 1 and stretch is None:
+        stretches = [fit_stretch(view.values) for view in views]
+        note = "\n".join(filter(None, [note, "The units differ, so each image has its own stretch"]))
+    else:
+        stretches = [_resolve_stretch(stretch, *(view.values for view in views))] * 2
+    labels = [_caption(cube, bands) for cube in (coarse, fine)] if labels is None else labels
+    sides = zip(views, stretches, labels, strict=True)
+    return [Panel(to_rgba(view.values[0], own), view.grid, str(label)) for view, own, label in sides], extent.grid, note

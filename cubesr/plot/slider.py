@@ -1,20 +1,18 @@
 """Before and after under a line that can be dragged: HTML that needs nothing from outside."""
 
 import os
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from html import escape
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from cubesr.core.dates import Date
 from cubesr.core.grid import Grid
 from cubesr.errors import OutputExistsError
-from cubesr.plot.colour import NO_DATA_CSS, TRUE_COLOUR, data_uri
-from cubesr.plot.images import Side, two_sides
-from cubesr.plot.place import Place, Point, describe_size
-from cubesr.plot.view import Image
+from cubesr.plot.figure import NO_DATA_CSS, to_data_uri
+from cubesr.plot.place import describe_size
 
 _SIDE_PX = 800
 # There are no ids, style sheets or script elements, so any number can share a page. Where handlers do not run, the
@@ -53,6 +51,14 @@ _START = (
 )
 
 
+class Panel(NamedTuple):
+    """One of two images that are compared."""
+
+    rgba: NDArray[np.uint8]
+    grid: Grid
+    label: str
+
+
 @dataclass(frozen=True)
 class Slider:
     """A notebook shows it. ``html`` is a fragment for a page of your own."""
@@ -63,7 +69,24 @@ class Slider:
         return self.html
 
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> Path:
-        """Write it as a web page."""
+        """Write it as a web page.
+
+        Parameters
+        ----------
+        path : str or os.PathLike
+            An HTML file.
+        overwrite : bool
+            Replace a file that exists.
+
+        Returns
+        -------
+        pathlib.Path
+
+        Raises
+        ------
+        OutputExistsError
+            If the file exists.
+        """
         file = Path(path).expanduser()
         if file.exists() and not overwrite:
             raise OutputExistsError(f"{file} exists. Choose another path, or pass overwrite=True.")
@@ -74,43 +97,30 @@ class Slider:
         return file
 
 
-def _img(side: Side, ground: Grid) -> str:
-    """Placed by its own grid, in per cent of the ground."""
-    on_ground = ~ground.transform * side.grid.transform
-    left, top = 100 * np.divide(on_ground * (0, 0), ground.shape[::-1])
-    right, bottom = 100 * np.divide(on_ground * side.grid.shape[::-1], ground.shape[::-1])
-    rendering = "pixelated" if max(side.grid.shape) <= _SIDE_PX else "auto"
+def _render_image(panel: Panel, grid: Grid) -> str:
+    """An ``img`` element, positioned in per cent of the slider's grid."""
+    to_slider = ~grid.transform * panel.grid.transform
+    left, top = 100 * np.divide(to_slider * (0, 0), grid.shape[::-1])
+    right, bottom = 100 * np.divide(to_slider * panel.grid.shape[::-1], grid.shape[::-1])
+    rendering = "pixelated" if max(panel.grid.shape) <= _SIDE_PX else "auto"
     return (
-        f'<img alt="{escape(side.label)}" onload="{escape(_START)}" style="position:absolute;left:{left:.4f}%;'
+        f'<img alt="{escape(panel.label)}" onload="{escape(_START)}" style="position:absolute;left:{left:.4f}%;'
         f"top:{top:.4f}%;width:{right - left:.4f}%;height:{bottom - top:.4f}%;max-width:none;margin:0;"
-        f'image-rendering:{rendering}" src="{data_uri(side.rgba)}">'
+        f'image-rendering:{rendering}" src="{to_data_uri(panel.rgba)}">'
     )
 
 
-def slider(
-    after: Image,
-    before: Image,
-    *,
-    time: Date | None = None,
-    bands: Sequence[str] = TRUE_COLOUR,
-    centre: Point | None = None,
-    width_m: float | None = None,
-    stretch: Sequence[float] | None = None,
-    labels: Sequence[str] | None = None,
-    title: str | None = None,
-) -> Slider:
-    """The images of :func:`compare`, one over the other, with a line to drag or to move with the arrow keys."""
-    (left, right), ground, note = two_sides(after, before, time, bands, Place(centre, width_m), stretch, labels)
-    height, width = np.multiply(ground.shape, ground.ground_m)
-    texts = {"title": title or "", "left": left.label, "right": right.label, "note": note or describe_size(ground)}
+def render_slider(left: Panel, right: Panel, grid: Grid, title: str | None, note: str) -> Slider:
+    height, width = np.multiply(grid.shape, grid.ground_m)
+    texts = {"title": title or "", "left": left.label, "right": right.label, "note": note or describe_size(grid)}
     return Slider(
         _TEMPLATE.format(
             **{name: escape(str(text)) for name, text in texts.items()},
             width=_SIDE_PX * min(width / height, 1),
             aspect=width / height,
             stripes=NO_DATA_CSS,
-            before=_img(left, ground),
-            after=_img(right, ground),
+            before=_render_image(left, grid),
+            after=_render_image(right, grid),
             pane=_PANE,
             knob=_KNOB,
         )

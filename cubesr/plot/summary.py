@@ -1,4 +1,4 @@
-"""What cubesr makes of a cube, in words. It computes nothing, and does not import matplotlib."""
+"""The accessor's repr. It computes nothing, and does not import matplotlib."""
 
 import numpy as np
 import xarray as xr
@@ -9,19 +9,19 @@ from cubesr.core.grid import Grid
 from cubesr.io.writers.layout import COMPLETE, images_of
 from cubesr.plot.cost import is_lazy
 from cubesr.plot.place import describe_crs, describe_pixel, describe_size
-from cubesr.sensors import BANDS
+from cubesr.sensors import RGBN
 
 
-def is_mask(cube: xr.Dataset) -> bool:
+def is_stable_mask(cube: xr.Dataset) -> bool:
     return "stable" in cube and "first" in cube.coords
 
 
 def summarise(image: xr.Dataset | xr.DataArray) -> str:
-    """The repr of the accessor: what was recognised and what to call next, or why the cube cannot be used."""
+    """Say what was recognised and what to call next, or why the cube cannot be used."""
     try:
         cube = as_dataset(image)
         grid, names = Grid.of(cube), images_of(cube)
-        kind, calls = _kind(cube, grid)
+        kind, calls = _classify(cube, grid)
         layers = [name for name in names if name in (SCL, "stable", *LAYERS)]
         bands = [name for name in names if name not in layers]
         types = ", ".join(sorted({str(cube[band].dtype) for band in bands}))
@@ -29,7 +29,7 @@ def summarise(image: xr.Dataset | xr.DataArray) -> str:
         rows = {
             "bands": bands and f"{', '.join(bands)} ({types})",
             "layers": ", ".join(layers),
-            "dates": _dates(cube),
+            "dates": _describe_dates(cube),
             "grid": f"{grid.shape[1]} x {grid.shape[0]} px of {describe_pixel(grid)}, {describe_size(grid)}",
             "crs": describe_crs(grid),
             "size": f"{size}, {'lazy' if any(is_lazy(cube[name]) for name in names) else 'in memory'}",
@@ -40,8 +40,8 @@ def summarise(image: xr.Dataset | xr.DataArray) -> str:
     return "\n".join([f"<cubesr: {kind}>", *(f"  {name + ':':<9}{text}" for name, text in rows.items() if text)])
 
 
-def _kind(cube: xr.Dataset, grid: Grid) -> tuple[str, dict[str, str]]:
-    if is_mask(cube):
+def _classify(cube: xr.Dataset, grid: Grid) -> tuple[str, dict[str, str]]:
+    if is_stable_mask(cube):
         return "stable mask", {"next": ".plot(), .plot.stable(archive), .to_zarr(store)"}
     if SOURCE in cube:
         return "result of fill_gaps", {"next": ".plot.years(), .plot.slider(cube), .to_zarr(store)"}
@@ -54,14 +54,14 @@ def _kind(cube: xr.Dataset, grid: Grid) -> tuple[str, dict[str, str]]:
         several = ".plot.years(), .stable_mask(), " * (cube.sizes.get("time", 1) > 1)
         return "high-resolution imagery", {"next": f".plot(), {several}cube.sr.fill_gaps(this)"}
     try:
-        as_cube(cube, BANDS)
+        as_cube(cube, RGBN)
     except ValueError as error:
         return "imagery", {"upscale": str(error)}
     return "cube", {"next": ".upscale(target=...), .dry_run(), .fill_gaps(archive), .plot(), .plot.revisits()"}
 
 
-def _dates(cube: xr.Dataset) -> str:
-    if is_mask(cube):
+def _describe_dates(cube: xr.Dataset) -> str:
+    if is_stable_mask(cube):
         return f"{cube.sizes.get('pair', 1)} pair(s)"
     if "time" not in cube.coords:
         return "none"

@@ -1,4 +1,4 @@
-"""Which pixels of a cube a picture shows: its dates, its ground, and how finely."""
+"""Which pixels of a cube a picture shows: its dates, its extent and its resolution."""
 
 import math
 from collections.abc import Sequence
@@ -17,13 +17,13 @@ from cubesr.core.grid import Grid, full_window, shape_of
 from cubesr.core.values import shows_ground
 from cubesr.errors import InputError
 from cubesr.plot.cost import cost_of, overviews_of
-from cubesr.plot.place import Place, around, covering, describe_part
+from cubesr.plot.place import Place, describe_part, window_around, window_covering
 
 Image = xr.Dataset | xr.DataArray
-# Budgets at which a picture is refused, and one whose size the caller gave.
-_MOST_COST, _MOST_ASKED = 4, 16
-_MOST_SHOWN_PX, PANEL_PX = 1600, 512
-_CANDIDATES, _SAMPLE_PX = 8, 512
+# Multiples of the compute budget past which a picture is refused: by default, and with a width from the caller.
+_MAX_COST, _MAX_COST_WITH_WIDTH = 4, 16
+_MAX_SIDE_PX, PANEL_PX = 1600, 512
+_MAX_DATES, _CANDIDATES, _SAMPLE_PX = 8, 8, 512
 
 
 @dataclass(frozen=True)
@@ -35,8 +35,8 @@ class View:
     grid: Grid
 
 
-class Ground(NamedTuple):
-    """What a picture covers, and a note if that is a part."""
+class Extent(NamedTuple):
+    """What a picture covers, and a note for its title if that is only part of the cube."""
 
     grid: Grid
     note: str
@@ -68,13 +68,13 @@ def day_of(time: Any) -> str:
     return "" if np.isnat(time) else str(np.datetime_as_string(time, "D"))
 
 
-def spread(count: int, most: int) -> list[int]:
-    """Up to ``most`` of ``count`` things, evenly, with the first and the last."""
-    return np.linspace(0, count - 1, min(count, most)).round().astype(int).tolist()
+def sample_evenly(count: int, limit: int) -> list[int]:
+    """Up to ``limit`` of ``count`` indices, with the first and the last."""
+    return np.linspace(0, count - 1, min(count, limit)).round().astype(int).tolist()
 
 
-def step_at(cube: xr.Dataset, time: Date, place: Place) -> int:
-    """A clear image of that day, month or year, or else the nearest."""
+def find_step(cube: xr.Dataset, time: Date, place: Place) -> int:
+    """The time step of a clear image of that day, month or year, or else of the nearest."""
     times: Any = cube["time"].values
     if np.isnat(times).any():
         raise InputError(f"The images have no dates, so {time!r} cannot be found. Choose one with `isel(time=...)`.")
@@ -82,66 +82,89 @@ def step_at(cube: xr.Dataset, time: Date, place: Place) -> int:
     distance = np.fmax(np.fmax(first - times, times - last), np.timedelta64(0, "ns"))
     if first == last:  # a moment: its own day comes first
         return int(np.lexsort([distance, times.astype("M8[D]") != first.astype("M8[D]")])[0])
-    return clear_step(cube, np.flatnonzero(distance == distance.min()).tolist(), place)
+    return pick_clear_step(cube, np.flatnonzero(distance == distance.min()).tolist(), place)
 
 
-def clear_step(cube: xr.Dataset, steps: Sequence[int], place: Place) -> int:
+def pick_clear_step(cube: xr.Dataset, steps: Sequence[int], place: Place) -> int:
     """The middle one of ``steps``; with scene classes, the clearest of a few around it."""
     near = [steps[i] for i in np.argsort(np.abs(np.arange(len(steps)) - len(steps) // 2), kind="stable")[:_CANDIDATES]]
     if SCL not in cube or len(near) == 1:
         return near[0]
-    ys, xs = around(cube[SCL], Grid.of(cube), place.centre, (_SAMPLE_PX, _SAMPLE_PX))
+    ys, xs = window_around(cube[SCL], Grid.of(cube), place.centre, (_SAMPLE_PX, _SAMPLE_PX))
     classes = cube[SCL].variable[near, ys, xs].values
     return near[shows_ground(classes).mean((1, 2)).round(2).argmax()]
 
 
-def frame(cube: xr.Dataset, names: Sequence[str], place: Place, side_px: int, *, sharp: bool = False) -> Ground:
-    """The ground to show.
+def select_date(cube: xr.Dataset, time: Date | None, place: Place) -> xr.Dataset:
+    """The step for ``time``, or without one a clear step near the middle, as a series of one."""
+    steps = np.argsort(cube["time"].values, kind="stable").tolist()
+    step = pick_clear_step(cube, steps, place) if time is None else find_step(cube, time, place)
+    return cube.isel(time=slice(step, step + 1))
 
-    It is all of the cube if that is cheap and, for a ``sharp`` picture, fits the screen. Otherwise it is the place
+
+def pick_series_steps(cube: xr.Dataset, times: Sequence[Date] | None, place: Place) -> list[int]:
+    """The steps for ``times``, or without them all steps of a short series and one a year of a long one."""
+    if times is not None:
+        if np.ndim(times) != 1 or not 1 <= len(times) <= _MAX_DATES:  # type: ignore[arg-type]
+            raise InputError(f"times={times!r} must be a list of 1 to {_MAX_DATES} days, months or years.")
+        return [find_step(cube, time, place) for time in times]
+    order = np.argsort(cube["time"].values, kind="stable")
+    years = cube["time"].values[order].astype("M8[Y]")
+    groups = np.split(order, np.unique(years, return_index=True)[1][1:])
+    if len(order) <= _MAX_DATES or len(groups) == 1:
+        groups = np.array_split(order, min(len(order), _MAX_DATES))
+    return [pick_clear_step(cube, groups[index].tolist(), place) for index in sample_evenly(len(groups), _MAX_DATES)]
+
+
+def choose_extent(
+    cube: xr.Dataset, names: Sequence[str], place: Place, side_px: int, *, full_resolution: bool = False
+) -> Extent:
+    """Choose the extent to show.
+
+    It is all of the cube if that is cheap and, at ``full_resolution``, fits the screen. Otherwise it is the place
     that was asked for, or a window of up to ``side_px`` that is within the budget.
     """
     grid, array = Grid.of(cube), cube[names[0]]
     if place.width_m is not None:
-        window = around(array, grid, place.centre, place.shape_on(grid))
+        window = window_around(array, grid, place.centre, place.shape_on(grid))
     elif (
         place.centre is None
-        and not (sharp and max(grid.shape) > 1.3 * side_px)
+        and not (full_resolution and max(grid.shape) > 1.3 * side_px)
         and (cost_of(array) <= 1 or overviews_of(cube, list(names)))
     ):
         window = full_window(grid.shape)
     else:
-        windows = [around(array, grid, place.centre, (side_px >> halved,) * 2) for halved in range(6)]
+        windows = [window_around(array, grid, place.centre, (side_px >> halved,) * 2) for halved in range(6)]
         window = next((window for window in windows if cost_of(array[:, *window]) <= 1), windows[0])
-    return Ground(grid.part(window), describe_part(grid, window, place), place)
+    return Extent(grid.part(window), describe_part(grid, window, place), place)
 
 
-def read(
-    cube: xr.Dataset, bands: Sequence[str], ground: Ground, most_px: int = _MOST_SHOWN_PX, layer: str | None = None
+def read_view(
+    cube: xr.Dataset, bands: Sequence[str], extent: Extent, max_px: int = _MAX_SIDE_PX, layer: str | None = None
 ) -> View:
-    """Bands and a layer of classes on ``ground``, in at most ``most_px`` a side, from an overview if there is one."""
+    """Bands and a layer of classes on ``extent``, in at most ``max_px`` a side, from an overview if there is one."""
     names = [*bands, *filter(None, [layer])]
     for level in overviews_of(cube, names):
-        if max(shape_of(covering(Grid.of(cube), ground.grid))) > most_px:
+        if max(shape_of(window_covering(Grid.of(cube), extent.grid))) > max_px:
             level = as_series(level, bands)
             cube = level if level.sizes["time"] == 1 else level.sel(time=cube["time"].values)
     grid = Grid.of(cube)
-    ys, xs = window = covering(grid, ground.grid)
-    part, factor = cube.isel(y=ys, x=xs), math.ceil(max(shape_of(window)) / most_px)
-    if cost_of(part[names[0]]) > (_MOST_COST if ground.place.width_m is None else _MOST_ASKED):
+    ys, xs = window = window_covering(grid, extent.grid)
+    part, factor = cube.isel(y=ys, x=xs), math.ceil(max(shape_of(window)) / max_px)
+    if cost_of(part[names[0]]) > (_MAX_COST if extent.place.width_m is None else _MAX_COST_WITH_WIDTH):
         raise InputError(
             f"These {part.sizes['y']} x {part.sizes['x']} pixels need too much computing for a picture. Give a smaller "
             "width_m, or cut the cube before the step that makes this result. To see it all, call `.compute()` first, "
             "or write it with `sr.to_zarr(store, overviews=True)` and plot `xr.open_zarr(store)`."
         )
     values, classes = dask.compute(  # together, since one task may give both
-        _averaged(part, bands, factor) if bands else None, layer and part[layer].variable[:, ::factor, ::factor].data
+        _downsample(part, bands, factor) if bands else None, layer and part[layer].variable[:, ::factor, ::factor].data
     )
     return View(values, classes, grid.part(window).coarser(factor))
 
 
-def _averaged(cube: xr.Dataset, bands: Sequence[str], factor: int) -> Any:
-    """No data is NaN, the declared value, or black in all bands."""
+def _downsample(cube: xr.Dataset, bands: Sequence[str], factor: int) -> Any:
+    """Bands as (time, band, y, x) with NaN for no data, averaged over ``factor`` x ``factor`` pixels."""
     markers = markers_of(cube)
     image = xr.Variable.concat([cube[band].variable for band in bands], "band").transpose("time", "band", "y", "x")
     blank = xr.Variable("band", [np.nan if markers[band] is None else markers[band] for band in bands])

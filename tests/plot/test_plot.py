@@ -16,7 +16,8 @@ from rasterio.warp import transform
 import cubesr
 from cubesr.core.grid import Grid
 from cubesr.errors import InputError, OutputExistsError
-from cubesr.plot.colour import Stretch, data_uri, shared_stretch, to_rgba
+from cubesr.imaging.stretch import Stretch, fit_stretch, to_rgba
+from cubesr.plot.figure import to_data_uri
 from cubesr.plot.plots import Plots
 
 LINEAR = (0, 0.5, 1)
@@ -105,13 +106,13 @@ def test_eight_bit_images_keep_their_look(dtype):
 def test_cloud_does_not_darken_the_ground():
     clear = texture(40, 40)[:3] / 2
     cloudy = np.where(np.arange(40) < 12, 0.9, clear)
-    assert shared_stretch(cloudy).white < 0.4
-    assert shared_stretch(np.full((3, 4, 4), np.nan)) == Stretch(0, 1)
+    assert fit_stretch(cloudy).white < 0.4
+    assert fit_stretch(np.full((3, 4, 4), np.nan)) == Stretch(0, 1)
 
 
 def test_data_uri_holds_the_pixels():
     rgba = to_rgba(np.where(np.eye(8), np.nan, texture(8, 8)[:3]), Stretch(0, 0.3))
-    np.testing.assert_array_equal(decoded(data_uri(rgba)), rgba)
+    np.testing.assert_array_equal(decoded(to_data_uri(rgba)), rgba)
 
 
 def test_the_default_date_is_clear():

@@ -109,7 +109,7 @@ def make_years(folder: str | Path) -> tuple[Path, Path]:
     Examples
     --------
     >>> from cubesr import demo
-    >>> catalog, archive = demo.make_years("town")
+    >>> catalog, archive = demo.make_years("years")
     >>> len(list(archive.iterdir()))
     3
     """
@@ -151,7 +151,7 @@ def run(folder: str | Path, *, overwrite: bool = False) -> tuple[Path, Path]:
     Examples
     --------
     >>> from cubesr import demo
-    >>> [path.name for path in demo.run("town")]
+    >>> [path.name for path in demo.run("demo")]
     ['town.zarr', 'before-after.png']
     """
     catalog, store, picture = (Path(folder) / name for name in ("catalog", "town.zarr", "before-after.png"))

@@ -7,6 +7,21 @@ import numpy as np
 # A band's role is its STAC common name. Inside cubesr, every band goes by its role.
 RGB = ("red", "green", "blue")
 RGBN = (*RGB, "nir")
+# What tools call a role, for any sensor: in lower case, without separators.
+SPELLINGS = {
+    "red": ("r",),
+    "green": ("g",),
+    "blue": ("b",),
+    "nir": ("n", "nir1", "nearir", "nearinfrared", "infrared", "broadnir", "nirbroad"),
+    "rededge1": ("re1",),
+    "rededge2": ("re2",),
+    "rededge3": ("re3",),
+    "nir08": ("narrownir", "nirnarrow"),
+    "swir16": ("swir1",),
+    "swir22": ("swir2",),
+    "coastal": ("coastalaerosol", "coastalblue"),
+    "nir09": ("watervapour", "watervapor"),
+}
 
 
 @dataclass(frozen=True)
@@ -15,6 +30,7 @@ class Band:
     name: str  # as the sensor's products call it
     pixel_m: float
     psf_sigma_px: float | None = None  # of a Gaussian point spread function, in the band's own pixels
+    spellings: tuple[str, ...] = ()  # besides its name and its role's, for this sensor only
 
 
 @dataclass(frozen=True)
@@ -26,6 +42,7 @@ class MaskClasses:
     shadow: tuple[int, ...]
     snow: int  # one of ``ground``
     unclassified: int  # one of ``ground``
+    vegetation: int  # one of ``ground``
 
 
 @dataclass(frozen=True)
@@ -33,6 +50,15 @@ class Sensor:
     name: str
     bands: tuple[Band, ...]
     mask: MaskClasses
+    scale: float  # reflectance is ``stored * scale + offset`` in its current products
+    offset: float
+
+    def get_band(self, role: str) -> Band:
+        return next(band for band in self.bands if band.role == role)
+
+    @property
+    def all_roles(self) -> tuple[str, ...]:
+        return tuple(band.role for band in self.bands)
 
     @property
     def pixel_m(self) -> float:
@@ -61,14 +87,16 @@ SENTINEL2 = Sensor(
         Band("rededge1", "B05", 20),
         Band("rededge2", "B06", 20),
         Band("rededge3", "B07", 20),
-        Band("nir08", "B8A", 20),
+        Band("nir08", "B8A", 20, spellings=("nir2", "rededge4")),
         Band("swir16", "B11", 20),
         Band("swir22", "B12", 20),
         Band("coastal", "B01", 60),
         Band("nir09", "B09", 60),
     ),
     # The SCL's ground is terrain shadow, vegetation, bare soil, water, unclassified and snow.
-    MaskClasses(ground=(2, 4, 5, 6, 7, 11), cloud=(8, 9, 10), shadow=(3,), snow=11, unclassified=7),
+    MaskClasses(ground=(2, 4, 5, 6, 7, 11), cloud=(8, 9, 10), shadow=(3,), snow=11, unclassified=7, vegetation=4),
+    scale=1e-4,
+    offset=-0.1,  # from processing baseline 04.00 on, ESA adds 1000 to every stored value
 )
 
 BANDS = SENTINEL2.roles

@@ -120,7 +120,7 @@ def as_cube(image: xr.Dataset | xr.DataArray, bands: Sequence[str]) -> xr.Datase
     cube = masked(cube, bands)
     for band in bands:
         if cube[band].chunks is None:
-            check_reflectance(cube[band].variable[:32, :32, :32].values)
+            check_reflectance(cube[band].variable[:32, :32, :32].values[:, None])
     return require_dates(cube)
 
 

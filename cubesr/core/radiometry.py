@@ -1,14 +1,30 @@
-"""What Sentinel-2's metadata says of the step from stored numbers to reflectance."""
+"""Stored numbers as reflectance: the scale and offset that metadata gives, their use, and a check of the result."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-# From processing baseline 04.00 on, ESA adds 1000 to every stored value.
-BOA_SCALE, BOA_OFFSET = 1e-4, -0.1
+from cubesr.core.nodata import LOWEST_REFLECTANCE, Planes, find_nodata
+from cubesr.errors import InputError
+from cubesr.sensors import SENTINEL2
+
+BOA_SCALE, BOA_OFFSET = SENTINEL2.scale, SENTINEL2.offset
+HIGHEST_REFLECTANCE = 7  # Level-2A can store up to 6.55
+BRIGHTEST_GROUND = 2  # snow stays below it, and only glints pass it
+SCALE_REMEDY = (
+    "Say how to read them: `cube.sr.to_reflectance(items=items)` with the STAC items that they came from, or "
+    "`cube.sr.to_reflectance(scale=1 / 10000, offset=-0.1)`, where offset is 0 if they do not carry the +1000 of "
+    "processing baseline 04.00 and later. For 0 to 255, use scale=1 / 255, or give fill_gaps white=255 (--white) and "
+    "evaluate data_range=255."
+)
+_HIGHEST_BYTE = 300  # resampled bytes overshoot 255
+# With the offset subtracted twice, plants and water fall below this in most visible bands, over more than this share.
+_TOO_LOW, _TOO_LOW_SHARE = -0.04, 0.1
+_SCALED_TWICE = HIGHEST_REFLECTANCE * BOA_SCALE  # the most that reflectance divided by 10000 again can be
+_MIN_PIXELS = 50  # fewer are no evidence of wrong units
 MARKERS_BELOW = -9000  # no reflectance is stored so low: -9999 and -32768 mean no data, declared or not
 _FIRST_BASELINE_WITH_OFFSET = 4.0
 _BASELINE_KEYS = ("s2:processing_baseline", "sentinel:processing_baseline", "processing:version")
@@ -27,6 +43,66 @@ class Radiometry(NamedTuple):
 def reflectance_of(stored: NDArray[Any], scale: float, offset: float) -> NDArray[np.float32]:
     """Subtracting in stored units is exact, so the same ground gives the same value on every baseline."""
     return (stored.astype(np.float32, copy=False) + np.float32(offset / scale)) / np.float32(1 / scale)
+
+
+def decode_band(
+    stored: NDArray[Any],
+    scale: float,
+    offset: float,
+    marker: float | None = None,
+    read_bands: Callable[[], Planes] = list,
+) -> NDArray[np.float32]:
+    """One band's stored numbers as reflectance, with NaN where ``find_nodata`` finds this band empty.
+
+    ``read_bands`` gives the stored visible and near-infrared bands of the same pixels, with or without this one.
+    It is called only if this band holds a 0 or a marker that may be a measurement.
+    """
+    values = reflectance_of(stored, scale, offset)
+    if (empty := find_nodata(stored[None], marker, scale=scale, offset=offset)).any():
+        doubtful = empty & (values > LOWEST_REFLECTANCE) & (stored >= 0) & (stored <= 255)
+        if doubtful.any():
+            spectra = [band[doubtful] for band in (stored, *read_bands())]
+            empty[doubtful] = find_nodata(spectra, marker, scale=scale, offset=offset)
+        values[empty] = np.nan
+    return values
+
+
+def guess_white(level: float) -> int:
+    """The value of white in imagery whose ground reaches ``level``: reflectance, 8 bits, or Sentinel-2's numbers."""
+    return 10_000 if level > _HIGHEST_BYTE else 255 if level > BRIGHTEST_GROUND else 1
+
+
+def looks_unscaled(values: NDArray[Any]) -> bool:
+    """A few glints may pass what a sensor stores. Stored numbers pass it by far, or nearly all do."""
+    high = (values > HIGHEST_REFLECTANCE) & (values < np.inf)
+    return bool(high.any() and (values[high].max() > 100 or 2 * high.sum() > (values > 0).sum()))
+
+
+def check_reflectance(image: NDArray[np.floating]) -> None:
+    """Refuse a (..., band, y, x) image that is unscaled, or has had its scale or its offset applied twice."""
+    if looks_unscaled(image):
+        highest = image[np.isfinite(image)].max()
+        raise InputError(f"The cube holds values up to {highest:g}: unscaled numbers, not reflectance. {SCALE_REMEDY}")
+    if not image.size or image.shape[-3] < 2:  # one band alone can be black
+        return
+    lowest, highest = np.fmin.reduce(image, None), np.fmax.reduce(image, None)
+    if lowest >= _TOO_LOW and highest > _SCALED_TWICE:
+        return
+    measured = (image > lowest) & (image != 0)  # the lowest value may be a fill value
+    pixels = np.count_nonzero(measured.any(-3))
+    if lowest >= 0 and highest <= _SCALED_TWICE and pixels > _MIN_PIXELS:
+        raise InputError(
+            f"The values reach only {highest:.2g}, so reflectance seems to be scaled twice. Leave out the second "
+            "scale= or division: stackstac, `mask_and_scale=True` and cubesr's loaders give reflectance already."
+        )
+    low = np.count_nonzero(2 * (measured & (image < _TOO_LOW)).sum(-3) >= min(image.shape[-3], 4))
+    if low > max(_TOO_LOW_SHARE * pixels, _MIN_PIXELS):
+        raise InputError(
+            f"{low / pixels:.0%} of an image has reflectance below {_TOO_LOW}, so the offset seems to be taken twice. "
+            "Pass has_offset=False (--no-has-offset) to the loader, or read numbers that were harmonised with "
+            "`cube.sr.to_reflectance(scale=1 / 10000, offset=0)`. If 0.1 is off already, as from stackstac, add it "
+            "back with `cube.sr.to_reflectance(offset=0.1)`."
+        )
 
 
 def packing_in(attrs: Mapping[Any, Any]) -> tuple[float, float]:

@@ -88,7 +88,7 @@ def _convert(*arrays: NDArray[Any], marker: float | None, judge: bool, check: bo
         planes = [band[index] for band in bands]
         result[index] = (_judged if judge else _reflectance)(planes, units, marker)
     if check:
-        check_reflectance(result)
+        check_reflectance(result[..., None, :, :])
     return result
 
 

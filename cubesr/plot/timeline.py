@@ -18,7 +18,7 @@ from cubesr.core.dates import Date
 from cubesr.core.grid import Window
 from cubesr.core.values import shows_ground
 from cubesr.errors import InputError
-from cubesr.plot.colour import shared_stretch, to_rgba
+from cubesr.imaging.stretch import fit_stretch, to_rgba
 from cubesr.plot.figure import NO_DATA, Picture, add_legend, as_map, draw, new_picture
 from cubesr.plot.place import Place, Point, describe_part, pixel_at
 from cubesr.plot.view import Image, day_of
@@ -93,7 +93,7 @@ def revisits(
     picture = new_picture(12, 5, heading, describe_part(plan.grid, core, place))
     layout = picture.add_gridspec(2, _THUMBNAILS, height_ratios=[1.6, 1])
     _draw_bars(picture.add_subplot(layout[0, :]), selector.times, np.array(shares), steps, day)
-    ground, stretch = plan.grid.part(core), shared_stretch(*images)
+    ground, stretch = plan.grid.part(core), fit_stretch(*images)
     for rank, (step, image) in enumerate(zip(steps, images, strict=False)):
         as_map(axes := picture.add_subplot(layout[1, rank]), ground)
         axes.set(xticks=[], yticks=[], xlabel="", ylabel="")

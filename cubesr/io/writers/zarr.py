@@ -19,6 +19,7 @@ from cubesr.core.cube import as_stored
 from cubesr.errors import InputError, OutputExistsError
 from cubesr.io.writers import layout
 from cubesr.io.writers.append import as_series, axes_from, check_belongs, joined_axes, joined_provenance
+from cubesr.io.writers.inputs import check_finished
 from cubesr.io.writers.journal import Journal
 from cubesr.io.writers.staging import check_overwrite, local, scratch_of, staged
 from cubesr.io.writers.writer import Job, Writer
@@ -67,6 +68,7 @@ def to_zarr(
     """
     if zarr_format not in (2, 3):
         raise InputError(f"zarr_format={zarr_format!r} is unknown. Use 2 or 3.")
+    check_finished(image)
     dataset = as_stored(image)
     if overviews and not layout.bands_of(dataset):
         raise InputError("overviews are means of float bands, and this has none. Leave them out, or use to_cog.")

@@ -21,7 +21,7 @@ from cubesr.landcover.classes import UNLABELLED, classes_of, numbers_on
 from cubesr.landcover.fit import Tile
 from cubesr.landcover.places import Places
 from cubesr.landcover.segment import one_image, read_tiles
-from cubesr.metrics.reference import bring
+from cubesr.metrics.reference import match_reference
 from cubesr.models.registry import Model
 from cubesr.revisits.select import select_revisits
 from cubesr.sensors import BANDS
@@ -65,7 +65,7 @@ class Ground:
         wanted = list(places.parts)
         coarse = places.cut(da.stack([shown[band].data[0] for band in bands]), wanted, scale)
         images, known = read_tiles(sharp, _only(markers, bands), places, wanted), places.cut(numbers, wanted)
-        tiles = {at: _brought(Tile(images.pop(at), known[at]), coarse[at], align, harmonise) for at in wanted}
+        tiles = {at: _brought(Tile(images.pop(at), known[at]), coarse[at], bands, align, harmonise) for at in wanted}
         if not any((tiles[at].labels != UNLABELLED).any() for at in places.tiles("test")):
             raise InputError("The reference or the cube has no data under the test labels. Check their extents.")
         day = str(shown["time"].values.astype("M8[D]"))
@@ -116,15 +116,15 @@ def _day_of(reference: xr.Dataset, cube: xr.Dataset) -> Any:
     return np.clip(taken, times.min(), times.max())
 
 
-def _brought(tile: Tile, coarse: Image, align: bool, harmonise: bool) -> Tile:
+def _brought(tile: Tile, coarse: Image, bands: list[str], align: bool, harmonise: bool) -> Tile:
     """The labels were drawn on the reference, so they move with it. A tile with no sure match stays where it is."""
     (image, labels), scale = tile, tile.labels.shape[0] // coarse.shape[1]
     if not harmonise and (image > BRIGHTEST_GROUND).sum() > np.isfinite(image).sum() / 2:
         raise InputError("The reference is not in reflectance. Leave harmonise on, to bring it to the cube's values.")
-    image, shift = bring(tile.image, coarse, align=align, harmonise=harmonise)
+    image, shift = match_reference(tile.image, coarse, bands, align=align, harmonise=harmonise)
     if shift is not None:
         labels = ndimage.shift(labels, [-round(distance) for distance in shift], order=0, cval=UNLABELLED)
     elif align:
-        image, _ = bring(tile.image, coarse, align=False, harmonise=harmonise)
+        image, _ = match_reference(tile.image, coarse, bands, align=False, harmonise=harmonise)
     known = valid_pixels(image) & valid_pixels(coarse).repeat(scale, 0).repeat(scale, 1)
     return Tile(np.where(known, image, np.nan), np.where(known, labels, UNLABELLED))

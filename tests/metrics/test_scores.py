@@ -14,8 +14,8 @@ from scipy import ndimage
 from skimage.metrics import mean_squared_error, peak_signal_noise_ratio, structural_similarity
 
 import cubesr
+from cubesr.blocks import passes
 from cubesr.errors import InputError
-from cubesr.metrics import passes
 from cubesr.metrics.scores import evaluate
 
 

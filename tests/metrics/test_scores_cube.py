@@ -7,12 +7,12 @@ from helpers import BANDS, TARGET, as_cube, clear_scl, cover, no_computing, pixe
 from scipy import ndimage
 
 import cubesr
+from cubesr.blocks import passes
 from cubesr.core.grid import Grid
 from cubesr.errors import InputError
-from cubesr.metrics import passes
-from cubesr.metrics.reference import bring
+from cubesr.metrics.reference import match_reference
 from cubesr.metrics.scores import evaluate
-from cubesr.sensors import PSF_SIGMA_PX
+from cubesr.sensors import SENTINEL2
 
 
 def sensed(sharp):
@@ -23,7 +23,7 @@ def sensed(sharp):
         taps = np.exp(-0.5 * (distance / sigma) ** 2)
         return taps / taps.sum(1, keepdims=True)
 
-    bands = zip(sharp, PSF_SIGMA_PX, strict=True)
+    bands = zip(sharp, map(SENTINEL2.psf_sigma_px.get, BANDS), strict=True)
     return np.float32([weights(len(band), sigma) @ band @ weights(band.shape[1], sigma).T for band, sigma in bands])
 
 
@@ -174,10 +174,10 @@ def test_invented_detail_does_not_reach_the_reference(other_sensor):
 
 def test_ground_that_does_not_match_is_left_out(other_sensor):
     truth, cube, photo = other_sensor
-    unrelated, shift = bring(ground(240, 320, 7), sensed(truth), align=True, harmonise=True)
+    unrelated, shift = match_reference(ground(240, 320, 7), sensed(truth), BANDS, align=True, harmonise=True)
     assert shift is None
     assert np.isnan(unrelated).all()
-    empty, _ = bring(np.full_like(truth, np.nan), sensed(truth), align=False, harmonise=True)
+    empty, _ = match_reference(np.full_like(truth, np.nan), sensed(truth), BANDS, align=False, harmonise=True)
     assert np.isnan(empty).all()
     flipped = on_fine_grid(pixels(photo)[:, ::-1], cube)
     scores = evaluate(on_fine_grid(truth, cube), flipped, cube=cube, align=True, harmonise=True).compute()

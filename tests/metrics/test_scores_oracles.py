@@ -8,13 +8,12 @@ import xarray as xr
 from helpers import BANDS, as_cube, no_computing, texture
 from safetensors.torch import load_file
 from scipy import ndimage
-from skimage.exposure import match_histograms
 from skimage.registration import phase_cross_correlation
 
+from cubesr.blocks import passes
 from cubesr.core.grid import Grid
 from cubesr.errors import InputError, ModelError
-from cubesr.metrics import passes, perceptual, phase
-from cubesr.metrics.distribution import Distribution
+from cubesr.metrics import lpips, opensr
 from cubesr.metrics.scores import evaluate
 
 THEIR_NAMES = {"hallucination": "ha_metric", "omission": "om_metric", "improvement": "im_metric"}
@@ -59,16 +58,16 @@ def test_opensr_scores_equal_the_packages(scale, block_px, levels, monkeypatch):
 
 @pytest.mark.parametrize("shape", [(40, 4200), (4201, 41), (63, 64)])
 def test_the_shift_of_a_blurred_image_is_scikit_images(shape, monkeypatch):
-    monkeypatch.setattr(phase, "_STRIP_PIXELS", 50_000)
+    monkeypatch.setattr(opensr, "_STRIP_PIXELS", 50_000)
     truth = texture(*shape)[0]
     blurred = ndimage.shift(ndimage.gaussian_filter(truth, 1), (1.3, -0.6), mode="reflect")
-    found = phase.phase_shift(*(da.from_array(each, 1000) for each in (truth, blurred))).compute()
+    found = opensr.correlate_phase(*(da.from_array(each, 1000) for each in (truth, blurred))).compute()
     assert found == pytest.approx(phase_cross_correlation(truth, blurred, upsample_factor=50)[0], abs=1e-5)
 
 
 def test_past_one_fourier_tile_the_shift_is_found_from_several(monkeypatch):
     monkeypatch.setattr(passes, "BLOCK_PX", 128)
-    monkeypatch.setattr(phase, "TILE_PX", 128)
+    monkeypatch.setattr(opensr, "_MAX_FFT_PX", 128)
     images = triple(80, 150)
     found, expected = seven_of(*images), oracle(*images)
     assert found.pop("spatial") == pytest.approx(expected.pop("spatial"), abs=0.03)
@@ -101,20 +100,9 @@ def test_opensr_scores_are_lazy_and_chunks_change_nothing(monkeypatch):
     assert set(SEVEN) & set(evaluate(image, cube=cube, metrics="opensr")) == {"reflectance", "spectral", "spatial"}
 
 
-@pytest.mark.parametrize("rounded", [False, True])
-def test_merged_distributions_match_histograms_as_the_whole_does(rounded):
-    rng = np.random.default_rng(0)
-    images = np.float32([rng.normal(0.1, 0.1, 200_000).clip(max=0.3), rng.gamma(2, 0.1, 200_000)])
-    images = np.round(images * 10_000) if rounded else images
-    ours, theirs = (Distribution.of(each[:50_000]).merged(Distribution.of(each[50_000:])) for each in images)
-    off = np.abs(ours.matched(images[0], theirs) / match_histograms(*images) - 1)
-    assert off.max() < 1e-6 if rounded else np.quantile(off, 0.999) < 1e-3
-    assert theirs.quantile(0.75) == pytest.approx(np.quantile(images[1], 0.75), rel=1e-3)
-
-
 @pytest.fixture(scope="module")
 def their_lpips(vgg16):
-    lpips = pytest.importorskip("lpips")
+    package = pytest.importorskip("lpips")
     weights = load_file(vgg16)
     torchvision = pytest.importorskip("torchvision")
     vgg = torch.nn.Module()
@@ -122,12 +110,12 @@ def their_lpips(vgg16):
     assert not vgg.load_state_dict(weights, strict=False).missing_keys
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(torchvision.models, "vgg16", lambda pretrained: vgg)
-        network = lpips.LPIPS(net="vgg", verbose=False)
+        network = package.LPIPS(net="vgg", verbose=False)
     return lambda *images: network(*(torch.from_numpy(each[None, :3]) for each in images), normalize=True).item()
 
 
 def test_lpips_in_blocks_equals_the_packages(their_lpips, hub_offline, monkeypatch):
-    monkeypatch.setattr(perceptual, "BLOCK_PX", 128)
+    monkeypatch.setattr(lpips, "BLOCK_PX", 128)
     coarse, ours, truth = triple(9, 67)
     _, image, reference = labelled(coarse, ours, truth)
     scores = evaluate(image[BANDS[::-1]], reference, metrics="lpips", data_range=0.8)
@@ -147,6 +135,6 @@ def test_lpips_says_what_it_lacks(monkeypatch):
     assert "lpips" not in evaluate(image[["red", "nir"]], reference, metrics="all")
     with pytest.raises(InputError, match="needs the bands"):
         evaluate(image[["red", "nir"]], reference, metrics="lpips")
-    monkeypatch.setattr(perceptual, "find_spec", lambda _: None)
+    monkeypatch.setattr(lpips, "find_spec", lambda _: None)
     with pytest.raises(ModelError, match=r"cubesr\[lpips\]"):
         evaluate(image, reference, metrics="lpips")

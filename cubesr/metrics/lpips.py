@@ -9,59 +9,62 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cubesr.blocks.images import Image
+from cubesr.blocks.passes import BlockPass, BlockWindows, LazyObject, Results, apply_lazily
 from cubesr.core.nodata import valid_pixels
 from cubesr.errors import InputError, ModelError
-from cubesr.gapfill.match import filled
+from cubesr.imaging import Image
+from cubesr.imaging.filters import inpaint_to_tensor
 from cubesr.imaging.inpaint import coarsen_mask
 from cubesr.inference.resources import own_device, share_of_cores
-from cubesr.metrics.passes import Block, Parts, Pass, Value, then
-from cubesr.metrics.scene import RGB, Scene
-from cubesr.metrics.tally import mean_of, tally
+from cubesr.metrics.fidelity import sum_and_count, to_mean
+from cubesr.metrics.inputs import MaskedImage
 from cubesr.models import hub
 from cubesr.nn.vgg import Vgg16
+from cubesr.sensors import RGB
 
-# The last stage has cells of 16 pixels, which see 90 pixels further. Blocks and margins are whole cells.
+# The last stage has cells of 16 px, whose receptive field reaches 90 px further. Blocks and margins are whole cells.
 _CELL_PX, _MARGIN_PX, BLOCK_PX = 16, 96, 512
 _VGG = "hf://timm/vgg16.tv_in1k"  # the features that the heads were fitted to
 _LOADING = threading.Lock()
 
 
-def perceptual(image: Scene, reference: Scene, white: float) -> Value:
+def score_lpips(image: MaskedImage, reference: MaskedImage, white: float) -> LazyObject:
     if not set(RGB) <= set(image.bands):
         raise InputError(f"lpips needs the bands {list(RGB)}, and the images share {image.bands}. Name them so.")
     if min(image.shape) < _CELL_PX:
         raise InputError(f"lpips needs {_CELL_PX} pixels a side, and the image has {image.shape}. Give a larger one.")
-    _heads_file()
-    sums = partial(_sums, rgb=[image.bands.index(band) for band in RGB], white=white)
-    return then(_scores, Pass(sums, [image, reference], margin=_MARGIN_PX, block_px=BLOCK_PX).total("stages"))
+    _find_heads()
+    sums = partial(_sum_block, rgb=[image.bands.index(band) for band in RGB], white=white)
+    return apply_lazily(
+        _to_scores, BlockPass(sums, [image, reference], margin=_MARGIN_PX, block_px=BLOCK_PX).reduce("stages")
+    )
 
 
-def _heads_file() -> Path:
-    """Importing the package would import torchvision."""
+def _find_heads() -> Path:
+    """Found without importing the package, which would import torchvision."""
     if (package := find_spec("lpips")) is None or package.origin is None:
         raise ModelError("The score lpips takes weights from the package lpips: `pip install 'cubesr[lpips]'`.")
     return Path(package.origin).parent / "weights/v0.1/vgg.pth"
 
 
 @lru_cache(maxsize=4)
-def _network(device: torch.device) -> tuple[Vgg16, list[Tensor]]:
-    heads = torch.load(_heads_file(), device, weights_only=True)
+def _load_network(device: torch.device) -> tuple[Vgg16, list[Tensor]]:
+    heads = torch.load(_find_heads(), device, weights_only=True)
     vgg = Vgg16(hub.download(_VGG)).to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
     return vgg, [heads[f"lin{stage}.model.1.weight"].flatten() for stage in range(len(vgg.stages))]
 
 
 @torch.inference_mode()
-def _sums(block: Block, image: Image, reference: Image, rgb: list[int], white: float) -> Parts:
+def _sum_block(block: BlockWindows, image: Image, reference: Image, rgb: list[int], white: float) -> Results:
     image, reference = image[rgb], reference[rgb]
-    known, device = valid_pixels(image) & valid_pixels(reference), own_device(None)
+    valid, device = valid_pixels(image) & valid_pixels(reference), own_device(None)
     with _LOADING:
-        vgg, heads = _network(device)
+        vgg, heads = _load_network(device)
     stages = np.zeros((2, len(heads)))
-    if not known[block.inner()].any():
+    if not valid[block.inner()].any():
         return {"stages": stages}
     with share_of_cores(block.tasks):
-        inputs = (filled(np.where(known, each / white, np.nan))[0][None] for each in (image, reference))
+        inputs = (inpaint_to_tensor(np.where(valid, each / white, np.nan))[0][None] for each in (image, reference))
         features = [vgg(each.to(device, memory_format=torch.channels_last)) for each in inputs]
         for stage, (head, *pair) in enumerate(zip(heads, *features, strict=True)):
             ys, xs = (slice(span.start >> stage, span.stop >> stage) for span in block.inner())
@@ -69,12 +72,12 @@ def _sums(block: Block, image: Image, reference: Image, rgb: list[int], white: f
             for each in (first, second):
                 each /= torch.linalg.vector_norm(each, dim=-1, keepdim=True) + 1e-10
             distances = (first.sub_(second).square_() @ head).cpu().numpy()
-            height, width = (size >> stage << stage for size in known.shape)
-            stages[:, stage] = tally(
-                np.where(coarsen_mask(known[:height, :width], 2**stage)[ys, xs], distances, np.nan)
+            height, width = (size >> stage << stage for size in valid.shape)
+            stages[:, stage] = sum_and_count(
+                np.where(coarsen_mask(valid[:height, :width], 2**stage)[ys, xs], distances, np.nan)
             )
     return {"stages": stages}
 
 
-def _scores(stages: np.ndarray) -> Parts:
-    return {"lpips": mean_of(stages).sum()}
+def _to_scores(stages: np.ndarray) -> Results:
+    return {"lpips": to_mean(stages).sum()}

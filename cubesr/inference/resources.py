@@ -1,13 +1,14 @@
 """What a task may use of its machine: a device, a share of the cores, and memory that is already mapped."""
 
 import ctypes
+import os
 import platform
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from functools import cache
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import dask
 import torch
@@ -15,9 +16,18 @@ from dask.system import CPU_COUNT
 
 from cubesr.nn.hardware import device_named
 
-_TORCH_THREADS = torch.get_num_threads()
-# The numbers of mallopt's M_TRIM_THRESHOLD, M_TOP_PAD and M_MMAP_THRESHOLD, and their values in MiB.
-_MALLOC_SETTINGS = {-1: 256, -2: 64, -3: 32}
+T = TypeVar("T")
+
+# Two threads on MPS abort the process. On CUDA each thread would plan cuDNN's convolutions anew, for seconds.
+_DEVICE_THREAD = ThreadPoolExecutor(1, "cubesr-device")
+
+
+def call_on(device: torch.device, function: Callable[..., T], *args: Any) -> T:
+    """Call a function that uses ``device``: here for a CPU, else in the one thread that drives accelerators.
+
+    It must take and return only what is on the host, and must not call this function or ``own_device`` again.
+    """
+    return function(*args) if device.type == "cpu" else _DEVICE_THREAD.submit(function, *args).result()
 
 
 def _worker() -> Any:
@@ -33,7 +43,7 @@ def own_device(name: str | None) -> torch.device:
     if name in (None, "cuda") and gpus > 1 and "dask_cuda" not in sys.modules:
         number = getattr(_worker(), "name", None)
         name = f"cuda:{number % gpus}" if isinstance(number, int) else name
-    return device_named(name)
+    return _DEVICE_THREAD.submit(device_named, name).result()  # it tries the device
 
 
 def threads_per_task(tasks: int | None) -> int:
@@ -42,22 +52,87 @@ def threads_per_task(tasks: int | None) -> int:
         return 1
     alone = threading.current_thread() is threading.main_thread()
     concurrent = 1 if alone else min(tasks, dask.config.get("num_workers", None) or CPU_COUNT)
-    return max(1, min(_TORCH_THREADS, CPU_COUNT // concurrent))
+    return max(1, CPU_COUNT // concurrent)
+
+
+class _MallocOption(NamedTuple):
+    number: int  # for mallopt
+    variable: str  # of the environment
+    busy_bytes: int
+    idle_bytes: int  # where glibc's own adaptation settles in a process that frees large arrays
+
+
+# glibc would hand each layer's tensors back to the kernel, and clearing new pages costs as much as the layer.
+_MALLOC_OPTIONS = (
+    _MallocOption(-1, "MALLOC_TRIM_THRESHOLD_", 256 * 2**20, 64 * 2**20),
+    _MallocOption(-2, "MALLOC_TOP_PAD_", 64 * 2**20, 128 * 2**10),
+    _MallocOption(-3, "MALLOC_MMAP_THRESHOLD_", 32 * 2**20, 32 * 2**20),
+)
+_IDLE_SECONDS = 3
+_GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+
+
+def _tune_allocator(*, busy: bool) -> None:
+    if _GLIBC is not None:
+        for option in _MALLOC_OPTIONS:
+            own = os.environ.get(option.variable, "")
+            idle = min(int(own), 2**31 - 1) if own.isdigit() else option.idle_bytes
+            _GLIBC.mallopt(option.number, option.busy_bytes if busy else idle)
+        if not busy:
+            _GLIBC.malloc_trim(0)
+
+
+class _RunningTasks:
+    """The first task notes the process's settings and changes them, and the last one puts them back."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._running = self._finished = self._torch_threads = 0
+        self._timer: threading.Timer | None = None
+
+    def start(self) -> int:
+        """Give the user's limit on torch's threads."""
+        with self._lock:
+            if self._timer is not None:
+                self._timer.cancel()
+            if not self._running:
+                # A thread keeps the value that it first saw, so only a new one knows the latest.
+                with ThreadPoolExecutor(1) as new_thread:
+                    self._torch_threads = new_thread.submit(torch.get_num_threads).result()
+                _tune_allocator(busy=True)
+            self._running += 1
+            return self._torch_threads
+
+    def finish(self, tasks: int | None) -> None:
+        """If fewer than ``tasks`` have run here, more may follow, and the allocator waits a moment for them."""
+        with self._lock:
+            torch.set_num_threads(self._torch_threads)
+            self._running -= 1
+            self._finished += 1
+            if self._finished >= (tasks or 1):
+                self._restore_allocator()
+            elif not self._running:
+                self._timer = threading.Timer(_IDLE_SECONDS, self._restore_allocator)
+                self._timer.daemon = True
+                self._timer.start()
+
+    def _restore_allocator(self) -> None:
+        with self._lock:
+            if not self._running:
+                self._finished = 0
+                _tune_allocator(busy=False)
+
+
+_TASKS = _RunningTasks()
 
 
 @contextmanager
 def share_of_cores(tasks: int | None) -> Iterator[None]:
-    _reuse_freed_memory()
-    torch.set_num_threads(threads_per_task(tasks))
+    """Set torch's threads and the allocator for one of ``tasks`` tasks, and leave no change behind."""
+    limit = _TASKS.start()
     try:
+        torch.get_num_threads()  # or this thread's first operation would take up another task's value
+        torch.set_num_threads(min(limit, threads_per_task(tasks)))
         yield
     finally:
-        torch.set_num_threads(_TORCH_THREADS)
-
-
-@cache
-def _reuse_freed_memory() -> None:
-    """glibc would hand each layer's tensors back to the kernel, and clearing new pages costs as much as the layer."""
-    if platform.libc_ver()[0] == "glibc":
-        for setting, mebibytes in _MALLOC_SETTINGS.items():
-            ctypes.CDLL(None).mallopt(setting, mebibytes * 2**20)
+        _TASKS.finish(tasks)

@@ -2,7 +2,6 @@
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 from itertools import cycle
 from typing import Any
@@ -13,41 +12,32 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from cubesr.errors import ModelError
-from cubesr.inference.resources import own_device
-from cubesr.models import load
-from cubesr.models.foreign import Wrapped, copy_on
-from cubesr.models.registry import Model
+from cubesr.inference.resources import call_on, own_device
+from cubesr.models import Model
 from cubesr.nn.hardware import fast_dtype
-from cubesr.nn.winograd import use_winograd
 
-Tile = Callable[[], NDArray[np.float32]]  # gives (revisit, band, y, x) reflectance
-Cells = list[NDArray[np.float32]]  # for each band, (y, sub-row, x, sub-column)
+TileReader = Callable[[], NDArray[np.float32]]  # gives (revisit, band, y, x) reflectance
+Cells = list[NDArray[np.float32]]  # for each output, (y, sub-row, x, sub-column)
 # A CPU is fastest on what fits its cache; an accelerator wants more at once.
 _ACCELERATOR_BATCH = 4
 _LOADING = threading.Lock()
-# One thread launches for all tasks: each thread would plan cuDNN's convolutions anew, for seconds, and its switches
-# are global.
-_CUDA_THREAD = ThreadPoolExecutor(1, "cubesr-cuda")
 
 
 class Runner:
     def __init__(self, model: Model, device: torch.device, precision: str) -> None:
         self.model, self.device = model, device
-        if isinstance(model, Wrapped):
-            self.network = copy_on(model.module, device)
-        else:
-            dtype = fast_dtype(device) if precision == "auto" else torch.float32
-            network = load(model)
-            if device.type == "cpu":  # cuDNN has its own
-                use_winograd(network)
-            self.network = network.to(device, dtype, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        if device.type == "cuda":
-            torch.cuda.synchronize(device)
-            self._streams = cycle([torch.cuda.Stream(device) for _ in range(2)])
         self.batch = 1 if device.type == "cpu" else _ACCELERATOR_BATCH
+        call_on(device, self._load, precision)
 
-    def map(self, tiles: Sequence[Tile], with_error: bool) -> Iterator[Cells]:
-        """Upscale tiles of one size, in order.
+    def _load(self, precision: str) -> None:
+        dtype = fast_dtype(self.device) if precision == "auto" else torch.float32
+        self.network = self.model.load_on(self.device, dtype)
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
+            self._streams = cycle([torch.cuda.Stream(self.device) for _ in range(2)])
+
+    def map(self, tiles: Sequence[TileReader], with_error: bool) -> Iterator[Cells]:
+        """Run tiles of one size, in order.
 
         On CUDA, batches alternate between two streams, and each starts before the last one's result is handed over.
         So cutting, copying both ways and pasting go on while the GPU computes.
@@ -76,29 +66,28 @@ class Runner:
                     copied.synchronize()
                 yield from map(list, zip(*(layer.numpy() for layer in layers), strict=True))
 
-    def _start(self, tiles: Sequence[Tile], with_error: bool) -> tuple[list[Tensor], Any]:
+    def _start(self, tiles: Sequence[TileReader], with_error: bool) -> tuple[list[Tensor], Any]:
         """The layers on the host, and on CUDA the event after which they are filled."""
         frames = torch.from_numpy(tiles[0]()[None] if len(tiles) == 1 else np.stack([tile() for tile in tiles]))
         if self.device.type == "cuda":
-            return _CUDA_THREAD.submit(self._launch, frames.pin_memory(), with_error).result()
-        return [layer.cpu() for layer in self._layers(frames.to(self.device), with_error)], None
+            return call_on(self.device, self._launch_on_stream, frames.pin_memory(), with_error)
+        return call_on(self.device, self._run_to_host, frames, with_error), None
+
+    def _run_to_host(self, frames: Tensor, with_error: bool) -> list[Tensor]:
+        return [layer.cpu() for layer in self._run(frames.to(self.device), with_error)]
 
     @torch.inference_mode()
-    def _launch(self, frames: Tensor, with_error: bool) -> tuple[list[Tensor], Any]:
+    def _launch_on_stream(self, frames: Tensor, with_error: bool) -> tuple[list[Tensor], Any]:
         stream = next(self._streams)
         # cuDNN rounds float32 to 10 bits unless told not to.
         with torch.backends.cudnn.flags(enabled=True, allow_tf32=False), torch.cuda.stream(stream):
-            layers = self._layers(frames.to(self.device, non_blocking=True), with_error)
+            layers = self._run(frames.to(self.device, non_blocking=True), with_error)
             return [layer.contiguous().to("cpu", non_blocking=True) for layer in layers], stream.record_event()
 
     @torch.inference_mode()
-    def _layers(self, frames: Tensor, with_error: bool) -> list[Tensor]:
+    def _run(self, frames: Tensor, with_error: bool) -> list[Tensor]:
         factor = self.model.spec.reflectance_scale
-        frames = frames if factor == 1 else frames * factor
-        if isinstance(self.model, Wrapped):
-            layers = self.model.cells(self.network, frames)
-        else:
-            layers = self.network.cells(frames, with_error=with_error)  # type: ignore[operator]
+        layers = self.model.run(self.network, frames if factor == 1 else frames * factor, with_error)
         return layers if factor == 1 else [layer / factor for layer in layers]
 
 

@@ -1,4 +1,4 @@
-"""Cutting a chunk into the tiles that the network sees, and joining what it gives."""
+"""Cutting a chunk into the tiles that the network sees, and joining what it gives into physical values."""
 
 from __future__ import annotations
 
@@ -12,12 +12,13 @@ from numpy.typing import NDArray
 from cubesr.core.grid import Window, blocks, pad_window, relative_window, shape_of, shift_window
 from cubesr.core.nodata import valid_pixels
 from cubesr.imaging.inpaint import inpaint
-from cubesr.models.foreign import Wrapped
 
 if TYPE_CHECKING:
     from cubesr.inference.runner import Runner
 
 TILE_PX = 256
+# One digital number of Level-2A, so that a positive value is still positive when it is packed.
+_LEAST_REFLECTANCE = np.float32(1e-4)
 
 
 def run_tiled(
@@ -28,15 +29,14 @@ def run_tiled(
     with_error: bool = False,
     tile_px: int = TILE_PX,
 ) -> list[NDArray[np.float32]]:
-    """Upscale ``chunk`` of (revisit, band, y, x) to one (1, Y, X) array a band, NaN where it is not ``wanted``.
+    """Map ``chunk`` of (revisit, band, y, x) to one (1, Y, X) array an output, NaN where it is not ``wanted``.
 
     ``images`` reaches a halo beyond the chunk, except at the edge of the cube.
     """
-    model, (height, width) = runner.model, shape_of(chunk)
-    scale, halo = model.spec.scale, model.spec.halo
-    tile_px = model.patch_px - 2 * halo if isinstance(model, Wrapped) else tile_px
-    multiple = tile_px if isinstance(model, Wrapped) else model.spec.size_multiple
-    count = 1 if model.spec.architecture == "segmenter" else len(model.spec.bands) + with_error
+    spec, patch_px, (height, width) = runner.model.spec, runner.model.patch_px, shape_of(chunk)
+    scale, halo = spec.scale, spec.halo
+    tile_px = patch_px - 2 * halo if patch_px else tile_px
+    count = 1 if spec.classes else len(spec.bands) + with_error
     output = [np.empty((height, scale, width, scale), np.float32) for _ in range(count)]
     by_shape: dict[tuple[int, int], list[Window]] = defaultdict(list)
     for _, tile in blocks((height, width), tile_px):
@@ -45,11 +45,30 @@ def run_tiled(
 
     row = f"V{4 * scale}"  # the sub-pixels of one row of a cell, copied as one value
     for (rows, columns), tiles in by_shape.items():
-        inputs = [partial(_with_halo, images, chunk, tile, halo, multiple) for tile in tiles]
+        inputs = [partial(_cut_tile, images, chunk, tile, halo, spec.size_multiple) for tile in tiles]
         for (ys, xs), layers in zip(tiles, runner.map(inputs, with_error), strict=True):
             for band, cells in zip(output, layers, strict=True):
                 band.view(row)[ys, :, xs] = cells.view(row)[halo : halo + rows, :, halo : halo + columns]
-    return [mask_fine_pixels(band.reshape(1, height * scale, -1), ~wanted) for band in output]
+    fine = [mask_fine_pixels(band.reshape(1, height * scale, -1), ~wanted) for band in output]
+    if not spec.classes:
+        for band, measured in zip(output, images[0, :, *chunk], strict=False):  # the expected error is no band
+            _remove_undershoot(band, measured)
+    return fine
+
+
+def _remove_undershoot(cells: NDArray[np.float32], measured: NDArray[np.float32]) -> None:
+    """Keep (y, sub-row, x, sub-column) from ringing below zero, in place, unless (y, x) was measured below it.
+
+    The other sub-pixels of the same coarse pixel give up what is added, so its mean is kept if that is positive.
+    """
+    if not (low := cells < _LEAST_REFLECTANCE).any():
+        return
+    ys, xs = np.nonzero(low.any(1).any(-1) & ~(measured < 0))
+    floor = np.fmin(measured[ys, xs], _LEAST_REFLECTANCE)[:, None]
+    values = cells[ys, :, xs].reshape(len(ys), cells.shape[1] ** 2) - floor
+    kept = np.maximum(values, 0)
+    share = np.maximum(values.sum(1), 0) / np.maximum(kept.sum(1), np.finfo(np.float32).tiny)
+    cells[ys, :, xs] = (floor + kept * share[:, None]).reshape(len(ys), *cells.shape[1::2])
 
 
 def mask_fine_pixels(fine: NDArray[np.float32], coarse: NDArray[np.bool_]) -> NDArray[np.float32]:
@@ -60,7 +79,7 @@ def mask_fine_pixels(fine: NDArray[np.float32], coarse: NDArray[np.bool_]) -> ND
     return fine
 
 
-def _with_halo(
+def _cut_tile(
     images: NDArray[np.float32], chunk: Window, tile: Window, halo: int, multiple: int
 ) -> NDArray[np.float32]:
     """A tile with its halo: no NaN, mirrored beyond the cube, and of a size that the network takes."""

@@ -7,7 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from cubesr.errors import ModelError
-from cubesr.sensors import PSF_SIGMA_PX
+from cubesr.sensors import RGBN, SENTINEL2
 
 if TYPE_CHECKING:
     from cubesr.nn.network import Network
@@ -35,7 +35,7 @@ FAMILIES = {
     "borrow": Family("borrow", "Borrow", "BorrowConfig"),
     "segmenter": Family("segmenter", "Segmenter", "SegmenterConfig"),
 }
-_SHIPPED_EXTRAS = {"psf_sigma": PSF_SIGMA_PX, "error_width": 16}
+_SHIPPED_EXTRAS = {"psf_sigma": tuple(SENTINEL2.psf_sigma_px[band] for band in RGBN), "error_width": 16}
 # docs/model.md gives the reasons for these departures from the paper.
 _COMPACT_SEN4X = _SHIPPED_EXTRAS | {
     "view_width": 8,
@@ -73,20 +73,36 @@ def build(name: str = "sen4x", *, size: str = "compact", **changes: Any) -> Netw
 
     Parameters
     ----------
-    name
+    name : str
         ``"sen4x"``, ``"sen4x-lite"``, ``"sen4x-late"``, ``"swin2sr"``, ``"highresnet"`` or ``"esrgan"``;
         ``"espcn"``, ``"drcn"``, ``"edsr"``, ``"rdn"`` or ``"rdn2"``, of the cross-year paper; or ``"bicubic"``.
-    size
+    size : str
         ``"paper"``, as published, or ``"compact"``, which a CPU can train.
     **changes
         Any field of the network's ``config``, such as ``width=96`` or ``scale=2``.
+
+    Returns
+    -------
+    torch.nn.Module
+
+    Raises
+    ------
+    ModelError
+        If the name, the size or a setting is unknown.
+
+    Examples
+    --------
+    >>> import torch
+    >>> from cubesr import models
+    >>> models.build("sen4x-lite", scale=2)(torch.rand(1, 8, 4, 16, 16)).shape
+    torch.Size([1, 4, 32, 32])
     """
     if name not in ARCHITECTURES:
         raise ModelError(f"Unknown architecture {name!r}. Use one of {list(ARCHITECTURES)}.")
     family, sizes = ARCHITECTURES[name]
     if size not in sizes:
         raise ModelError(f"Unknown size {size!r} of {name!r}. Use one of {list(sizes)}.")
-    other_bands = {"psf_sigma": ()} if changes.get("bands", len(PSF_SIGMA_PX)) != len(PSF_SIGMA_PX) else {}
+    other_bands = {"psf_sigma": ()} if changes.get("bands", len(RGBN)) != len(RGBN) else {}
     return assemble(family, sizes[size] | other_bands | changes)
 
 
@@ -100,8 +116,8 @@ def assemble(family: str, config: dict[str, Any]) -> Network:
         raise ModelError(f"A {family} network has no setting {unknown}. Use some of {known}.")
     try:
         return network_class(config_class(**config | {"psf_sigma": tuple(config.get("psf_sigma", ()))}))
-    except ValueError as error:
-        raise ModelError(str(error)) from None
+    except (ValueError, TypeError, ArithmeticError, RuntimeError) as error:
+        raise ModelError(f"A {family} network cannot be built with these settings: {error}") from None
 
 
 def family_of(network: object) -> str | None:

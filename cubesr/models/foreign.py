@@ -10,8 +10,9 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from cubesr.errors import ModelError
-from cubesr.models.checkpoint import FORMAT_VERSION, ModelSpec
-from cubesr.sensors import BANDS
+from cubesr.models.checkpoint import FORMAT_VERSION, check_finite
+from cubesr.models.protocol import ModelSpec
+from cubesr.sensors import RGBN
 
 if TYPE_CHECKING:
     import torch
@@ -20,6 +21,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Wrapped:
+    """A torch module from elsewhere, as a :class:`Model`."""
+
     name: str
     sha256: str  # of the weights
     token: str  # of the weights, the code and the settings
@@ -30,11 +33,17 @@ class Wrapped:
     def __dask_tokenize__(self) -> object:
         return self.token
 
-    def cells(self, module: nn.Module, frames: Tensor) -> list[Tensor]:
-        """Run ``module``, this one on some device, as ``Network.cells`` runs ours."""
+    def load(self) -> nn.Module:
+        return copy_on(self.module, "cpu")
+
+    def load_on(self, device: torch.device, dtype: torch.dtype) -> nn.Module:
+        """Always in float32, since nothing is known of its layers."""
+        return copy_on(self.module, device)
+
+    def run(self, network: nn.Module, frames: Tensor, with_error: bool) -> list[Tensor]:
         slots = [slot if slot < frames.shape[1] else 0 for slot in range(self.spec.revisits)]
         given = frames[:, slots].squeeze(1)
-        output = module(given)
+        output = network(given)
         side = self.patch_px * self.spec.scale
         if (shape := tuple(getattr(output, "shape", ()))) != (len(frames), len(self.spec.bands), side, side):
             raise ModelError(
@@ -61,7 +70,7 @@ def wrap(
     module: nn.Module,
     *,
     scale: int,
-    bands: Sequence[str] = BANDS,
+    bands: Sequence[str] = RGBN,
     revisits: int = 1,
     reflectance_scale: float = 1.0,
     patch_px: int = 128,
@@ -71,26 +80,63 @@ def wrap(
 
     Parameters
     ----------
-    scale
+    module : torch.nn.Module
+    scale : int
         How many times finer its output is.
-    bands
+    bands : sequence of str
         The bands that it takes and gives, in its order.
-    revisits
+    revisits : int
         With 1 it gets (batch, band, y, x); with more, (batch, revisit, band, y, x), the target date first.
-    reflectance_scale
+    reflectance_scale : float
         It takes and gives reflectance times this.
-    patch_px, halo
+    patch_px, halo : int
         Every input is ``patch_px`` square, and ``halo`` pixels of each side are discarded.
+
+    Returns
+    -------
+    Model
+
+    Raises
+    ------
+    ModelError
+        If ``scale`` is no whole number, the halo leaves nothing of a patch, or a weight is not finite.
+
+    Examples
+    --------
+    >>> import torch
+    >>> from cubesr import models
+    >>> models.wrap(torch.nn.Upsample(scale_factor=2), scale=2, bands=["nir", "red"]).spec.bands
+    ['nir', 'red']
     """
-    import torch
     from dask.base import tokenize
 
     if not isinstance(scale, int) or scale < 1 or not 0 <= 2 * halo < patch_px:
         raise ModelError(f"scale={scale!r} must be a whole number, and halo={halo} under half of patch_px={patch_px}.")
     module = copy_on(module, "cpu").float().eval()
+    check_finite((weight.detach().numpy() for weight in module.parameters()), type(module).__name__)
     digest = hashlib.sha256()
     for tensor in module.state_dict().values():
         digest.update(tensor.contiguous().numpy().tobytes())
+    spec = ModelSpec(
+        format_version=FORMAT_VERSION,
+        architecture="module",
+        config={},
+        bands=list(bands),
+        reflectance_scale=reflectance_scale,
+        scale=scale,
+        revisits=revisits,
+        halo=halo,
+        size_multiple=patch_px - 2 * halo,
+        license="unspecified",
+    )
+    token = tokenize(digest.hexdigest(), _code_and_settings(module), spec)
+    return Wrapped(type(module).__name__, digest.hexdigest(), token, spec, patch_px, module)
+
+
+def _code_and_settings(module: nn.Module) -> object:
+    """All that decides a module's output but its weights, in a form that Dask tokenises alike in every process."""
+    import torch
+
     settings = [
         {
             name: value.detach().cpu().numpy() if isinstance(value, torch.Tensor) else value
@@ -107,8 +153,4 @@ def wrap(
         for name, method in vars(base).items()
         if inspect.isfunction(method) and name != "__init__" and not base.__module__.startswith("torch.")
     ]
-    spec = ModelSpec(
-        FORMAT_VERSION, "module", {}, list(bands), reflectance_scale, scale, revisits, halo, 1, "unspecified"
-    )
-    token = tokenize(digest.hexdigest(), str(module), methods, settings, spec, patch_px)
-    return Wrapped(type(module).__name__, digest.hexdigest(), token, spec, patch_px, module)
+    return str(module), methods, settings

@@ -30,8 +30,17 @@ _PURPOSES = {
 def list_models() -> pd.DataFrame:
     """The models by name, those with weights first. It does not import torch.
 
-    ``scale``, ``revisits``, ``parameters`` and ``MB`` are read from the shipped checkpoints. They are blank for the
-    architectures that you train yourself with :func:`cubesr.train`.
+    Returns
+    -------
+    pandas.DataFrame
+        ``scale``, ``revisits``, ``parameters`` and ``MB`` are read from the shipped checkpoints. They are blank for the
+        architectures that you train yourself with :func:`cubesr.train`.
+
+    Examples
+    --------
+    >>> import cubesr
+    >>> cubesr.list_models().loc["sen4x", "weights"]
+    'yes'
     """
     rows = {}
     for name in sorted([*ARCHITECTURES, "borrow"], key=list(_PURPOSES).index):

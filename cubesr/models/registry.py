@@ -10,14 +10,13 @@ from cubesr.errors import ModelError
 from cubesr.models import hub
 from cubesr.models.architectures import ARCHITECTURES, family_of
 from cubesr.models.checkpoint import SHIPPED, Checkpoint, describe, snapshot
-from cubesr.models.foreign import Wrapped, wrap
+from cubesr.models.foreign import wrap
+from cubesr.models.protocol import Model
 
 if TYPE_CHECKING:
     from torch import nn
 
-    ModelLike = str | os.PathLike[str] | nn.Module | Checkpoint | Wrapped
-
-Model = Checkpoint | Wrapped
+    ModelLike = str | os.PathLike[str] | nn.Module | Model
 
 
 def shipped() -> list[str]:
@@ -26,7 +25,29 @@ def shipped() -> list[str]:
 
 
 def find(model: str | os.PathLike[str]) -> Checkpoint:
-    """The trained weights with this name, at this path, or in this Hugging Face repository."""
+    """Find trained weights, and check them.
+
+    Parameters
+    ----------
+    model : str or path
+        A shipped name, a checkpoint, the folder of a run, or ``"hf://owner/name[@revision][/file]"``.
+
+    Returns
+    -------
+    Checkpoint
+        Its ``spec`` says what it takes and gives.
+
+    Raises
+    ------
+    ModelError
+        If there are no such weights, or they are damaged.
+
+    Examples
+    --------
+    >>> from cubesr import models
+    >>> models.find("sen4x").spec.bands
+    ['red', 'green', 'blue', 'nir']
+    """
     remedy = (
         f"Use one of {shipped()}, a checkpoint written by cubesr.train or cubesr.models.save, "
         "a Hugging Face repository as 'hf://owner/name', or a torch module."
@@ -42,11 +63,12 @@ def find(model: str | os.PathLike[str]) -> Checkpoint:
             f"{model!r} ships without weights. Train it with `weights = cubesr.train(cube, archive, model={model!r}, "
             f"out='runs/{model}')` or `cubesr train`, then pass model=weights. {shipped()} are ready to use."
         )
-    raise ModelError(f"Unknown model {os.fspath(model)!r}: no shipped model or file has this name. {remedy}")
+    shown = hub.redact_address(os.fspath(model))
+    raise ModelError(f"Unknown model {shown!r}: no shipped model or file has this name. {remedy}")
 
 
 def resolve(model: ModelLike, scale: int | None = None, revisits: int | None = None) -> Model:
-    """``scale`` and ``revisits`` describe a module that cannot describe itself."""
+    """The upscaler that ``model`` stands for. ``scale`` and ``revisits`` describe a module from elsewhere."""
     given: Any = model
     if "torch" in sys.modules and isinstance(given, sys.modules["torch"].nn.Module):
         if family_of(given):
@@ -59,7 +81,7 @@ def resolve(model: ModelLike, scale: int | None = None, revisits: int | None = N
         else:
             given = wrap(given, scale=scale, revisits=revisits or 1)
     found = given if isinstance(given, Model) else find(given)
-    if found.spec.architecture == "segmenter":
+    if found.spec.classes:
         raise ModelError(f"{found.name} maps land cover and does not upscale. Give it to cubesr.landcover.segment.")
     if scale not in (None, found.spec.scale):
         raise ModelError(f"scale={scale} was asked for, and {found.name} enlarges {found.spec.scale} times.")

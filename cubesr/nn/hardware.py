@@ -27,5 +27,5 @@ def fast_dtype(device: torch.device) -> torch.dtype:
         return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
     if device.type == "mps":
         return torch.float16
-    features = torch.cpu.get_capabilities()
-    return torch.bfloat16 if features.get("avx512_bf16") or features.get("amx_bf16") else torch.float32
+    # The public torch.cpu.get_capabilities is newer than the oldest torch that cubesr supports.
+    return torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32

@@ -35,7 +35,8 @@ class WindowAttention(nn.Module):
         self.project = nn.Linear(width, width)
         self.logit_scale = nn.Parameter(torch.full((heads, 1, 1), math.log(10)))
         self.position = nn.Sequential(nn.Linear(2, bias_width), nn.ReLU(), nn.Linear(bias_width, heads, bias=False))
-        cells = torch.cartesian_prod(torch.arange(window), torch.arange(window))
+        steps = torch.arange(window, device="cpu")  # arithmetic on the meta device imports for a second
+        cells = torch.cartesian_prod(steps, steps)
         offsets = (cells[:, None] - cells) * (8 / (window - 1))
         self.register_buffer("offsets", offsets.sign() * torch.log2(offsets.abs() + 1) / 3, persistent=False)
 

@@ -65,6 +65,7 @@ def test_borders_beat_bicubic_as_the_middle_does(scene, upscaled):
 
 
 def test_even_ground_stays_even(upscaled):
+    """This holds by construction, whatever the weights are."""
     assert np.abs(upscaled(np.tile(FIELD, (8, 1, 20, 20))) - FIELD).max() < 1e-5
 
 
@@ -80,7 +81,7 @@ def test_a_glint_leaves_its_surroundings_alone(upscaled):
     glint[:, 61:65, 62:67] = 4
     fine = upscaled(seen([glint] + [field] * 7).clip(1e-4, 1.7))
     assert fine[:, 61:65, 62:67].mean() > 1
-    assert fine.min() > -0.011
+    assert fine.min() > 0
     fine[:, 45:81, 46:83] = FIELD  # within 40 m, the input itself rings
     assert np.abs(fine - FIELD).max() < 0.02
 
@@ -90,11 +91,15 @@ def test_negative_reflectance_of_dark_water_is_kept(upscaled):
     assert upscaled(water).mean() == pytest.approx(-0.004, abs=1e-4)
 
 
-def test_other_dates_do_not_show_through(upscaled):
-    field = np.tile(FIELD, (1, 128, 128))
-    roof = field.copy()
-    roof[:, 50:74, 50:74] += 0.25
-    assert np.abs(upscaled(seen([field] + [roof] * 7, noise=0)) - FIELD).max() < 1e-3
+def test_other_dates_do_not_show_through(scene, upscaled):
+    """On even ground any weights pass, since the output is scaled by the target's contrast. A town has contrast."""
+    truth, roof = scene[0][:, :160, :160], np.s_[:, 68:92, 68:92]
+    built = truth.copy()
+    built[roof] = 0.45
+    with_roof, without = (upscaled(seen([truth] + [other] * 7)) for other in (built, truth))
+    assert abs((with_roof - without)[roof].mean()) < 0.01 * (built - truth)[roof].mean()
+    errors = [np.abs(image - truth)[roof].mean() for image in (with_roof, bicubic(seen([truth])[0]))]
+    assert errors[0] < errors[1]
 
 
 def test_the_sensor_would_see_the_target_in_the_output(scene, upscaled):

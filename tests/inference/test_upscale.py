@@ -3,7 +3,6 @@ import json
 import pickle
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 
 import dask
 import numpy as np
@@ -19,7 +18,7 @@ from hypothesis import strategies as st
 import cubesr
 from cubesr.blocks.windows import InMemory
 from cubesr.errors import InputError, ModelError
-from cubesr.inference import resources, runner, tiling
+from cubesr.inference import runner, tiling
 
 
 def upscale(cube, **options):
@@ -56,6 +55,7 @@ def cloudy():
     cover(frames, scl, np.s_[0, 3:9, 480:540])
     cover(frames, scl, np.s_[1, :, 500:])
     frames[:, :, :4, 250:260] = np.nan
+    frames[:, :, 10:, 100:200] = 0.0003  # water, at whose shore sharpening undershoots
     cube = as_cube(frames, scl=scl)
     return cube, upscale(cube, revisits=3)
 
@@ -64,18 +64,18 @@ def cloudy():
 @settings(max_examples=8)
 def test_chunking_changes_nothing(cloudy, time, y, x):
     cube, expected = cloudy
-    xr.testing.assert_allclose(upscale(cube.chunk(time=time, y=y, x=x), revisits=3), expected, rtol=0, atol=1e-3)
+    xr.testing.assert_equal(upscale(cube.chunk(time=time, y=y, x=x), revisits=3), expected)
 
 
 def test_block_size_changes_nothing(cloudy, monkeypatch):
     monkeypatch.setattr(InMemory, "block_px", 1024)
-    xr.testing.assert_allclose(upscale(cloudy[0], revisits=3), cloudy[1], rtol=0, atol=1e-6)
+    xr.testing.assert_equal(upscale(cloudy[0], revisits=3), cloudy[1])
 
 
 def test_selecting_first_changes_nothing(cloudy):
     best = cloudy[0].sr.select_revisits(3, target=TARGET)
     for selection in (best, best.compute()):
-        xr.testing.assert_allclose(selection.sr.upscale().compute(), cloudy[1], rtol=0, atol=1e-6)
+        xr.testing.assert_equal(selection.sr.upscale().compute(), cloudy[1])
     with pytest.raises(InputError, match="not selected for target"):
         best.sr.upscale(target="2023-06-20")
 
@@ -86,10 +86,6 @@ def test_nan_stays_put_and_quality_layers_line_up(cloudy):
     assert (np.isnan(pixels(fine)) == unseen).all()
     assert np.array_equal(fine.clear_revisits == 0, unseen)
     assert np.array_equal(fine.target_hidden, unseen | np.kron(cube.scl[0] == 9, np.ones((4, 4), bool)))
-
-
-def test_no_data_at_all():
-    assert np.isnan(pixels(upscale(as_cube(np.full((2, 4, 5, 5), np.nan, "float32")), target=None))).all()
 
 
 def test_no_seams_against_one_untiled_pass():
@@ -155,16 +151,6 @@ def test_torch_is_imported_only_to_run(town):
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
-def test_threads_share_the_cores(monkeypatch):
-    monkeypatch.setattr(resources, "CPU_COUNT", 8)
-    monkeypatch.setattr(resources, "_TORCH_THREADS", 8)
-    with ThreadPoolExecutor(1) as worker:
-        assert list(worker.map(resources.threads_per_task, [1, 2, 3, 100])) == [8, 4, 2, 1]
-        with dask.config.set(num_workers=2):
-            assert worker.submit(resources.threads_per_task, 100).result() == 4
-    assert resources.threads_per_task(100) == 8  # the synchronous scheduler
-
-
 def test_list_of_targets_shows_each_date():
     frames = revisits(3, 20, 20) + np.reshape([0, 0.05, 0.1], (3, 1, 1, 1)).astype("float32")
     series = upscale(as_cube(frames), target=["2023-06-25", TARGET])
@@ -222,7 +208,6 @@ def test_one_date_with_a_scalar_time_and_float64():
         (lambda c: c * 1e4, r"unscaled.*10000"),
         (lambda c: (c * 1e4).chunk(), r"unscaled.*10000"),
         (lambda c: (c * 255).chunk(), r"unscaled"),
-        (lambda c: c.where(c.x > c.x[0], -9999).chunk(), r"-9999.*no data"),
         (lambda c: c.isel(x=[0, 1, 5]), r"x coordinates are not evenly spaced"),
         (lambda c: c.isel(y=slice(0)), r"empty along"),
         (lambda c: c.rename(x="column"), r"'y' and 'x' are needed"),

@@ -4,6 +4,7 @@ import hashlib
 import os
 import subprocess
 import sys
+import traceback
 
 import numpy as np
 import pytest
@@ -12,7 +13,6 @@ from helpers import TARGET, as_cube, pixels, revisits
 
 from cubesr import models
 from cubesr.errors import ModelError
-from cubesr.models import hub
 
 
 class Nearest(torch.nn.Module):
@@ -90,16 +90,45 @@ def test_a_hugging_face_repository(http_server, tmp_path):
     settings = {"HF_ENDPOINT": http_server(respond), "HF_HOME": tmp_path, "HF_TOKEN": "hf_secret", "NO_PROXY": "*"}
     code = (
         "from cubesr.models import find\n"
-        "print(find('lab/town').sha256, find('hf://lab/town@v2/other.safetensors').sha256); find('lab/none')"
+        "print(find('hf://lab/town').sha256, find('hf://lab/town@v2/other.safetensors').sha256)\n"
+        "find('hf://lab/none')"
     )
     others = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
     run = subprocess.run([sys.executable, "-c", code], env=others | settings, capture_output=True, text=True)
     assert run.stdout.split() == [digest] * 2
-    assert "ModelError: 'lab/none' is no local file" in run.stderr
+    assert "ModelError: 'hf://lab/none' could not be fetched" in run.stderr
     assert "hf_secret" not in run.stderr
 
 
-def test_a_mistyped_path_is_not_sent_to_the_hub(tmp_path, monkeypatch):
+@pytest.mark.parametrize("place", ["runs/hanoi", "old/mine.safetensors", "a/b/c", "./a", "~nobody-here/a"])
+def test_a_mistyped_path_is_not_sent_to_the_hub(place, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "runs").mkdir()
-    assert not any(map(hub.is_address, ["runs/hanoi", "old/mine.safetensors", "a/b/c", "./a", "/a/b"]))
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *args, **options: pytest.fail("sent"))
+    with pytest.raises(ModelError, match=r"Unknown model.*hf://owner/name"):
+        models.find(place)
+
+
+@pytest.mark.parametrize(
+    "address",
+    [
+        "https://127.0.0.1/m.safetensors?sig=SECRET",
+        "https://127.0.0.1/m.safetensors?sig=SECRET" + "0" * 5000,
+        "https://me:SECRET@127.0.0.1/m.safetensors",
+        "hf://me:SECRET@lab/town",
+        "hf://lab/town/m.safetensors?token=SECRET",
+        "hf_SECRET" + "a" * 28,
+    ],
+    ids=range(6),
+)
+def test_errors_hold_no_token(address, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *args, **options: pytest.fail("sent"))
+    with pytest.raises(ModelError) as raised:
+        as_cube(revisits(1, 2, 2)).sr.upscale(address)
+    assert "SECRET" not in "".join(traceback.format_exception(raised.value))
+
+
+def test_a_module_with_nan_weights_is_refused():
+    module = torch.nn.ConvTranspose2d(4, 4, 2, 2)
+    module.bias.data[1] = np.nan
+    with pytest.raises(ModelError, match="NaN"):
+        as_cube(revisits(1, 2, 2)).sr.upscale(module, scale=2)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from cubesr.core.values import white_for
+from cubesr.core.radiometry import guess_white
 
 _SAMPLE_PX = 256
 _GAMMA = 0.7
@@ -30,7 +30,7 @@ def guess_full_scale(*images: NDArray[Any]) -> int | None:
     """1 for reflectance, 255 for 8-bit values, else 10000. None if there is no data."""
     if not (values := _sample_values(*images)).size:
         return None
-    typical, bright = map(white_for, np.percentile(values, [90, 99]))
+    typical, bright = map(guess_white, np.percentile(values, [90, 99]))
     return typical if typical == 1 else bright
 
 

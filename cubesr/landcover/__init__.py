@@ -1,10 +1,9 @@
 """The land-cover test: does a map made from an upscaled image come nearer to one made from a sharp image?"""
 
-from cubesr.landcover.accuracy import score
-from cubesr.landcover.classes import CLASSES, UNLABELLED
-from cubesr.landcover.compare import compare
+from cubesr.landcover.comparison import compare
 from cubesr.landcover.labels import open_labels
+from cubesr.landcover.maps import CLASSES, UNLABELLED, score
 from cubesr.landcover.report import Report
-from cubesr.landcover.segment import segment, train_segmenter
+from cubesr.landcover.segmentation import segment, train_segmenter
 
 __all__ = ["CLASSES", "UNLABELLED", "Report", "compare", "open_labels", "score", "segment", "train_segmenter"]

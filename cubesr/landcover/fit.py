@@ -1,39 +1,45 @@
-"""Training a segmenter on tiles in memory: masked cross-entropy, Adam with cosine decay, and early stopping."""
+"""Training a segmenter on tiles in memory, from scratch or from weights that were trained on red, green and blue."""
 
 import math
+import pickle
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from numbers import Integral
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 from tqdm.auto import trange
 
 from cubesr.core.nodata import valid_pixels
-from cubesr.errors import InputError
+from cubesr.errors import InputError, ModelError
 from cubesr.imaging.inpaint import inpaint
-from cubesr.landcover.accuracy import confusion, scores_of
-from cubesr.landcover.classes import UNLABELLED
-from cubesr.landcover.pretrained import SATLAS_PYRAMID, start_from
-from cubesr.nn.encoders import TIMM
+from cubesr.landcover.maps import UNLABELLED, count_confusion, score_confusion
+from cubesr.landcover.tiles import LabelledTile
+from cubesr.nn.encoders import TIMM, TimmEncoder, timm_features
 from cubesr.nn.hardware import device_named, fast_dtype
 from cubesr.nn.segmenter import Segmenter, SegmenterConfig
 from cubesr.training.optimiser import Optimiser
 from cubesr.training.replay import training_pass
 
 _LOWEST_RATE = 1e-8
-# SATLAS takes display values from 0 to 1, which have about this mean and spread. timm takes standard scores.
-_DISPLAY = 0.4, 0.2
-
-
-class Tile(NamedTuple):
-    image: NDArray[np.float32]  # (band, y, x), NaN for no data
-    labels: NDArray[np.uint8]
+# SATLAS takes display values from 0 to 1, which have about this mean and deviation. timm takes standard scores.
+_SATLAS_MEAN_STD = 0.4, 0.2
+_SATLAS_PYRAMID_WIDTH = 128
+# From torchvision's names, which SATLAS uses, to ours.
+_LAYER_PARTS = {
+    "norm1": "attention_norm",
+    "norm2": "mlp_norm",
+    "attn.proj": "attention.project",
+    "attn.cpb_mlp": "attention.position",
+    "attn.logit_scale": "attention.logit_scale",
+    "mlp.0": "mlp.0",
+    "mlp.3": "mlp.2",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,68 +59,66 @@ class Settings:
     def __post_init__(self) -> None:
         for name in ("epochs", "epoch_steps", "patience", "batch", "patch_px"):
             if not isinstance(value := getattr(self, name), Integral) or value < 1:
-                raise InputError(f"{name}={value!r} must be a whole number above zero.")
+                raise InputError(f"{name}={value!r} must be a batch_whole_tiles number above zero.")
         if self.patch_px % (2 * Segmenter.size_multiple):
             raise InputError(f"patch_px={self.patch_px} must be a multiple of {2 * Segmenter.size_multiple}.")
 
-    def rate_at(self, step: int) -> float:
+    def get_learning_rate(self, step: int) -> float:
         pretrained = self.weights or self.encoder.startswith(TIMM)
         peak = self.learning_rate or (5e-4 if pretrained else 2e-3)
         cosine = (1 + math.cos(math.pi * step / (self.epochs * self.epoch_steps))) / 2
         return _LOWEST_RATE + (peak - _LOWEST_RATE) * cosine * min((step + 1) / self.epoch_steps, 1)
 
-    def network(self, classes: Sequence[str], mean: NDArray[np.floating], spread: NDArray[np.floating]) -> Segmenter:
-        """Ready to train, for bands with this mean and spread."""
+    def network(self, classes: Sequence[str], mean: NDArray[np.floating], std: NDArray[np.floating]) -> Segmenter:
+        """Ready to train, for bands with this mean and standard deviation."""
         satlas = self.weights is not None and not self.encoder.startswith(TIMM)
-        centre, width = _DISPLAY if satlas else (0, 1)
-        gain = width / np.maximum(spread, 1e-4)
+        centre, width = _SATLAS_MEAN_STD if satlas else (0, 1)
+        gain = width / np.maximum(std, 1e-4)
         config = SegmenterConfig(
             bands=len(mean),
             classes=tuple(classes),
             encoder=self.encoder,
-            width=SATLAS_PYRAMID if satlas else SegmenterConfig.width,
+            width=_SATLAS_PYRAMID_WIDTH if satlas else SegmenterConfig.width,
             gain=tuple(gain.tolist()),
             offset=tuple((centre - mean * gain).tolist()),
             level=float(mean.mean()),
         )
         network = Segmenter(config)
-        start_from(network, None if self.weights is None else Path(self.weights).expanduser())
+        _load_pretrained(network, None if self.weights is None else Path(self.weights).expanduser())
         return network
 
 
 class _Patches:
-    """Patches of tiles. Where an image has no data it is continued, as at inference, and has no label."""
+    """Patches of tiles. No-data is inpainted, as at inference, and has no label."""
 
-    def __init__(self, tiles: Sequence[Tile], side: int) -> None:
+    def __init__(self, tiles: Sequence[LabelledTile], side: int) -> None:
         self.side, self.tiles = side, []
         for image, labels in tiles:
-            known, short = (
-                valid_pixels(image),
-                [(0, max(side - size, -size % Segmenter.size_multiple)) for size in labels.shape],
-            )
-            labels = np.pad(np.where(known, labels, UNLABELLED), short, constant_values=UNLABELLED)
-            self.tiles.append(Tile(np.pad(inpaint(image, known), [(0, 0), *short], "symmetric"), labels))
+            valid = valid_pixels(image)
+            padding = [(0, max(side - size, -size % Segmenter.size_multiple)) for size in labels.shape]
+            labels = np.pad(np.where(valid, labels, UNLABELLED), padding, constant_values=UNLABELLED)
+            self.tiles.append(LabelledTile(np.pad(inpaint(image, valid), [(0, 0), *padding], "symmetric"), labels))
         self.rows, self.columns = ([(tile.labels != UNLABELLED).sum(axis) for tile in self.tiles] for axis in (1, 0))
         self.counts = np.array([row.sum() for row in self.rows])
 
-    def draw(self, count: int, rng: np.random.Generator) -> list[Tile]:
-        """Turned, mirrored and slightly tinted. Nothing blurs them: how blur harms a map is what is being tested."""
+    def draw(self, count: int, rng: np.random.Generator) -> list[LabelledTile]:
+        """Augmented by rotation, flips and colour jitter. There is no blur: its effect on a map is what is tested."""
         patches = []
         for number in rng.choice(len(self.tiles), count, p=self.counts / self.counts.sum()):
-            y, x = (self._span(counts[number], rng) for counts in (self.rows, self.columns))
+            y, x = (self._draw_span(counts[number], rng) for counts in (self.rows, self.columns))
             turns, step = int(rng.integers(4)), rng.choice([-1, 1])
             image, labels = (np.rot90(part[..., y, x], turns, (-2, -1))[..., ::step] for part in self.tiles[number])
             tint = np.exp(rng.normal(0, 0.1) + rng.normal(0, 0.03, (len(image), 1, 1)), dtype=np.float32)
-            patches.append(Tile(image * tint, labels))
+            patches.append(LabelledTile(image * tint, labels))
         return patches
 
-    def _span(self, counts: NDArray[np.int_], rng: np.random.Generator) -> slice:
+    def _draw_span(self, counts: NDArray[np.int_], rng: np.random.Generator) -> slice:
         """Around a row or column that is drawn by how many labels it has."""
         centre = rng.choice(len(counts), p=counts / counts.sum()) + rng.integers(self.side // 2) - self.side // 4
         start = np.clip(centre - self.side // 2, 0, len(counts) - self.side)
         return slice(start, start + self.side)
 
-    def whole(self, batch: int) -> Iterator[list[Tile]]:
+    def batch_whole_tiles(self, batch: int) -> Iterator[list[LabelledTile]]:
         for shape in {tile.labels.shape for tile in self.tiles}:
             alike = [tile for tile in self.tiles if tile.labels.shape == shape]
             yield from (alike[first : first + batch] for first in range(0, len(alike), batch))
@@ -127,17 +131,17 @@ def masked_cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
 
 
 def fit(
-    training: Sequence[Tile],
-    validation: Sequence[Tile],
+    training: Sequence[LabelledTile],
+    validation: Sequence[LabelledTile],
     classes: Sequence[str],
     settings: Settings,
     *,
     seed: int,
     progress: bool,
 ) -> tuple[Segmenter, list[float]]:
-    """The network as it was when it validated best, and the validation mIoU after each epoch.
+    """Train with early stopping. Give the network at its best epoch, and the validation mIoU after each epoch.
 
-    The paper watches the loss. With few labels, that rises from overconfidence before the rare classes are learnt.
+    The paper stops on the loss. With few labels, that rises from overconfidence before the rare classes are learnt.
     """
     patches, held_out = (_Patches(tiles, settings.patch_px) for tiles in (training, validation))
     sample = np.concatenate([tile.image[:, ::4, ::4][:, valid_pixels(tile.image[:, ::4, ::4])] for tile in training], 1)
@@ -149,11 +153,11 @@ def fit(
     network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
     optimiser = Optimiser(network, muon=False, scale_loss=dtype == torch.float16)
 
-    # What timm's networks do in a pass is not known, so they are not recorded.
+    # timm's networks may not be safe to capture in a CUDA graph.
     learn = training_pass(network, dtype, record=not settings.encoder.startswith(TIMM))
     apply = training_pass(network, dtype, record=False)
 
-    def run(forward: Callable[[Tensor], Tensor], tiles: list[Tile]) -> tuple[Tensor, Tensor]:
+    def run(forward: Callable[[Tensor], Tensor], tiles: list[LabelledTile]) -> tuple[Tensor, Tensor]:
         images, labels = (torch.from_numpy(np.stack(part)).to(device) for part in zip(*tiles, strict=True))
         return forward(images[:, None]), labels
 
@@ -161,16 +165,73 @@ def fit(
     for epoch in trange(settings.epochs, desc="segmenter", unit="epoch", leave=False, disable=not progress):
         network.train()
         for step in range(epoch * settings.epoch_steps, (epoch + 1) * settings.epoch_steps):
-            optimiser.step(masked_cross_entropy(*run(learn, patches.draw(settings.batch, rng))), settings.rate_at(step))
+            optimiser.step(
+                masked_cross_entropy(*run(learn, patches.draw(settings.batch, rng))), settings.get_learning_rate(step)
+            )
         network.eval()
         counts = np.zeros((len(classes),) * 2, np.int64)
         with torch.no_grad():
-            for logits, labels in (run(apply, batch) for batch in held_out.whole(settings.batch)):
-                counts += confusion(labels.cpu().numpy(), logits.argmax(1).byte().cpu().numpy(), len(classes))
-        history.append(float(scores_of(counts, list(classes))["miou"]))
-        if (flat := epoch - np.argmax(history)) == 0:
+            for logits, labels in (run(apply, batch) for batch in held_out.batch_whole_tiles(settings.batch)):
+                counts += count_confusion(labels.cpu().numpy(), logits.argmax(1).byte().cpu().numpy(), len(classes))
+        history.append(float(score_confusion(counts, list(classes))["miou"]))
+        if (stale := epoch - np.argmax(history)) == 0:
             best = {name: value.clone() for name, value in network.state_dict().items()}
-        elif flat >= settings.patience:
+        elif stale >= settings.patience:
             break
     network.load_state_dict(best)
     return network, history
+
+
+def _load_pretrained(network: Segmenter, file: Path | None) -> None:
+    """Give a timm encoder its weights from the hub or ``file``, or a Swin encoder and the pyramid those of SATLAS."""
+    if file is not None and not file.is_file():
+        raise ModelError(f"The encoder's weights, {file}, do not exist.")
+    if isinstance(network.encoder, TimmEncoder):
+        source = {"pretrained_cfg_overlay": {"file": str(file)}} if file else {}
+        _load_rgb_weights(
+            network.encoder.model, timm_features(network.config.encoder, pretrained=True, **source).state_dict()
+        )
+    elif file is not None:
+        try:
+            found = dict(_convert_satlas(torch.load(file, map_location="cpu", weights_only=True)))
+            _load_rgb_weights(nn.ModuleDict({"encoder": network.encoder, "pyramid": network.pyramid}), found)
+        except (pickle.UnpicklingError, EOFError, RuntimeError, AttributeError):
+            raise ModelError(
+                f"{file} does not hold SATLAS weights for encoder={network.config.encoder!r}. Give a Swin V2 file "
+                "such as aerial_swinb_si.pth with encoder='swin-b', or a tiny one with encoder='swin-t'."
+            ) from None
+
+
+def _load_rgb_weights(module: nn.Module, weights: dict[str, Tensor]) -> None:
+    """Each band after the third starts from the mean of the weights of red, green and blue."""
+    for name, own in module.state_dict().items():
+        if own.ndim == 4 and name in weights and weights[name].shape[1] == 3:
+            further = weights[name].mean(1, keepdim=True).expand(-1, own.shape[1], -1, -1)
+            weights[name] = torch.cat([weights[name], further], 1)[:, : own.shape[1]]
+    module.load_state_dict(weights)
+
+
+def _convert_satlas(weights: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+    for name, value in weights.items():
+        if match := re.search(r"fpn\.inner_blocks\.(\d).*\.(\w+)$", name):
+            yield f"pyramid.lateral.{match[1]}.{match[2]}", value
+        elif match := re.search(r"fpn\.layer_blocks\.0.*\.(\w+)$", name):
+            yield f"pyramid.merged.{match[1]}", value
+        elif match := re.search(r"backbone\.features\.(\d)\.(\w+)\.(.+)$", name):
+            stage, is_layer = divmod(int(match[1]), 2)
+            if is_layer:
+                yield from ((f"encoder.stages.{stage}.{match[2]}.{k}", v) for k, v in _convert_layer(match[3], value))
+            elif match[2] == "reduction":  # a linear layer over four neighbours, listed column by column
+                yield f"encoder.reductions.{stage}.weight", value.unflatten(1, (2, 2, -1)).permute(0, 3, 2, 1)
+            else:
+                yield f"encoder.{'reductions' if match[2] == '0' else 'norms'}.{stage}.{match[3]}", value
+
+
+def _convert_layer(name: str, value: Tensor) -> Iterator[tuple[str, Tensor]]:
+    if name.startswith("attn.qkv."):
+        for part, third in zip(("query", "key", "value"), value.chunk(3), strict=True):
+            if (ours := f"attention.{part}.{name.removeprefix('attn.qkv.')}") != "attention.key.bias":
+                yield ours, third
+    for theirs, ours in _LAYER_PARTS.items():
+        if name.startswith(theirs):
+            yield ours + name.removeprefix(theirs), value

@@ -26,11 +26,11 @@ from cubesr.core.grid import Grid, spans
 from cubesr.core.vectors import read_features
 from cubesr.errors import InputError
 from cubesr.io.readers.local import find_files
-from cubesr.landcover.classes import BLOCK_PX, CLASSES, UNLABELLED, class_map, classes_of
+from cubesr.landcover.maps import BLOCK_PX, CLASSES, UNLABELLED, get_classes, make_map
 
 _VECTOR_FILES = (".geojson", ".json", ".gpkg", ".shp", ".fgb", ".kml", ".gml", ".zip")
 Classes = Sequence[str] | Mapping[Any, str | None]
-Table = dict[Any, int]  # from a source's values to class numbers
+Lookup = dict[Any, int]  # from a source's values to class numbers
 
 
 def open_labels(
@@ -42,40 +42,64 @@ def open_labels(
 
     Parameters
     ----------
-    source
+    source : str, os.PathLike, list, dict, geopandas.GeoDataFrame or xarray.DataArray
         Polygons, as a vector file, GeoJSON or a GeoDataFrame; or rasters of one band, as a file, a pattern, a folder,
         a list or a DataArray. Any CRS and resolution. Where polygons overlap, the smaller one counts.
-    classes
+    like : xarray.Dataset or xarray.DataArray
+        The image whose grid they are put on.
+    classes : sequence of str or dict, optional
         The names of the values 0, 1, 2 and so on; or a dict from value to name, in which values may share a name, and
         None leaves one out. Polygons that name their classes need none.
-    column
+    column : str, optional
         The polygons' property that holds the class. By default ``class``, or their only one.
 
     Returns
     -------
-    uint8 (y, x) class numbers from 0, and 255 for no label. The attribute ``classes`` names them.
+    xarray.DataArray
+        uint8 (y, x) class numbers from 0, and 255 for no label. The attribute ``classes`` names them.
+
+    Raises
+    ------
+    InputError
+        If the labels lie outside the image, or hold a value that ``classes`` does not name.
+
+    Examples
+    --------
+    >>> import cubesr
+    >>> from cubesr import demo, landcover
+    >>> photo, drawn = demo.make_archive("town")
+    >>> image = cubesr.open_archive(photo, like=demo.make_cube()).isel(time=0)
+    >>> labels = landcover.open_labels(drawn, like=image, classes=landcover.CLASSES)
+    >>> labels.shape
+    (256, 256)
     """
     grid = Grid.of(as_dataset(like))
     if isinstance(source, xr.DataArray):
-        names, table = _numbering(classes_of(source) if classes is None and "classes" in source.attrs else classes)
-        numbers = _from_array(source, grid).map_blocks(_numbered, table, meta=np.empty((0, 0), np.uint8))
+        names, table = _number_classes(
+            get_classes(source) if classes is None and "classes" in source.attrs else classes
+        )
+        numbers = _reproject_array(source, grid).map_blocks(_reclassify, table, meta=np.empty((0, 0), np.uint8))
     elif not _is_vector_file(source) and (files := find_files(source)):
-        names, table = _numbering(classes)
-        numbers = _by_block(_read, [(path, table) for path in files], [_outline(path, grid) for path in files], grid)
+        names, table = _number_classes(classes)
+        numbers = _draw_blocks(
+            _warp_files, [(path, table) for path in files], [_read_footprint(path, grid) for path in files], grid
+        )
     else:
-        shapes, values = _polygons(source, column, grid)
-        names, table = _numbering(_named_in(values) if classes is None else classes)
+        shapes, values = _read_polygons(source, column, grid)
+        names, table = _number_classes(_infer_classes(values) if classes is None else classes)
         order = np.argsort(-shapely.area(shapes), kind="stable")
-        numbers = _by_block(_burn, [(shapes[n], _number(values[n], table)) for n in order], shapes[order], grid)
-    unmixed = numbers.map_overlap(_unmixed, depth=1, boundary=UNLABELLED, meta=numbers._meta)
-    return orient(class_map(unmixed, names, grid), directions_of(like))
+        numbers = _draw_blocks(
+            _rasterize, [(shapes[n], _look_up(values[n], table)) for n in order], shapes[order], grid
+        )
+    eroded = numbers.map_overlap(_erode, depth=1, boundary=UNLABELLED, meta=np.empty((0, 0), np.uint8))
+    return orient(make_map(eroded, names, grid), directions_of(like))
 
 
 def _is_vector_file(source: Any) -> bool:
     return isinstance(source, str | os.PathLike) and os.fspath(source).lower().endswith(_VECTOR_FILES)
 
 
-def _plain(value: Any) -> Any:
+def _normalise_value(value: Any) -> Any:
     """One spelling for ``"Bare_Soil "`` and ``"bare soil"``, and for ``"3"`` and ``3.0``."""
     if isinstance(value, Real):
         return value
@@ -83,46 +107,46 @@ def _plain(value: Any) -> Any:
     return int(text) if text.isdecimal() else text
 
 
-def _named_in(values: Sequence[Any]) -> Sequence[str] | None:
-    found = set(map(_plain, values))
+def _infer_classes(values: Sequence[Any]) -> Sequence[str] | None:
+    found = set(map(_normalise_value, values))
     if not all(isinstance(value, str) for value in found):
         return None
     return CLASSES if found <= set(CLASSES) else sorted(found)
 
 
-def _numbering(classes: Classes | None) -> tuple[list[str], Table]:
+def _number_classes(classes: Classes | None) -> tuple[list[str], Lookup]:
     if classes is None or isinstance(classes, str):
         raise InputError(
             "The labels are numbers, so say what they stand for: classes={1: 'buildings', 2: 'water'}, or a list of "
             "names from 0 on. cubesr.landcover.CLASSES lists the paper's seven."
         )
     named = list(classes.items() if isinstance(classes, Mapping) else zip(classes, classes, strict=True))
-    if not isinstance(classes, Mapping) and all(isinstance(_plain(name), str) for name in classes):
+    if not isinstance(classes, Mapping) and all(isinstance(_normalise_value(name), str) for name in classes):
         named += enumerate(classes)  # a list of numbers lists the values themselves
     names = list(dict.fromkeys(name for _, name in named if name is not None))
     if not 2 <= len(names) < UNLABELLED:
         raise InputError(f"There are {len(names)} classes, and 2 to {UNLABELLED - 1} are needed. Check column=.")
-    table = {_plain(value): UNLABELLED if name is None else names.index(name) for value, name in named}
+    table = {_normalise_value(value): UNLABELLED if name is None else names.index(name) for value, name in named}
     return list(map(str, names)), {UNLABELLED: UNLABELLED} | table
 
 
-def _number(value: Any, table: Table) -> int:
-    if _plain(value) not in table:
+def _look_up(value: Any, table: Lookup) -> int:
+    if _normalise_value(value) not in table:
         raise InputError(
             f"The labels hold {value!r}, which is not among the classes {list(table)[1:]}. Add it to classes, "
             f"as {{{value!r}: None}} to leave it out."
         )
-    return table[_plain(value)]
+    return table[_normalise_value(value)]
 
 
-def _numbered(values: NDArray[np.floating], table: Table) -> NDArray[np.uint8]:
+def _reclassify(values: NDArray[np.floating], table: Lookup) -> NDArray[np.uint8]:
     numbers, known = np.full(values.shape, UNLABELLED, np.uint8), np.isfinite(values)
     found, where = np.unique(values[known], return_inverse=True)
-    numbers[known] = np.array([_number(int(v) if v.is_integer() else v, table) for v in found.tolist()])[where]
+    numbers[known] = np.array([_look_up(int(v) if v.is_integer() else v, table) for v in found.tolist()])[where]
     return numbers
 
 
-def _from_array(source: xr.DataArray, grid: Grid) -> da.Array:
+def _reproject_array(source: xr.DataArray, grid: Grid) -> da.Array:
     image = as_dataset(source.squeeze(drop=True).rename("labels"))["labels"]
     if image.ndim != 2:
         raise InputError(f"The labels have the dimensions {image.dims}. Choose one layer with `isel`.")
@@ -131,32 +155,34 @@ def _from_array(source: xr.DataArray, grid: Grid) -> da.Array:
     return xr_reproject(values, grid.geobox, resampling="nearest", dst_nodata=np.nan, chunks=(BLOCK_PX,) * 2).data
 
 
-def _outline(path: str, grid: Grid) -> shapely.Geometry:
+def _read_footprint(path: str, grid: Grid) -> shapely.Geometry:
     with rasterio.open(path) as file:
         if file.count != 1 or file.crs is None:
             raise InputError(f"{path} has {file.count} band(s) and the CRS {file.crs}. Labels need one band and a CRS.")
-        return _projected([shapely.box(*file.bounds)], file.crs.to_wkt(), grid)[0]
+        return _project([shapely.box(*file.bounds)], file.crs.to_wkt(), grid)[0]
 
 
-def _projected(shapes: Sequence[shapely.Geometry], crs: Any, grid: Grid) -> NDArray[np.object_]:
+def _project(shapes: Sequence[shapely.Geometry], crs: Any, grid: Grid) -> NDArray[np.object_]:
     to_grid = CRS(crs).transformer_to_crs(CRS(grid.crs.to_wkt()))
     return np.asarray(shapely.transform(shapes, to_grid, interleaved=False))
 
 
-def _polygons(source: Any, column: str | None, grid: Grid) -> tuple[NDArray[np.object_], list[Any]]:
-    """Those that have a class, in the grid's CRS."""
+def _read_polygons(source: Any, column: str | None, grid: Grid) -> tuple[NDArray[np.object_], list[Any]]:
+    """The polygons that have a class, in the grid's CRS."""
     shapes, properties, crs = read_features(source)
     found = list(dict.fromkeys(name for fields in properties for name in fields))
     likely = [name for name in found if name.lower() == (column or "class").lower()] or ([] if column else found)
     if len(likely) != 1:
         raise InputError(f"The polygons have the properties {found}. Name the one with the class: column= (--column).")
     values = [fields.get(likely[0]) for fields in properties]
-    kept = [n for n, value in enumerate(values) if shapes[n].area and not pd.isna(value) and _plain(value) != ""]
+    kept = [
+        n for n, value in enumerate(values) if shapes[n].area and not pd.isna(value) and _normalise_value(value) != ""
+    ]
     in_pixels(Geometry(shapely.MultiPolygon([shapes[n].envelope for n in kept]).envelope, crs), grid)  # or refuses
-    return _projected([shapes[n] for n in kept], crs, grid), [values[n] for n in kept]
+    return _project([shapes[n] for n in kept], crs, grid), [values[n] for n in kept]
 
 
-def _by_block(draw: Callable[..., Any], pieces: Sequence[Any], outlines: Any, grid: Grid) -> da.Array:
+def _draw_blocks(draw: Callable[..., Any], pieces: Sequence[Any], outlines: Any, grid: Grid) -> da.Array:
     """Each block is drawn from the pieces that touch it, in their order."""
     tree = shapely.STRtree(outlines)
 
@@ -171,20 +197,20 @@ def _by_block(draw: Callable[..., Any], pieces: Sequence[Any], outlines: Any, gr
     return da.block([[block(grid.part((ys, xs))) for xs in columns] for ys in rows])
 
 
-def _burn(shapes: Sequence[tuple[shapely.Geometry, int]], grid: Grid) -> NDArray[np.uint8]:
+def _rasterize(shapes: Sequence[tuple[shapely.Geometry, int]], grid: Grid) -> NDArray[np.uint8]:
     return rasterize(shapes, grid.shape, fill=UNLABELLED, transform=grid.transform, dtype="uint8")
 
 
-def _read(files: Sequence[tuple[str, Table]], grid: Grid) -> NDArray[np.uint8]:
+def _warp_files(files: Sequence[tuple[str, Lookup]], grid: Grid) -> NDArray[np.uint8]:
     numbers = np.full(grid.shape, UNLABELLED, np.uint8)
     target = {"crs": grid.crs, "transform": grid.transform, "height": grid.shape[0], "width": grid.shape[1]}
     for path, table in files:
         with rasterio.open(path) as file, WarpedVRT(file, **target, dtype="float32", nodata=np.nan) as warped:
-            numbers = np.where(numbers == UNLABELLED, _numbered(warped.read(1), table), numbers)
+            numbers = np.where(numbers == UNLABELLED, _reclassify(warped.read(1), table), numbers)
     return numbers
 
 
-def _unmixed(numbers: NDArray[np.uint8]) -> NDArray[np.uint8]:
+def _erode(numbers: NDArray[np.uint8]) -> NDArray[np.uint8]:
     if (numbers == UNLABELLED).all():
         return numbers
     return np.where(ndimage.minimum_filter(numbers, 3) == ndimage.maximum_filter(numbers, 3), numbers, UNLABELLED)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from importlib.resources import files
-from typing import Any
+from typing import Any, NamedTuple
 
 import jinja2
 import numpy as np
@@ -13,12 +13,24 @@ from matplotlib import colormaps
 from matplotlib.colors import ListedColormap, to_hex
 from numpy.typing import NDArray
 
+from cubesr.imaging import Image
 from cubesr.imaging.stretch import fit_stretch, to_rgba
-from cubesr.landcover.classes import UNLABELLED
-from cubesr.landcover.judge import BICUBIC, IMAGE_SCORES, REFERENCE, Crop
+from cubesr.landcover.maps import UNLABELLED
 from cubesr.models import Checkpoint
 from cubesr.plot.figure import NO_DATA_CSS, to_data_uri
+from cubesr.sensors import RGB
 
+REFERENCE, MAJORITY, BICUBIC = "sharp image", "majority class", "bicubic"
+# Each image score, and whether more is better.
+IMAGE_SCORES = {
+    "psnr": True,
+    "ssim": True,
+    "sam": False,
+    "lpips": False,
+    "hallucination": False,
+    "omission": False,
+    "improvement": True,
+}
 # Each column's variable, heading and format.
 _COLUMNS = {
     "Land cover": [
@@ -33,7 +45,7 @@ _COLUMNS = {
     ],
     "Cost": [("parameters", "Parameters", ",.0f"), ("patch_ms", "ms for 64 px", ".1f")],
 }
-# A class whose name holds one of these words is drawn in its colour.
+# A class whose name holds one of these words is render_map in its colour.
 _USUAL_COLOURS = {
     "build": "#d62728",
     "sealed": "#555555",
@@ -48,9 +60,25 @@ _USUAL_COLOURS = {
 }
 
 
+class Crop(NamedTuple):
+    """One window of the test tiles. The dicts are by model, the reference first."""
+
+    labels: NDArray[np.uint8]
+    images: dict[str, Image]
+    maps: dict[str, NDArray[np.uint8]]
+
+
 @dataclass(frozen=True, repr=False)
 class Report:
-    """``scores`` lies along ``model`` and ``run``. ``segmenters`` are those of the sharp image, for ``segment``."""
+    """The result of ``compare``.
+
+    Attributes
+    ----------
+    scores : xarray.Dataset
+        Every number, along ``model`` and ``run``.
+    segmenters : list of cubesr.models.Checkpoint
+        Those that were trained on the reference, for ``segment``.
+    """
 
     scores: xr.Dataset
     crops: list[Crop]
@@ -66,12 +94,16 @@ class Report:
     def tables(self) -> dict[str, pd.DataFrame]:
         """The paper's Tables 1 to 4, as text: the mean and the standard deviation over the runs."""
         by_title = {
-            title: {heading: _cells(self.scores[name], form) for name, heading, form in columns if name in self.scores}
+            title: {
+                heading: _format_cells(self.scores[name], form)
+                for name, heading, form in columns
+                if name in self.scores
+            }
             for title, columns in _COLUMNS.items()
         }
         classes = self.scores["class_accuracy"]
         by_title["Accuracy by class"] = {
-            str(name): _cells(classes.sel({"class": name}), ".3f") for name in classes["class"].values
+            str(name): _format_cells(classes.sel({"class": name}), ".3f") for name in classes["class"].values
         }
         order = ("Land cover", "Accuracy by class", "Image scores", "Cost")
         tables = {title: pd.DataFrame(by_title[title], self.scores["model"].values) for title in order}
@@ -87,7 +119,7 @@ class Report:
     def html(self) -> str:
         """A page that needs no other file."""
         classes, miou = self.scores["class"].values.tolist(), self.scores["miou"]
-        colours, counts = _colours(classes), self.scores["confusion"].sum("run")
+        colours, counts = _pick_colours(classes), self.scores["confusion"].sum("run")
         gaps = (miou.sel(model=REFERENCE) - miou.sel(model=BICUBIC)).dropna("run").values
         template = (files("cubesr.landcover") / "report.html").read_text("utf-8")
         return jinja2.Template(template, autoescape=True, undefined=jinja2.StrictUndefined).render(
@@ -97,13 +129,13 @@ class Report:
             unclear=gaps.mean() <= (2 * gaps.std(ddof=1) if len(gaps) > 1 else 0),
             ranking=self.ranking().dropna(),
             legend=dict(zip(classes, colours, strict=True)),
-            crops=[_pictures(crop, colours) for crop in self.crops],
+            crops=[_render_crop(crop, colours, self.scores.attrs["bands"].split()) for crop in self.crops],
             confusions={str(row["model"].item()): row.to_pandas() for row in counts / counts.sum("predicted").clip(1)},
             no_data=NO_DATA_CSS,
         )
 
 
-def _cells(values: xr.DataArray, form: str) -> list[str]:
+def _format_cells(values: xr.DataArray, form: str) -> list[str]:
     runs = pd.DataFrame(values.transpose("model", "run").values)
     return [
         "" if np.isnan(mean) else f"{mean:{form}}" + (f" ± {spread:{form}}" if spread > 1e-9 else "")
@@ -111,7 +143,7 @@ def _cells(values: xr.DataArray, form: str) -> list[str]:
     ]
 
 
-def _colours(classes: list[str]) -> list[str]:
+def _pick_colours(classes: list[str]) -> list[str]:
     usual = [next((colour for word, colour in _USUAL_COLOURS.items() if word in name.lower()), "") for name in classes]
     if all(usual) and len(set(usual)) == len(usual):
         return usual
@@ -119,18 +151,19 @@ def _colours(classes: list[str]) -> list[str]:
     return [to_hex(palette(number)) for number in range(len(classes))]
 
 
-def _pictures(crop: Crop, colours: list[str]) -> Mapping[str, Any]:
-    def drawn(numbers: NDArray[np.uint8]) -> str:
+def _render_crop(crop: Crop, colours: list[str], bands: list[str]) -> Mapping[str, Any]:
+    def render_map(numbers: NDArray[np.uint8]) -> str:
         return to_data_uri(ListedColormap(colours)(np.ma.masked_equal(numbers, UNLABELLED), bytes=True))
 
-    truth, stretch = crop.images[REFERENCE], fit_stretch(crop.images[REFERENCE][:3])
+    shown = [bands.index(band) if band in bands else -1 for band in RGB]
+    truth, stretch = crop.images[REFERENCE], fit_stretch(crop.images[REFERENCE][shown])
     errors = {name: np.abs(image - truth).mean(0) for name, image in crop.images.items()}
     worst = float(np.nanpercentile(errors[BICUBIC], 99)) or 1
     columns = {
         name: {
-            "image": to_data_uri(to_rgba(image[np.minimum([0, 1, 2], len(image) - 1)], stretch)),
-            "map": drawn(crop.maps[name]),
-            "last": drawn(crop.labels)
+            "image": to_data_uri(to_rgba(image[shown], stretch)),
+            "map": render_map(crop.maps[name]),
+            "last": render_map(crop.labels)
             if name == REFERENCE
             else to_data_uri(colormaps["magma"](errors[name] / worst, bytes=True)),
         }

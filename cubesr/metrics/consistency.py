@@ -12,11 +12,11 @@ import xarray as xr
 from cubesr.blocks.graph import Call
 from cubesr.blocks.passes import BlockPass, BlockWindows, LazyObject, Results, apply_lazily
 from cubesr.blocks.windows import slice_cube
-from cubesr.core.bands import with_scl
-from cubesr.core.cube import SCL, as_cube_of_white
+from cubesr.core.bands import SCL, with_scl
+from cubesr.core.cube import as_cube_of_white
 from cubesr.core.dates import Date, parse_date
 from cubesr.core.grid import Grid, Window, full_window
-from cubesr.core.values import white_for
+from cubesr.core.radiometry import guess_white
 from cubesr.errors import InputError
 from cubesr.imaging import Image
 from cubesr.imaging.psf import degrade
@@ -88,10 +88,10 @@ def _select_shown_date(
 def _infer_white(cube: xr.Dataset, bands: Sequence[str], data_range: float | None) -> float | None:
     """Selection needs reflectance, so it must know the value of white. None leaves that to the dtype."""
     if data_range is not None:
-        return data_range if white_for(data_range) != 1 else None
+        return data_range if guess_white(data_range) != 1 else None
     levels = (MaskedImage.of(cube.isel(time=step), bands).magnitude for step in range(cube.sizes["time"]))
     level = next(filter(np.isfinite, levels), 0) if all(cube[band].chunks is None for band in bands) else 0
-    return 255 if white_for(level) == 255 else None
+    return 255 if guess_white(level) == 255 else None
 
 
 def _resolve_day(image: xr.Dataset, recorded: object, target: Date | None) -> np.datetime64 | None:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from cubesr.blocks.passes import BlockPass, BlockWindows, LazyObject, Results, apply_lazily
 from cubesr.core.grid import spans
-from cubesr.core.values import white_for
+from cubesr.core.radiometry import guess_white
 from cubesr.errors import InputError
 from cubesr.imaging import Image
 from cubesr.imaging.ssim import WINDOW_PX, compute_ssim_map
@@ -72,7 +72,7 @@ def score_fidelity(
 def _check_units(image: float, reference: float, data_range: DataRange, both_bytes: bool) -> None:
     if not both_bytes:
         check_same_unit(image, reference, "reference")
-    if data_range.assumed and white_for(image) != 1:
+    if data_range.assumed and guess_white(image) != 1:
         raise _unknown_range(f"values around {image:.3g}, which are no reflectance")
 
 

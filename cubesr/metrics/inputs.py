@@ -11,9 +11,11 @@ import xarray as xr
 from cubesr.blocks.images import Image, Markers, markers_of
 from cubesr.blocks.passes import BLOCK_PX
 from cubesr.blocks.windows import Read
-from cubesr.core.cube import SCL, as_dataset, check_not_empty
+from cubesr.core.bands import SCL
+from cubesr.core.cube import as_dataset, check_not_empty
 from cubesr.core.grid import Grid, Window, shape_of, shared_pixels
-from cubesr.core.values import shows_ground, white_for
+from cubesr.core.radiometry import guess_white
+from cubesr.core.scl import shows_ground
 from cubesr.errors import InputError
 
 HIDDEN = "target_hidden"
@@ -173,7 +175,7 @@ def _describe(grid: Grid) -> str:
 def check_same_unit(image: float, other: float, role: str) -> None:
     """From the mean absolute value of each. NaN, for one that is not known, passes."""
     low, high = sorted((image, other))
-    if 0 < _UNIT_RATIO * low < high and white_for(low) != white_for(high):
+    if 0 < _UNIT_RATIO * low < high and guess_white(low) != guess_white(high):
         remedy = " Pass harmonise=True if it is from another sensor, or" if role == "reference" else " Please"
         raise InputError(
             f"The image has values around {image:.3g} and the {role} around {other:.3g}, so their units differ."

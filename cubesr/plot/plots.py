@@ -10,10 +10,11 @@ from matplotlib import colormaps
 from matplotlib.axes import Axes
 from numpy.typing import NDArray
 
-from cubesr.core.cube import INFERRED, MISSING, OBSERVED, SCL, SOURCE, as_dataset
+from cubesr.core.bands import SCL
+from cubesr.core.cube import INFERRED, MISSING, OBSERVED, SOURCE, as_dataset
 from cubesr.core.dates import Date
 from cubesr.core.grid import Grid
-from cubesr.core.values import shows_ground
+from cubesr.core.scl import shows_ground
 from cubesr.errors import InputError
 from cubesr.imaging.stretch import Stretch, fit_stretch, guess_full_scale, to_rgba
 from cubesr.plot import timeline

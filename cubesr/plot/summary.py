@@ -4,7 +4,8 @@ import numpy as np
 import xarray as xr
 from dask.utils import format_bytes
 
-from cubesr.core.cube import LAYERS, SCL, SOURCE, as_cube, as_dataset
+from cubesr.core.bands import SCL
+from cubesr.core.cube import LAYERS, SOURCE, as_cube, as_dataset
 from cubesr.core.grid import Grid
 from cubesr.io.writers.layout import COMPLETE, images_of
 from cubesr.plot.cost import is_lazy

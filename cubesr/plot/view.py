@@ -11,10 +11,11 @@ import xarray as xr
 from numpy.typing import NDArray
 
 from cubesr.blocks.images import markers_of
-from cubesr.core.cube import SCL, as_dataset, require_dates
+from cubesr.core.bands import SCL
+from cubesr.core.cube import as_dataset, require_dates
 from cubesr.core.dates import Date, parse_period
 from cubesr.core.grid import Grid, full_window, shape_of
-from cubesr.core.values import shows_ground
+from cubesr.core.scl import shows_ground
 from cubesr.errors import InputError
 from cubesr.plot.cost import cost_of, overviews_of
 from cubesr.plot.place import Place, describe_part, window_around, window_covering

@@ -8,6 +8,7 @@ import pytest
 import shapely
 import torch
 import xarray as xr
+from cubesr.landcover.tiles import TileSplit
 from helpers import BANDS, as_cube, no_computing, revisits, texture, write_raster
 from scipy.stats import spearmanr
 from sklearn import metrics
@@ -17,9 +18,9 @@ from cubesr import cli, demo, landcover
 from cubesr.core.grid import Grid
 from cubesr.errors import InputError, ModelError, OutputExistsError
 from cubesr.landcover import CLASSES, UNLABELLED, fit, open_labels
-from cubesr.landcover.classes import class_map
-from cubesr.landcover.ground import Ground
-from cubesr.landcover.places import Places
+from cubesr.landcover.comparison import join_rows
+from cubesr.landcover.experiment import Experiment
+from cubesr.landcover.maps import make_map
 
 LEFT, TOP = 400_000, 5_000_000
 QUICK = {"epochs": 2, "epoch_steps": 2, "batch": 1, "progress": False}
@@ -112,7 +113,7 @@ def test_scores_equal_scikit_learn_s():
     truth = rng.choice([0, 1, 2, 3, UNLABELLED], grid.shape, p=[0.5, 0.2, 0.1, 0.05, 0.15]).astype("uint8")
     guess = np.where(rng.random(grid.shape) < 0.6, truth, rng.integers(5, size=grid.shape)).astype("uint8")
     with no_computing():
-        scores = landcover.score(class_map(guess, classes, grid).chunk(7), class_map(truth, classes, grid).chunk(11))
+        scores = landcover.score(make_map(guess, classes, grid).chunk(7), make_map(truth, classes, grid).chunk(11))
     pair = [each[(truth != UNLABELLED) & (guess != UNLABELLED)] for each in (truth, guess)]
     np.testing.assert_array_equal(scores.confusion, metrics.confusion_matrix(*pair))
     assert float(scores.accuracy) == pytest.approx(metrics.accuracy_score(*pair))
@@ -120,24 +121,24 @@ def test_scores_equal_scikit_learn_s():
     assert float(scores.miou_micro) == pytest.approx(metrics.jaccard_score(*pair, average="micro"))
     np.testing.assert_allclose(scores.class_accuracy, [*metrics.recall_score(*pair, average=None)[:4], np.nan])
     with pytest.raises(InputError, match="another grid"):
-        landcover.score(class_map(guess, classes, grid), class_map(truth, classes, grid.part(np.s_[1:25, 0:30])))
+        landcover.score(make_map(guess, classes, grid), make_map(truth, classes, grid.part(np.s_[1:25, 0:30])))
 
 
 def test_a_tile_that_a_test_area_touches_is_never_learnt_from():
     labels = open_labels(polygons(("water", box(0, 512, 0, 512))), like=sharp(np.zeros((1, 512, 640), "f4")))
     area = polygons(("", box(100, 256, 0, 130)))
-    places = Places.of(labels.data, Grid.of(labels.to_dataset()), validation=None, test=area, with_test=True)
-    assert places.tiles("test") == [(0, 0), (0, 1), (1, 0), (1, 1)]
-    assert (len(places.tiles("validation")), len(places.tiles("train"))) == (2, 10)
+    split = TileSplit.of(labels.data, Grid.of(labels.to_dataset()), validation=None, test=area, with_test=True)
+    assert split.tiles("test") == [(0, 0), (0, 1), (1, 0), (1, 1)]
+    assert (len(split.tiles("validation")), len(split.tiles("train"))) == (2, 10)
 
 
 def test_scattered_tiles_are_packed_and_keep_their_neighbours():
-    places = Places(Grid((6420, 6400), Grid.of(IMAGE).transform, IMAGE.rio.crs), 64, {})
+    split = TileSplit(Grid((6420, 6400), Grid.of(IMAGE).transform, IMAGE.rio.crs), 64, {})
     tiles = {(3, 50): texture(64, 64), (3, 51): texture(64, 64, 1), (100, 7): texture(20, 64, 2)}
-    image, grid = places.pasted(tiles)
-    assert image.shape[1:] == grid.shape == (148, 256)
+    image = split.pack(tiles, BANDS).to_dataarray().data
+    assert image.shape[1:] == (148, 256)
     np.testing.assert_array_equal(image[:, :64, 128:], np.concatenate([tiles[3, 50], tiles[3, 51]], 2))
-    for at, tile in places.unpasted(image[0], list(tiles)).items():
+    for at, tile in split.unpack(image[0], list(tiles)).items():
         np.testing.assert_array_equal(tile, tiles[at][0])
 
 
@@ -191,7 +192,7 @@ def test_maps_ignore_chunks_and_keep_holes_dates_and_the_grid(survey, segmenter)
 
 def test_a_stored_map_has_no_class_between_two_others(tmp_path):
     numbers = np.tile(np.array([0, 6, UNLABELLED], "uint8"), (1100, 3))
-    classes = class_map(numbers, CLASSES, Grid.of(sharp(numbers[None])))
+    classes = make_map(numbers, CLASSES, Grid.of(sharp(numbers[None])))
     classes.sr.to_cog(tmp_path / "map.tif", progress=False)
     coarse = xr.open_dataarray(tmp_path / "map.tif", engine="rasterio", open_kwargs={"overview_level": 0})
     assert set(coarse.fillna(0).values.ravel()) <= {0, 6}
@@ -222,11 +223,11 @@ def test_unlabelled_pixels_teach_nothing():
 
 
 def test_training_stops_early_and_keeps_its_best_weights(monkeypatch):
-    tiles = [fit.Tile(texture(64, 64), (texture(64, 64)[0] > 0.15).astype("uint8"))]
+    tiles = [fit.LabelledTile(texture(64, 64), (texture(64, 64)[0] > 0.15).astype("uint8"))]
 
     def trained(*mious):
         given = iter(mious)
-        monkeypatch.setattr(fit, "scores_of", lambda *_: {"miou": next(given)})
+        monkeypatch.setattr(fit, "score_confusion", lambda *_: {"miou": next(given)})
         settings = fit.Settings(epochs=9, epoch_steps=1, patience=2, batch=1, patch_px=64)
         network, history = fit.fit(tiles, tiles, "ab", settings, seed=0, progress=False)
         assert history == list(mious)
@@ -238,9 +239,8 @@ def test_training_stops_early_and_keeps_its_best_weights(monkeypatch):
 
 def test_a_reference_that_lies_off_is_moved_with_its_labels(survey):
     cube, reference, labels, _ = survey
-    options = {"target": None, "validation": None, "test": None, "align": True, "harmonise": True}
     moved = reference.roll(x=5, y=-3), labels.roll(x=5, y=-3)
-    true, found = (Ground.of(cube, *pair, **options).tiles[2, 2] for pair in [(reference, labels), moved])
+    true, found = (Experiment(cube, *pair).tiles[2, 2] for pair in [(reference, labels), moved])
     inner = np.s_[..., 8:-8, 8:-8]
     np.testing.assert_array_equal(found.labels[inner], true.labels[inner])
     town = demo.town.draw_town(np.random.default_rng(demo.town.SEED))[:, 256:384, 256:384]
@@ -289,10 +289,8 @@ def test_one_call_compares_models_and_writes_a_report(survey, tmp_path):
 
 
 def test_the_gap_is_measured_from_bicubic_under_the_same_segmenter():
-    from cubesr.landcover.judge import summarised
-
     mious = {"sharp image": [0.8, 0.6], "bicubic": [0.5, 0.3], "ours": [0.65, 0.45, 0.8, 0.6]}
-    scores = summarised({name: xr.Dataset({"miou": ("run", values)}) for name, values in mious.items()})
+    scores = join_rows({name: xr.Dataset({"miou": ("run", values)}) for name, values in mious.items()})
     np.testing.assert_allclose(scores.gap_closed.sel(model="ours"), [0.5, 0.5, 1, 1])
 
 
@@ -333,8 +331,8 @@ def test_one_command_does_the_same(town, survey, tmp_path, capsys):
         "--model",
         "sen4x-lite",
     ]
-    places = [image, "--sentinel2", town, "--labels", labels, "--out", tmp_path / "r.html"]
-    command = ["compare", *map(str, places), "--classes", *classes, *quick]
+    split = [image, "--sentinel2", town, "--labels", labels, "--out", tmp_path / "r.html"]
+    command = ["compare", *map(str, split), "--classes", *classes, *quick]
     assert cli.main(command) == 0
     assert re.search(r"built +wet +green\nsharp image", capsys.readouterr().out)
     assert "sen4x-lite" in Page((tmp_path / "r.html").read_text("utf-8")).text

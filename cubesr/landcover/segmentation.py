@@ -1,4 +1,4 @@
-"""``train_segmenter`` and ``segment``: a map of classes from a sharp or an upscaled image."""
+"""``train_segmenter`` and ``segment``: a map of classes from a high-resolution or an upscaled image."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -7,32 +7,31 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-import dask
 import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
 
 from cubesr.blocks.graph import Call, Graph
-from cubesr.blocks.images import Image, Markers, markers_of, read_image
+from cubesr.blocks.images import Markers, markers_of, read_image
 from cubesr.blocks.windows import Read, pixels_of
 from cubesr.core.area import Area
 from cubesr.core.axes import directions_of, orient
-from cubesr.core.cube import SCL, as_dataset
+from cubesr.core.bands import SCL
+from cubesr.core.cube import as_dataset
 from cubesr.core.grid import Grid, Window, blocks, chunks_of, pad_window, relative_window, shape_of
 from cubesr.core.nodata import valid_pixels
-from cubesr.core.values import BRIGHTEST_GROUND
+from cubesr.core.radiometry import BRIGHTEST_GROUND
 from cubesr.errors import InputError, ModelError
 from cubesr.inference.resources import share_of_cores
 from cubesr.inference.runner import runner_for
 from cubesr.inference.tiling import run_tiled
 from cubesr.io.writers.staging import check_overwrite, local
-from cubesr.landcover.classes import BLOCK_PX, UNLABELLED, class_map, classes_of, numbers_on
-from cubesr.landcover.fit import Settings, Tile, fit
-from cubesr.landcover.places import Places
+from cubesr.landcover.fit import Settings, fit
+from cubesr.landcover.maps import UNLABELLED, get_classes, get_pixels, make_map
+from cubesr.landcover.tiles import LabelledTile, TileSplit, as_single_date
 from cubesr.models import Checkpoint, find, save
 from cubesr.models.checkpoint import snapshot
 from cubesr.nn.segmenter import Segmenter
-from cubesr.sensors import BANDS
 from cubesr.training.settings import check_names
 from cubesr.training.split import Place
 
@@ -41,50 +40,25 @@ _TILE_PX = 192
 _CHUNK_PX = 8 * _TILE_PX
 
 
-def one_image(image: xr.Dataset | xr.DataArray, what: str = "image") -> tuple[xr.Dataset, Markers]:
-    """With a time dimension of one step. The markers list its bands, red, green and blue first."""
-    dataset = as_dataset(image)
-    dataset = dataset if "time" in dataset.dims else dataset.expand_dims("time")
-    if (dates := dataset.sizes["time"]) != 1:
-        raise InputError(
-            f"The {what} has {dates} dates, and labels belong to one. Choose it: `.isel(time=-1)` (--datetime)."
-        )
-    markers = markers_of(dataset)
-    return dataset, {name: markers[name] for name in [*BANDS, *markers] if name in markers}
-
-
-def read_tiles(dataset: xr.Dataset, markers: Markers, places: Places, tiles: Sequence[Place]) -> dict[Place, Image]:
-    names, layers = list(markers), dataset[list(markers)].isel(time=0)
-    stack = (
-        (layers if dask.is_dask_collection(layers) else layers.chunk(BLOCK_PX)).to_dataarray().transpose(..., "y", "x")
-    )
-
-    def image_of(values: NDArray[Any]) -> Image:
-        return read_image(lambda name, _: values[names.index(name)], markers, 0)
-
-    cut = places.cut(stack.data, tiles)
-    return {tile: image_of(cut.pop(tile)) for tile in tiles}
-
-
-def settings_of(options: Mapping[str, Any]) -> Settings:
+def parse_settings(options: Mapping[str, Any]) -> Settings:
     check_names(options, Settings)
     return Settings(**options)
 
 
-def train_on(
-    tiles: Mapping[Place, Tile],
-    places: Places,
+def train_on_tiles(
+    tiles: Mapping[Place, LabelledTile],
+    split: TileSplit,
     classes: Sequence[str],
     settings: Settings,
     *,
     seed: int,
     progress: bool,
 ) -> Segmenter:
-    parts = {part: [tiles[tile] for tile in places.tiles(part)] for part in ("train", "validation")}
+    parts = {part: [tiles[tile] for tile in split.tiles(part)] for part in ("train", "validation")}
     for part, members in parts.items():
         if not any((valid_pixels(image) & (labels != UNLABELLED)).any() for image, labels in members):
             raise InputError(f"The image has no data under the labels of the {part} tiles. Check its date and extent.")
-    settings = replace(settings, patch_px=min(settings.patch_px, places.side))
+    settings = replace(settings, patch_px=min(settings.patch_px, split.side))
     return fit(parts["train"], parts["validation"], classes, settings, seed=seed, progress=progress)[0]
 
 
@@ -103,32 +77,57 @@ def train_segmenter(
 
     Parameters
     ----------
-    image
+    image : xarray.Dataset or xarray.DataArray
         One date of any bands, in any unit.
-    labels
+    labels : xarray.DataArray
         From ``open_labels(..., like=image)``.
-    out
+    out : str or os.PathLike, optional
         A file to save the checkpoint to as well.
-    validation
+    validation : area, optional
         The area whose mIoU stops the training. By default, a fifth of the labelled tiles.
+    seed : int
+        Of the initial weights and the patches.
+    overwrite, progress : bool
+        Replace ``out`` if it exists; show a progress bar.
     **settings
         ``encoder``, ``weights``, ``epochs``, ``epoch_steps``, ``patience``, ``batch``, ``patch_px``,
         ``learning_rate`` and ``device``.
+
+    Returns
+    -------
+    cubesr.models.Checkpoint
+
+    Raises
+    ------
+    InputError
+        If the labels are on another grid or too few to split, or a setting is unknown.
+    OutputExistsError
+        If ``out`` exists.
+
+    Examples
+    --------
+    >>> import cubesr
+    >>> from cubesr import demo, landcover
+    >>> photo, drawn = demo.make_archive("town")
+    >>> image = cubesr.open_archive(photo, like=demo.make_cube()).isel(time=0)
+    >>> labels = landcover.open_labels(drawn, like=image, classes=landcover.CLASSES)
+    >>> landcover.train_segmenter(image, labels, epochs=1, epoch_steps=1, progress=False).spec.architecture
+    'segmenter'
     """
-    chosen, classes, (dataset, markers) = settings_of(settings), classes_of(labels), one_image(image)
-    path = None if out is None else free_path(out, overwrite)
-    numbers = numbers_on(labels, grid := Grid.of(dataset))
-    places = Places.of(numbers, grid, validation=validation, test=None, with_test=False)
-    wanted = places.tiles("train", "validation")
-    images, known = read_tiles(dataset, markers, places, wanted), places.cut(numbers, wanted)
-    tiles = {tile: Tile(images[tile], known[tile]) for tile in wanted}
-    network = train_on(tiles, places, classes, chosen, seed=seed, progress=progress)
+    chosen, classes, (dataset, markers) = parse_settings(settings), get_classes(labels), as_single_date(image)
+    path = None if out is None else prepare_output(out, overwrite)
+    numbers = get_pixels(labels, grid := Grid.of(dataset))
+    split = TileSplit.of(numbers, grid, validation=validation, test=None, with_test=False)
+    wanted = split.tiles("train", "validation")
+    images, cut = split.read(dataset, markers, wanted), split.cut(numbers, wanted)
+    tiles = {tile: LabelledTile(images[tile], cut[tile]) for tile in wanted}
+    network = train_on_tiles(tiles, split, classes, chosen, seed=seed, progress=progress)
     bands = [name for name in markers if name != SCL]
     return snapshot(network, bands=bands) if path is None else find(save(network, path, bands=bands, overwrite=True))
 
 
-def free_path(out: str | os.PathLike[str], overwrite: bool) -> Path:
-    """Checked before the work, so that none is lost to it."""
+def prepare_output(out: str | os.PathLike[str], overwrite: bool) -> Path:
+    """Check ``out`` before the work begins, and make its folder."""
     path = local(out)
     check_overwrite(path, overwrite, taken=path.exists(), replaceable=not path.is_dir())
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -140,10 +139,38 @@ def segment(
 ) -> xr.DataArray:
     """Map the land cover of an image, in tiles, as ``upscale`` runs its network. Lazy.
 
+    Parameters
+    ----------
+    image : xarray.Dataset or xarray.DataArray
+        One date or several, with the bands and in the unit that the segmenter was trained on.
+    segmenter : cubesr.models.Checkpoint, str or os.PathLike
+        From ``train_segmenter``, or its file.
+    device : str, optional
+        A torch device. By default a GPU if there is one.
+
     Returns
     -------
-    uint8 class numbers on the image's grid, as (y, x) or (time, y, x), with 255 where it has no data.
-    The attribute ``classes`` names them.
+    xarray.DataArray
+        uint8 class numbers on the image's grid, as (y, x) or (time, y, x), with 255 where it has no data.
+        The attribute ``classes`` names them.
+
+    Raises
+    ------
+    InputError
+        If the image lacks a band or, once computed, is in another unit.
+    ModelError
+        If ``segmenter`` is no land-cover network.
+
+    Examples
+    --------
+    >>> import cubesr
+    >>> from cubesr import demo, landcover
+    >>> photo, drawn = demo.make_archive("town")
+    >>> image = cubesr.open_archive(photo, like=demo.make_cube()).isel(time=0)
+    >>> labels = landcover.open_labels(drawn, like=image, classes=landcover.CLASSES)
+    >>> segmenter = landcover.train_segmenter(image, labels, epochs=1, epoch_steps=1, progress=False)
+    >>> landcover.segment(image, segmenter).compute().shape
+    (256, 256)
     """
     model = segmenter if isinstance(segmenter, Checkpoint) else find(segmenter)
     if model.spec.architecture != "segmenter":
@@ -164,7 +191,7 @@ def segment(
         calls[step, *index] = (_segment_chunk, *inputs, weights, device, steps * len(windows))
     chunks = [[1] * steps, *chunks_of(grid.shape, _CHUNK_PX)]
     numbers = graph.array("segment", calls, chunks, np.uint8)
-    result = class_map(numbers if "time" in given.dims else numbers[0], model.spec.config["classes"], grid)
+    result = make_map(numbers if "time" in given.dims else numbers[0], model.spec.config["classes"], grid)
     result = orient(result, directions_of(image))
     return result.assign_coords(time=given["time"].variable) if "time" in given.coords else result
 

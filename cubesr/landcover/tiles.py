@@ -1,22 +1,27 @@
-"""Labelled tiles, and their split by place. A patch never leaves its tile, so no ground is in two parts."""
+"""Labelled tiles, and their geographic split. A patch never leaves its tile, so no pixel is in two parts."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import dask
 import dask.array as da
 import numpy as np
 import shapely
+import xarray as xr
 from numpy.typing import NDArray
 from odc.geo import Geometry
 
+from cubesr.blocks.images import Markers, markers_of, read_image
 from cubesr.core.area import Area, in_pixels, part_in
+from cubesr.core.cube import as_dataset
 from cubesr.core.grid import Grid, Window, full_window, intersect_windows, scale_window, shape_of, shift_window, spans
 from cubesr.errors import InputError
-from cubesr.landcover.classes import BLOCK_PX, UNLABELLED
+from cubesr.imaging import Image
+from cubesr.landcover.maps import BLOCK_PX, UNLABELLED
+from cubesr.sensors import RGBN
 from cubesr.training.split import ENOUGH_TILES, Place, split
 
 _SIDES_PX = (256, 128, 64)
@@ -24,14 +29,31 @@ _SIDES_PX = (256, 128, 64)
 MAX_PIXELS = 160_000_000
 
 
+class LabelledTile(NamedTuple):
+    image: NDArray[np.float32]  # (band, y, x), NaN for no data
+    labels: NDArray[np.uint8]
+
+
+def as_single_date(image: xr.Dataset | xr.DataArray, what: str = "image") -> tuple[xr.Dataset, Markers]:
+    """With a time dimension of one step. The markers list its bands, red, green and blue first."""
+    dataset = as_dataset(image)
+    dataset = dataset if "time" in dataset.dims else dataset.expand_dims("time")
+    if (dates := dataset.sizes["time"]) != 1:
+        raise InputError(
+            f"The {what} has {dates} dates, and labels belong to one. Choose it: `.isel(time=-1)` (--datetime)."
+        )
+    markers = markers_of(dataset)
+    return dataset, {name: markers[name] for name in [*RGBN, *markers] if name in markers}
+
+
 @dataclass(frozen=True)
-class Places:
+class TileSplit:
     grid: Grid
     side: int
     parts: dict[Place, str]  # "train", "validation" or "test"
 
     @classmethod
-    def of(cls, labels: da.Array, grid: Grid, *, validation: Area, test: Area, with_test: bool) -> "Places":
+    def of(cls, labels: da.Array, grid: Grid, *, validation: Area, test: Area, with_test: bool) -> "TileSplit":
         """A tile that an area touches belongs to it. Parts without an area are chosen as ``cubesr.train`` does."""
         cell, labelled = _SIDES_PX[-1], labels != UNLABELLED
         padding = [(0, -size % _SIDES_PX[0]) for size in labels.shape]
@@ -44,19 +66,19 @@ class Places:
             )
             if np.count_nonzero(count) >= ENOUGH_TILES:
                 break
-        # By the mean of its class numbers, so that validation takes some of each kind of ground.
-        left = {(y, x): total[y, x] / count[y, x] for y, x in np.argwhere(count).tolist()}
-        if len(left) * side**2 > MAX_PIXELS:
+        # By the mean of its class numbers, so that validation takes some of each kind of land cover.
+        unassigned = {(y, x): total[y, x] / count[y, x] for y, x in np.argwhere(count).tolist()}
+        if len(unassigned) * side**2 > MAX_PIXELS:
             raise InputError(f"The labelled tiles hold over {MAX_PIXELS:,} pixels. Keep a part of the labels.")
         places = cls(grid, side, {})
         for part, area in {"test": test, "validation": validation}.items():
             if area is not None:
                 inside = in_pixels(area, grid).buffer(-0.5)
-                places.parts.update({p: part for p in left if part_in(inside, places.window(p)).area})
-                left = {place: value for place, value in left.items() if place not in places.parts}
+                places.parts.update({p: part for p in unassigned if part_in(inside, places.window(p)).area})
+                unassigned = {place: value for place, value in unassigned.items() if place not in places.parts}
         wanted = ["validation"] * (validation is None) + ["test"] * (with_test and test is None)
-        chosen = split(left) if wanted and len(left) >= 3 else {}
-        places.parts.update({place: chosen[place] if chosen.get(place) in wanted else "train" for place in left})
+        chosen = split(unassigned) if wanted and len(unassigned) >= 3 else {}
+        places.parts.update({place: chosen[place] if chosen.get(place) in wanted else "train" for place in unassigned})
         if lacking := [part for part in ["train", "validation", *["test"] * with_test] if not places.tiles(part)]:
             raise InputError(
                 f"The labels touch {len(places.parts)} tile(s) of {side} px, which leaves none for {lacking}. "
@@ -84,7 +106,18 @@ class Places:
         windows = ([slice(span.start // scale, span.stop // scale) for span in self.window(tile)] for tile in tiles)
         return dict(zip(tiles, dask.compute(*(array[..., ys, xs] for ys, xs in windows)), strict=True))
 
-    def _packed(self, tiles: Iterable[Place], scale: int = 1) -> dict[Place, Window]:
+    def read(self, dataset: xr.Dataset, markers: Markers, tiles: Sequence[Place]) -> dict[Place, Image]:
+        """Compute tiles of a result of ``as_single_date``, with NaN for no data."""
+        names, layers = list(markers), dataset[list(markers)].isel(time=0)
+        layers = layers if dask.is_dask_collection(layers) else layers.chunk(BLOCK_PX)
+        stored = self.cut(layers.to_dataarray().transpose(..., "y", "x").data, tiles)
+
+        def decode(values: NDArray[Any]) -> Image:
+            return read_image(lambda name, _: values[names.index(name)], markers, 0)
+
+        return {tile: decode(stored.pop(tile)) for tile in tiles}
+
+    def _pack_windows(self, tiles: Iterable[Place], scale: int = 1) -> dict[Place, Window]:
         """Where tiles lie once each run of empty rows or columns between them is shrunk to one."""
         places, side = list(tiles), self.side // scale
         lines = (np.unique(axis) for axis in zip(*places, strict=True))
@@ -95,9 +128,9 @@ class Places:
         sizes = {at: [size // scale for size in shape_of(self.window(at))] for at in places}
         return {(y, x): shift_window(full_window(sizes[y, x]), side * rows[y], side * columns[x]) for y, x in places}
 
-    def pasted(self, tiles: Mapping[Place, NDArray[Any]], scale: int = 1) -> tuple[da.Array, Grid]:
-        """(band, y, x) tiles, packed, as a lazy image with NaN between them; and a grid for it, which is not theirs."""
-        windows, bands = self._packed(tiles, scale), len(next(iter(tiles.values())))
+    def pack(self, tiles: Mapping[Place, Image], bands: Sequence[str], scale: int = 1) -> xr.Dataset:
+        """Tiles close together as one lazy image, with NaN between them. Its coordinates are not the tiles' own."""
+        windows = self._pack_windows(tiles, scale)
         height, width = (max(span.stop for span in axis) for axis in zip(*windows.values(), strict=True))
         pieces = defaultdict(list)
         for at, window in windows.items():
@@ -105,16 +138,17 @@ class Places:
             pieces[down, across].append((y, x, tiles[at]))
 
         def block(index: Place, ys: slice, xs: slice) -> da.Array:
-            shape = bands, *shape_of((ys, xs))
+            shape = len(bands), *shape_of((ys, xs))
             return da.from_delayed(dask.delayed(partial(_paste, pieces[index], shape), pure=False)(), shape, np.float32)
 
         rows, columns = (list(enumerate(spans(size, BLOCK_PX))) for size in (height, width))
         image = da.block([[block((r, c), ys, xs) for c, xs in columns] for r, ys in rows])
-        return image, self.grid.coarser(scale).part(full_window((height, width)))
+        grid = self.grid.coarser(scale).part(full_window((height, width)))
+        return grid.label(xr.Dataset({band: (("y", "x"), image[n]) for n, band in enumerate(bands)}))
 
-    def unpasted(self, array: da.Array, tiles: Sequence[Place]) -> dict[Place, NDArray[Any]]:
-        """``cut``, for an array on the grid that ``pasted`` gave for these tiles."""
-        windows = self._packed(tiles)
+    def unpack(self, array: da.Array, tiles: Sequence[Place]) -> dict[Place, NDArray[Any]]:
+        """``cut``, for an array on the grid that ``pack`` gave for these tiles."""
+        windows = self._pack_windows(tiles)
         return dict(zip(windows, dask.compute(*(array[window] for window in windows.values())), strict=True))
 
 

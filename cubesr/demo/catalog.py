@@ -31,7 +31,7 @@ class Pass:
 
 
 def make_geobox(shape: tuple[int, ...], pixel_m: float, corner: tuple[float, float], crs: str) -> GeoBox:
-    return GeoBox(shape[-2:], Affine(pixel_m, 0, corner[0], 0, -pixel_m, corner[1]), crs)
+    return GeoBox((shape[-2], shape[-1]), Affine(pixel_m, 0, corner[0], 0, -pixel_m, corner[1]), crs)
 
 
 def write_geotiff(path: Path, values: NDArray[Any], names: Sequence[str], *, comment: str) -> Path:

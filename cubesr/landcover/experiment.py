@@ -26,9 +26,7 @@ from cubesr.landcover.segmentation import segment
 from cubesr.landcover.tiles import LabelledTile, TileSplit, as_single_date
 from cubesr.metrics.reference import match_reference
 from cubesr.metrics.scores import evaluate
-from cubesr.models import Checkpoint, load
-from cubesr.models.foreign import Wrapped
-from cubesr.models.registry import Model
+from cubesr.models import Checkpoint, Model
 from cubesr.revisits.select import select_revisits
 from cubesr.sensors import RGBN
 from cubesr.training.split import Place
@@ -66,8 +64,8 @@ class Experiment:
         shown = select_revisits(cube, 1, target=target or _get_reference_day(reference, cube))
         self.target, self.tested, every = str(shown["time"].values.astype("M8[D]")), split.tiles("test"), [*split.parts]
         coarse = split.cut(da.stack([shown[band].data[0] for band in self.bands]), every, self.scale)
-        images, numbers = self._read(reference, every), split.cut(numbers, every)
-        self.tiles = {at: self._match(images.pop(at), numbers[at], coarse[at], align, harmonise) for at in every}
+        images, cut = self._read(reference, every), split.cut(numbers, every)
+        self.tiles = {at: self._match(images.pop(at), cut[at], coarse[at], align, harmonise) for at in every}
         if not self._count_labels("test").any():
             raise InputError("The reference or the cube has no data under the test labels. Check their extents.")
 
@@ -193,7 +191,7 @@ def _get_reference_day(reference: xr.Dataset, cube: xr.Dataset) -> Any:
 
 def _measure_cost(model: Model, device: str | None) -> dict[str, float]:
     """As in the paper's Table 4: the network alone, on one patch of 64 px, or that share of its own patch."""
-    network, side = (model.module, model.patch_px) if isinstance(model, Wrapped) else (load(model), _PATCH_PX)
+    network, side = model.load(), model.patch_px or _PATCH_PX
     patch = np.random.default_rng(0).random((model.spec.revisits, len(model.spec.bands), side, side), np.float32)
     runner, seconds = runner_for(model, device, "auto"), []
     for _ in range(7):

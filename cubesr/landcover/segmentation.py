@@ -111,8 +111,8 @@ def train_segmenter(
     >>> photo, drawn = demo.make_archive("town")
     >>> image = cubesr.open_archive(photo, like=demo.make_cube()).isel(time=0)
     >>> labels = landcover.open_labels(drawn, like=image, classes=landcover.CLASSES)
-    >>> landcover.train_segmenter(image, labels, epochs=1, epoch_steps=1, progress=False).spec.architecture
-    'segmenter'
+    >>> landcover.train_segmenter(image, labels, epochs=1, epoch_steps=1, progress=False).spec.classes[:3]
+    ('buildings', 'sealed', 'water')
     """
     chosen, classes, (dataset, markers) = parse_settings(settings), get_classes(labels), as_single_date(image)
     path = None if out is None else prepare_output(out, overwrite)
@@ -173,7 +173,7 @@ def segment(
     (256, 256)
     """
     model = segmenter if isinstance(segmenter, Checkpoint) else find(segmenter)
-    if model.spec.architecture != "segmenter":
+    if not model.spec.classes:
         raise ModelError(f"{model.name} is no land-cover network. Make one with cubesr.landcover.train_segmenter.")
     given = as_dataset(image)
     dataset = given if "time" in given.dims else given.expand_dims("time")
@@ -191,7 +191,7 @@ def segment(
         calls[step, *index] = (_segment_chunk, *inputs, weights, device, steps * len(windows))
     chunks = [[1] * steps, *chunks_of(grid.shape, _CHUNK_PX)]
     numbers = graph.array("segment", calls, chunks, np.uint8)
-    result = make_map(numbers if "time" in given.dims else numbers[0], model.spec.config["classes"], grid)
+    result = make_map(numbers if "time" in given.dims else numbers[0], model.spec.classes, grid)
     result = orient(result, directions_of(image))
     return result.assign_coords(time=given["time"].variable) if "time" in given.coords else result
 

@@ -15,7 +15,7 @@ from cubesr.errors import InputError, ModelError
 from cubesr.imaging import Image
 from cubesr.imaging.filters import inpaint_to_tensor
 from cubesr.imaging.inpaint import coarsen_mask
-from cubesr.inference.resources import own_device, share_of_cores
+from cubesr.inference.resources import call_on, own_device, share_of_cores
 from cubesr.metrics.fidelity import sum_and_count, to_mean
 from cubesr.metrics.inputs import MaskedImage
 from cubesr.models import hub
@@ -23,7 +23,7 @@ from cubesr.nn.vgg import Vgg16
 from cubesr.sensors import RGB
 
 # The last stage has cells of 16 px, whose receptive field reaches 90 px further. Blocks and margins are whole cells.
-_CELL_PX, _MARGIN_PX, BLOCK_PX = 16, 96, 512
+_STAGES, _CELL_PX, _MARGIN_PX, BLOCK_PX = 5, 16, 96, 512
 _VGG = "hf://timm/vgg16.tv_in1k"  # the features that the heads were fitted to
 _LOADING = threading.Lock()
 
@@ -35,9 +35,8 @@ def score_lpips(image: MaskedImage, reference: MaskedImage, white: float) -> Laz
         raise InputError(f"lpips needs {_CELL_PX} pixels a side, and the image has {image.shape}. Give a larger one.")
     _find_heads()
     sums = partial(_sum_block, rgb=[image.bands.index(band) for band in RGB], white=white)
-    return apply_lazily(
-        _to_scores, BlockPass(sums, [image, reference], margin=_MARGIN_PX, block_px=BLOCK_PX).reduce("stages")
-    )
+    blocks = BlockPass(sums, [image, reference], margin=_MARGIN_PX, block_px=BLOCK_PX)
+    return apply_lazily(_to_scores, blocks.reduce("stages"))
 
 
 def _find_heads() -> Path:
@@ -51,32 +50,37 @@ def _find_heads() -> Path:
 def _load_network(device: torch.device) -> tuple[Vgg16, list[Tensor]]:
     heads = torch.load(_find_heads(), device, weights_only=True)
     vgg = Vgg16(hub.download(_VGG)).to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-    return vgg, [heads[f"lin{stage}.model.1.weight"].flatten() for stage in range(len(vgg.stages))]
+    return vgg, [heads[f"lin{stage}.model.1.weight"].flatten() for stage in range(_STAGES)]
+
+
+def _sum_block(block: BlockWindows, image: Image, reference: Image, rgb: list[int], white: float) -> Results:
+    valid, device = valid_pixels(image) & valid_pixels(reference), own_device(None)
+    stages = np.zeros((2, _STAGES))
+    if not valid[block.inner()].any():
+        return {"stages": stages}
+    cores = [tuple(slice(s.start >> stage, s.stop >> stage) for s in block.inner()) for stage in range(_STAGES)]
+    with share_of_cores(block.tasks):
+        pair = [inpaint_to_tensor(np.where(valid, each[rgb] / white, np.nan))[0] for each in (image, reference)]
+        distances = call_on(device, _compute_distances, pair, cores, device)
+    for stage, core in enumerate(cores):
+        height, width = (size >> stage << stage for size in valid.shape)
+        counted = coarsen_mask(valid[:height, :width], 2**stage)[core]
+        stages[:, stage] = sum_and_count(np.where(counted, distances[stage], np.nan))
+    return {"stages": stages}
 
 
 @torch.inference_mode()
-def _sum_block(block: BlockWindows, image: Image, reference: Image, rgb: list[int], white: float) -> Results:
-    image, reference = image[rgb], reference[rgb]
-    valid, device = valid_pixels(image) & valid_pixels(reference), own_device(None)
+def _compute_distances(pair: list[Tensor], cores: list[tuple[slice, ...]], device: torch.device) -> list[np.ndarray]:
+    """For each stage, the distance (y, x) in its cells."""
     with _LOADING:
         vgg, heads = _load_network(device)
-    stages = np.zeros((2, len(heads)))
-    if not valid[block.inner()].any():
-        return {"stages": stages}
-    with share_of_cores(block.tasks):
-        inputs = (inpaint_to_tensor(np.where(valid, each / white, np.nan))[0][None] for each in (image, reference))
-        features = [vgg(each.to(device, memory_format=torch.channels_last)) for each in inputs]
-        for stage, (head, *pair) in enumerate(zip(heads, *features, strict=True)):
-            ys, xs = (slice(span.start >> stage, span.stop >> stage) for span in block.inner())
-            first, second = (each[0, :, ys, xs].movedim(0, -1).relu() for each in pair)
-            for each in (first, second):
-                each /= torch.linalg.vector_norm(each, dim=-1, keepdim=True) + 1e-10
-            distances = (first.sub_(second).square_() @ head).cpu().numpy()
-            height, width = (size >> stage << stage for size in valid.shape)
-            stages[:, stage] = sum_and_count(
-                np.where(coarsen_mask(valid[:height, :width], 2**stage)[ys, xs], distances, np.nan)
-            )
-    return {"stages": stages}
+    features, distances = [vgg(each[None].to(device, memory_format=torch.channels_last)) for each in pair], []
+    for head, core, *maps in zip(heads, cores, *features, strict=True):
+        first, second = (each[0, :, *core].movedim(0, -1).relu() for each in maps)
+        for each in (first, second):
+            each /= torch.linalg.vector_norm(each, dim=-1, keepdim=True) + 1e-10
+        distances.append((first.sub_(second).square_() @ head).cpu().numpy())
+    return distances
 
 
 def _to_scores(stages: np.ndarray) -> Results:

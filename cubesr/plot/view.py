@@ -10,11 +10,11 @@ import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
 
-from cubesr.blocks.images import markers_of
 from cubesr.core.bands import SCL
 from cubesr.core.cube import as_dataset, require_dates
 from cubesr.core.dates import Date, parse_period
 from cubesr.core.grid import Grid, full_window, shape_of
+from cubesr.core.nodata import find_nodata, get_marker
 from cubesr.core.scl import shows_ground
 from cubesr.errors import InputError
 from cubesr.plot.cost import cost_of, overviews_of
@@ -166,11 +166,14 @@ def read_view(
 
 def _downsample(cube: xr.Dataset, bands: Sequence[str], factor: int) -> Any:
     """Bands as (time, band, y, x) with NaN for no data, averaged over ``factor`` x ``factor`` pixels."""
-    markers = markers_of(cube)
     image = xr.Variable.concat([cube[band].variable for band in bands], "band").transpose("time", "band", "y", "x")
-    blank = xr.Variable("band", [np.nan if markers[band] is None else markers[band] for band in bands])
-    known = (
-        image.copy(data=np.isfinite(image.data)).all("band") & (image != 0).any("band") & (image != blank).any("band")
+    marker, image = get_marker(cube, bands[0]), image.chunk({"band": -1}) if image.chunks else image
+    nodata = xr.apply_ufunc(
+        lambda values: find_nodata(np.moveaxis(values, -1, 0), marker),
+        image,
+        input_core_dims=[["band"]],
+        dask="parallelized",
+        output_dtypes=[bool],
     )
-    image = image.astype(np.float32).where(known)
+    image = image.astype(np.float32).where(~nodata)
     return (image.coarsen({"y": factor, "x": factor}, "mean", "pad") if factor > 1 else image).data

@@ -8,7 +8,6 @@ import pytest
 import shapely
 import torch
 import xarray as xr
-from cubesr.landcover.tiles import TileSplit
 from helpers import BANDS, as_cube, no_computing, revisits, texture, write_raster
 from scipy.stats import spearmanr
 from sklearn import metrics
@@ -21,6 +20,7 @@ from cubesr.landcover import CLASSES, UNLABELLED, fit, open_labels
 from cubesr.landcover.comparison import join_rows
 from cubesr.landcover.experiment import Experiment
 from cubesr.landcover.maps import make_map
+from cubesr.landcover.tiles import TileSplit
 
 LEFT, TOP = 400_000, 5_000_000
 QUICK = {"epochs": 2, "epoch_steps": 2, "batch": 1, "progress": False}

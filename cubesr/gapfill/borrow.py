@@ -1,8 +1,8 @@
-"""One year's ground from its coarse image and the sharp images of other years.
+"""Reference-based upscaling: one year's ground from its coarse image and the fine images of other years.
 
-The network upscales the coarse image once alone, and once with each sharp image. What each one changes is its
-offer. The output of a model that saw more revisits is one more offer. The result takes the best mix of them at each
-place. A model that saw only the same image knows nothing more, and counts only where nothing is borrowed.
+The network upscales the coarse image once alone, and once with each reference image. What a reference adds is its
+residual. The output of a base model that saw several revisits gives one more. The result takes the best local mix of
+the residuals. A base model that saw only the same image knows nothing more, and counts only where nothing is borrowed.
 """
 
 from collections.abc import Sequence
@@ -13,130 +13,133 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cubesr.gapfill.flow import warp
-from cubesr.gapfill.local import box_means, repeated, resized, smooth
-from cubesr.gapfill.match import Match
-from cubesr.gapfill.optics import sensed
-from cubesr.gapfill.tone import curved
+from cubesr.gapfill.match import MatchedImage, warp
+from cubesr.imaging.filters import average_boxes, repeat_pixels, resize, smooth
+from cubesr.imaging.psf import apply_blur
+from cubesr.imaging.tone import apply_tone_curves
 from cubesr.inference.runner import Runner
 from cubesr.nn.borrow import SCALE, frames_of
 
-# Where the network carries over less than the first share of an image's detail, the ground has changed and nothing is
-# taken. From the second share on, all that it offers is.
+# Where the network carries over less than the first share of a reference's detail, the ground has changed and none of
+# the residual is taken. From the second share on, all of it is.
 _CHANGED, _UNCHANGED = 0.1, 0.2
-# Offers are compared over this many coarse pixels, and each is taken to be this much its own.
+# The window, in coarse pixels, and the ridge term of the regression that mixes residuals.
 _MIX_SIGMA_PX, _RIDGE = 3.0, 0.05
 _MIRRORED_PX = 4
 
 
-class Lender(NamedTuple):
-    image: Tensor  # at its own fineness, in its own place and radiometry
-    match: Match
-    usable: Tensor  # (y, x): 1 where it may lend
+class ReferenceImage(NamedTuple):
+    image: Tensor  # on its own grid, and in its own geometry and radiometry
+    matched: MatchedImage
+    usable: Tensor  # (y, x): 1 where detail may be borrowed from it
 
 
-class Base(NamedTuple):
-    """Another model's output."""
-
+class BaseOutput(NamedTuple):
     image: Tensor
     revisits: int
 
 
-class _Offer(NamedTuple):
+class _Residual(NamedTuple):
     change: Tensor  # SCALE times as fine as the coarse image
     finest: Tensor | None  # what is finer than that, on the output's grid
-    carried: Tensor  # (y, x): the share of a lender's detail that it holds
+    carried: Tensor  # (y, x): the share of the reference's detail that it holds
 
 
-def borrow(
-    runner: Runner, coarse: Tensor, blur: Tensor, lenders: Sequence[Lender], base: Base | None, scale: int
+def borrow_detail(
+    runner: Runner,
+    coarse: Tensor,
+    blur: Tensor,
+    references: Sequence[ReferenceImage],
+    base: BaseOutput | None,
+    scale: int,
 ) -> tuple[Tensor, Tensor]:
-    """The ground (band, Y, X), and for each coarse pixel the number of its main lender, or -1.
+    """The ground (band, Y, X), and for each coarse pixel the number of its main reference, or -1.
 
     Wherever nothing is borrowed, the result is ``base`` if there is one.
     """
     _, height, width = coarse.shape
     shape, working = (scale * height, scale * width), (SCALE * height, SCALE * width)
-    if not lenders and base is not None:
-        return resized(base.image, shape), torch.full((height, width), -1)
+    if not references and base is not None:
+        return resize(base.image, shape), torch.full((height, width), -1)
     nothing = torch.zeros(len(coarse), *working)
     alone = _predict(runner, coarse, blur, nothing, coarse, torch.zeros_like(blur))
-    offers = [_offer(runner, coarse, blur, alone, lender, shape) for lender in lenders]
+    residuals = [_compute_residual(runner, coarse, blur, alone, reference, shape) for reference in references]
     if base is not None:
-        reduced = resized(base.image, working)
+        reduced = resize(base.image, working)
         finer = min(base.image.shape[1], shape[0]) > working[0]
-        finest = resized(base.image, shape) - resized(reduced, shape) if finer else None
-        offers.append(_Offer(reduced - alone, finest, torch.zeros_like(blur)))
-    if not offers:
-        return resized(alone, shape), torch.full((height, width), -1)
+        finest = resize(base.image, shape) - resize(reduced, shape) if finer else None
+        residuals.append(_Residual(reduced - alone, finest, torch.zeros_like(blur)))
+    if not residuals:
+        return resize(alone, shape), torch.full((height, width), -1)
 
-    carried = torch.stack([offer.carried for offer in offers])
+    carried = torch.stack([residual.carried for residual in residuals])
     if base is None or base.revisits > 1:
-        weights = _mix([offer.change for offer in offers])
+        weights = _fit_weights([residual.change for residual in residuals])
     else:
-        unlent = (1 - carried.amax(0, keepdim=True) / _UNCHANGED).clamp(min=0)
-        weights = torch.cat([_mix([offer.change for offer in offers[:-1]]), unlent])
-    for offer, weight in zip(offers, weights, strict=True):
-        alone.addcmul_(offer.change, resized(weight[None], working, "bilinear"))
-    output = resized(alone, shape)
-    for offer, weight in zip(offers, weights, strict=True):
-        if offer.finest is not None:
-            output.addcmul_(offer.finest, repeated(weight, scale))
-    most, lender = (carried * (weights + 1e-3)).max(0)
-    return output, torch.where(most > 0, lender, -1)
+        unborrowed = (1 - carried.amax(0, keepdim=True) / _UNCHANGED).clamp(min=0)
+        weights = torch.cat([_fit_weights([residual.change for residual in residuals[:-1]]), unborrowed])
+    for residual, weight in zip(residuals, weights, strict=True):
+        alone.addcmul_(residual.change, resize(weight[None], working, "bilinear"))
+    output = resize(alone, shape)
+    for residual, weight in zip(residuals, weights, strict=True):
+        if residual.finest is not None:
+            output.addcmul_(residual.finest, repeat_pixels(weight, scale))
+    most, main = (carried * (weights + 1e-3)).max(0)
+    return output, torch.where(most > 0, main, -1)
 
 
-def _predict(runner: Runner, coarse: Tensor, blur: Tensor, *lent: Tensor) -> Tensor:
+def _predict(runner: Runner, coarse: Tensor, blur: Tensor, *reference: Tensor) -> Tensor:
     """The network's output for the arguments of ``frames_of``, with what it misses of ``coarse`` added back."""
     bands, height, width = coarse.shape
 
-    def mirrored(image: Tensor) -> Tensor:
+    def mirror(image: Tensor) -> Tensor:
         margin = _MIRRORED_PX * image.shape[-1] // width
         return torch.from_numpy(
             np.pad(image.numpy(), [(0, 0)] * (image.ndim - 2) + [(margin, margin)] * 2, "symmetric")
         )
 
-    (cells,) = runner.map([frames_of(*map(mirrored, (coarse, blur, *lent))).numpy], with_error=False)
+    (cells,) = runner.map([frames_of(*map(mirror, (coarse, blur, *reference))).numpy], with_error=False)
     inner = slice(_MIRRORED_PX, -_MIRRORED_PX)
     output = torch.stack([torch.from_numpy(band)[inner, :, inner] for band in cells[:bands]])
     output = output.reshape(bands, SCALE * height, SCALE * width)
-    return output.add_(resized(coarse - sensed(output, blur), (SCALE * height, SCALE * width)))
+    return output.add_(resize(coarse - apply_blur(output, blur), (SCALE * height, SCALE * width)))
 
 
-def _local_product(first: Tensor, second: Tensor, sigma: float) -> Tensor:
-    return smooth(box_means((first * second).sum(0), SCALE, SCALE), sigma)
+def _correlate(first: Tensor, second: Tensor, sigma: float) -> Tensor:
+    return smooth(average_boxes((first * second).sum(0), SCALE, SCALE), sigma)
 
 
-def _share(part: Tensor, whole: Tensor, sigma: float) -> Tensor:
-    return (_local_product(part, whole, sigma) / (_local_product(whole, whole, sigma) + 1e-12)).clamp(0, 1)
+def _fit_share(part: Tensor, whole: Tensor, sigma: float) -> Tensor:
+    """The local regression slope of ``part`` on ``whole``, from 0 to 1."""
+    return (_correlate(part, whole, sigma) / (_correlate(whole, whole, sigma) + 1e-12)).clamp(0, 1)
 
 
-def _offer(
-    runner: Runner, coarse: Tensor, blur: Tensor, alone: Tensor, lender: Lender, shape: tuple[int, int]
-) -> _Offer:
-    flow, curves, sharp, seen, known = lender.match
-    change = _predict(runner, coarse, blur, sharp, seen, known) - alone
-    whole = sharp - resized(seen, (sharp.shape[1], sharp.shape[2]))
-    carried = _share(change, whole, 0.8)
+def _compute_residual(
+    runner: Runner, coarse: Tensor, blur: Tensor, alone: Tensor, reference: ReferenceImage, shape: tuple[int, int]
+) -> _Residual:
+    flow, curves, fine, degraded, known = reference.matched
+    change = _predict(runner, coarse, blur, fine, degraded, known) - alone
+    whole = fine - resize(degraded, (fine.shape[1], fine.shape[2]))
+    carried = _fit_share(change, whole, 0.8)
     taken = ((carried - _CHANGED) / (_UNCHANGED - _CHANGED)).clamp(0, 1)
-    taken *= lender.usable * (2 * smooth(lender.usable, 1.0) - 1).clamp(min=0)
+    taken *= reference.usable * (2 * smooth(reference.usable, 1.0) - 1).clamp(min=0)
     finest = None
-    if shape[0] > sharp.shape[1]:
-        finest = curved(warp(lender.image, flow), curves).nan_to_num_()
-        finest -= resized(sharp, shape)
-        kept = _share(change - smooth(change, 0.8), whole - smooth(whole, 0.8), 1.0)
-        finest *= repeated(kept * taken, shape[0] // len(known))
-    return _Offer(change * repeated(taken, SCALE), finest, carried * taken)
+    if shape[0] > fine.shape[1]:
+        finest = apply_tone_curves(warp(reference.image, flow), curves).nan_to_num_()
+        finest -= resize(fine, shape)
+        kept = _fit_share(change - smooth(change, 0.8), whole - smooth(whole, 0.8), 1.0)
+        finest *= repeat_pixels(kept * taken, shape[0] // len(known))
+    return _Residual(change * repeat_pixels(taken, SCALE), finest, carried * taken)
 
 
-def _mix(changes: Sequence[Tensor]) -> Tensor:
-    """The weights (offer, y, x) of least error.
+def _fit_weights(changes: Sequence[Tensor]) -> Tensor:
+    """The weights (residual, y, x) of least error.
 
-    Each offer is the best guess from what it saw, so it correlates with the truth as much as with itself. That gives
-    the normal equations without the truth. Offers that say the same share a weight of one; independent ones add up.
+    Each residual is the best guess from what it saw, so it correlates with the truth as much as with itself. That gives
+    the normal equations without the truth. Residuals that agree share a weight of one; independent ones add up.
     """
     products = {
-        (first, second): _local_product(changes[first], changes[second], _MIX_SIGMA_PX)
+        (first, second): _correlate(changes[first], changes[second], _MIX_SIGMA_PX)
         for first, second in combinations_with_replacement(range(len(changes)), 2)
     }
     weights = torch.ones(len(changes), *products[0, 0].shape) / len(changes)

@@ -1,4 +1,4 @@
-"""Which day stands for each year, and which sharp images serve it."""
+"""Which day stands for each year, and which high-resolution images serve it."""
 
 from collections.abc import Sequence
 from itertools import chain, zip_longest
@@ -15,76 +15,76 @@ MAX_YEARS = 100
 _SPARE_YEARS = 3
 
 
-class Coarse(NamedTuple):
-    """Some of the cube's images, and the day to show of them."""
+class CoarseDates(NamedTuple):
+    """Some of the cube's time steps, and the target date among them."""
 
     steps: list[int]
     day: np.datetime64
 
 
-class Year(NamedTuple):
+class YearPlan(NamedTuple):
     day: np.datetime64
     # The archive's dates, each as its step and its year, in the order of their use.
-    own: list[tuple[int, int]]
-    others: list[tuple[int, int]]
+    own_dates: list[tuple[int, int]]
+    other_dates: list[tuple[int, int]]
     has_coarse: bool
-    # Its own, then for observed pixels the nearest years', which give only a radiometry where it has no data.
-    coarse: list[Coarse]
+    # The year's own, then the nearest years', which give observed pixels a radiometry where its own have no data.
+    coarse: list[CoarseDates]
 
 
 def plan_years(
     coarse: pd.DatetimeIndex,
-    seen: set[int],
-    sharp: pd.DatetimeIndex,
+    with_data: set[int],
+    fine: pd.DatetimeIndex,
     years: Sequence[int] | int | None,
     day: str | None,
-) -> list[Year]:
-    """``seen`` is the years of ``coarse`` that are not known to be empty."""
+) -> list[YearPlan]:
+    """``with_data`` is the years of ``coarse`` that are not known to be empty."""
     listed: Any = range(coarse.year.min(), coarse.year.max() + 1) if years is None else years
     listed = listed if isinstance(listed, range) else np.atleast_1d(listed)
     if not 0 < len(listed) <= MAX_YEARS or not all(isinstance(y, Integral) and 1900 <= int(y) <= 2200 for y in listed):
         raise InputError(f"The years are {listed}. Give 1 to {MAX_YEARS} whole years, such as years=[2019, 2021].")
-    season = _usual_day(sharp) if day is None else _month_and_day(day)
-    return [_plan_year(int(year), season, coarse, seen, sharp) for year in sorted(set(listed))]
+    season = _find_usual_day(fine) if day is None else _parse_month_day(day)
+    return [_plan_year(int(year), season, coarse, with_data, fine) for year in sorted(set(listed))]
 
 
-def _month_and_day(day: str) -> pd.Timestamp:
+def _parse_month_day(day: str) -> pd.Timestamp:
     try:
         return pd.Timestamp(parse_date(f"2001-{day}"))
     except InputError:
         raise InputError(f"day={day!r} must be a month and a day of every year, such as '07-15'.") from None
 
 
-def _usual_day(sharp: pd.DatetimeIndex) -> pd.Timestamp:
+def _find_usual_day(fine: pd.DatetimeIndex) -> pd.Timestamp:
     """The archive's day of the year that is nearest to all its others."""
-    days = np.minimum(sharp.day_of_year.values - (sharp.is_leap_year & (sharp.month > 2)), 365)
+    days = np.minimum(fine.day_of_year.values - (fine.is_leap_year & (fine.month > 2)), 365)
     apart = np.abs(days - days[:, None])
     return pd.Timestamp("2000-12-31") + pd.Timedelta(days=days[np.minimum(apart, 365 - apart).sum(1).argmin()])
 
 
 def _plan_year(
-    year: int, season: pd.Timestamp, coarse: pd.DatetimeIndex, seen: set[int], sharp: pd.DatetimeIndex
-) -> Year:
+    year: int, season: pd.Timestamp, coarse: pd.DatetimeIndex, with_data: set[int], fine: pd.DatetimeIndex
+) -> YearPlan:
     day = season.replace(year=year)
 
-    def nearest_first(chosen: np.ndarray) -> list[tuple[int, int]]:
-        steps = sorted(np.flatnonzero(chosen).tolist(), key=lambda step: abs(sharp[step] - day))
-        return [(step, int(sharp.year[step])) for step in steps]
+    def sort_nearest(chosen: np.ndarray) -> list[tuple[int, int]]:
+        steps = sorted(np.flatnonzero(chosen).tolist(), key=lambda step: abs(fine[step] - day))
+        return [(step, int(fine.year[step])) for step in steps]
 
-    if own := nearest_first(sharp.year == year):
-        day = sharp[own[0][0]].normalize()
-    # What was built since the last sharp year is only in the next, so the two sides take turns.
-    sides = [side for side in (nearest_first(sharp.year < year), nearest_first(sharp.year > year)) if side]
-    sides.sort(key=lambda side: abs(sharp[side[0][0]] - day))
+    if own := sort_nearest(fine.year == year):
+        day = fine[own[0][0]].normalize()
+    # What was built since the last fine year is only in the next, so the two sides take turns.
+    sides = [side for side in (sort_nearest(fine.year < year), sort_nearest(fine.year > year)) if side]
+    sides.sort(key=lambda side: abs(fine[side[0][0]] - day))
     others = [date for date in chain(*zip_longest(*sides)) if date]
 
-    def images_of(other: int, *more: int) -> Coarse:
+    def select_coarse(other: int, *more: int) -> CoarseDates:
         days = coarse[coarse.year == other].normalize()
         nearest = min(max(day + pd.DateOffset(years=other - year), days.min()), days.max())
-        return Coarse(np.flatnonzero(coarse.year.isin([other, *more])).tolist(), nearest.to_datetime64())
+        return CoarseDates(np.flatnonzero(coarse.year.isin([other, *more])).tolist(), nearest.to_datetime64())
 
-    near = sorted(seen, key=lambda other: (abs(other - year), other))
-    images = [images_of(near[0])] if own or near[0] == year else []
-    if own and len(near) > 1:  # with the first among them, so that the steps are a run
-        images.append(images_of(*near[1 : 1 + _SPARE_YEARS], near[0]))
-    return Year(images[0].day if images and not own else day.to_datetime64(), own, others, near[0] == year, images)
+    near = sorted(with_data, key=lambda other: (abs(other - year), other))
+    images = [select_coarse(near[0])] if own or near[0] == year else []
+    if own and len(near) > 1:  # with the nearest year among them, so that the steps are consecutive
+        images.append(select_coarse(*near[1 : 1 + _SPARE_YEARS], near[0]))
+    return YearPlan(images[0].day if images and not own else day.to_datetime64(), own, others, near[0] == year, images)

@@ -1,10 +1,12 @@
-"""``fill_gaps``: a lazy series of one sharp image a year."""
+"""``fill_gaps``: a lazy series of one high-resolution image a year."""
 
 from __future__ import annotations
 
 import operator
 import warnings
 from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Literal
 
 import dask.array as da
@@ -13,8 +15,8 @@ import xarray as xr
 from dask.task_spec import List
 
 from cubesr.blocks.graph import Call, Graph
-from cubesr.blocks.images import markers_of
-from cubesr.blocks.windows import Pixels, pixels_of, slice_cube
+from cubesr.blocks.images import Markers, markers_of, read_image
+from cubesr.blocks.windows import Pixels, Read, pixels_of, slice_cube
 from cubesr.core.axes import directions_of, orient
 from cubesr.core.bands import with_scl
 from cubesr.core.cube import (
@@ -29,22 +31,70 @@ from cubesr.core.cube import (
     require_dates,
     restore_form,
 )
-from cubesr.core.grid import Grid, Window, blocks, full_window, intersect_windows, nesting, pad_window, shape_of
+from cubesr.core.grid import (
+    Grid,
+    Window,
+    blocks,
+    full_window,
+    intersect_windows,
+    nesting,
+    pad_window,
+    relative_window,
+    scale_window,
+    shape_of,
+    shift_window,
+)
+from cubesr.core.nodata import find_nodata
 from cubesr.core.provenance import provenance
 from cubesr.errors import InputError, ModelError
-from cubesr.gapfill.calendar import Year, plan_years
-from cubesr.gapfill.job import MARGIN_PX, Job, fill_block
+from cubesr.gapfill.calendar import YearPlan, plan_years
+from cubesr.imaging import Image
+from cubesr.imaging.nodes import MARGIN_PX
+from cubesr.inference.tiling import run_tiled
 from cubesr.inference.upscale import check_pixels
-from cubesr.models.checkpoint import SHIPPED, describe
-from cubesr.models.registry import resolve
+from cubesr.models.checkpoint import SHIPPED, Checkpoint, describe
+from cubesr.models.registry import Model, resolve
+from cubesr.revisits.mosaic import Stack
 from cubesr.revisits.plan import plan_selection
-from cubesr.sensors import BANDS
+from cubesr.sensors import RGBN
 
 if TYPE_CHECKING:
     from cubesr.models.registry import ModelLike
 
 MAX_SCALE, MAX_DATES = 40, 256
 _SOURCES = f"{MISSING}: missing; {OBSERVED}: observed; {INFERRED}: inferred; otherwise the year that lent the detail"
+
+
+@dataclass(frozen=True)
+class FillJob:
+    """What all tasks of one call share, apart from the pixels."""
+
+    bands: list[str]
+    read_bands: list[str]  # of the cube, in the order of its stacks
+    markers: Markers
+    shape: tuple[int, int]  # of the cube
+    scale: int
+    corner: tuple[int, int]  # the archive's pixel at the cube's corner
+    archive_shape: tuple[int, int]
+    white: float
+    on_archive: bool
+    device: str | None
+    borrower: Checkpoint
+    model: Model | None
+
+    def __dask_tokenize__(self) -> object:
+        return list(vars(self).values())
+
+    @property
+    def block_px(self) -> int:
+        return 256 if self.scale <= 3 else 128 if self.scale <= 10 else 64
+
+    def to_archive(self, window: Window) -> Window:
+        """The archive's pixels under coarse ones. They may lie beyond its edges."""
+        return shift_window(scale_window(window, self.scale), *self.corner)
+
+    def clip_to_archive(self, window: Window) -> Window:
+        return intersect_windows(self.to_archive(window), full_window(self.archive_shape))
 
 
 def fill_gaps(
@@ -59,61 +109,81 @@ def fill_gaps(
     device: str | None = None,
     check_resolution: bool = True,
 ) -> Cube:
-    """One sharp image a year, from coarse images of every year and sharp ones of some. Lazy.
+    """Make one high-resolution image a year, from coarse images of every year and high-resolution ones of some.
 
-    Where a year has sharp pixels, they are brought to the cube's radiometry. Elsewhere, its coarse image is upscaled
-    with the detail of the nearest sharp years, as far as it shows their ground unchanged.
+    Where a year has high-resolution pixels, they are brought to the cube's radiometry. Elsewhere, its coarse image is
+    upscaled with the detail of the nearest years that have some, as far as it shows their ground unchanged.
 
     Parameters
     ----------
-    cube
+    cube : xarray.Dataset or xarray.DataArray
         Coarse images (time, y, x), one a year or many. A year's result never shows another year's coarse image.
-    archive
-        Sharp images in any unit, on a grid nested in the cube's: ``open_archive(..., like=cube)``.
-    model
-        What upscales the ground that no sharp year fits: anything that ``upscale`` takes, or None for the built-in
-        network. By default ``"sen4x"`` for four bands at 10 m, and otherwise None.
-    years
+    archive : xarray.Dataset or xarray.DataArray
+        High-resolution images in any unit, on a grid nested in the cube's: ``open_archive(..., like=cube)``.
+    model : str, path, torch.nn.Module or None, default "auto"
+        What upscales the ground that no year of the archive fits: anything that ``upscale`` takes, or None for the
+        built-in network. By default ``"sen4x"`` for red, green, blue and nir at 10 m, and otherwise None.
+    years : int or sequence of int, optional
         By default, all from the cube's first to its last.
-    day
-        The month and day to show of a year that has no sharp image, such as ``"07-15"``. By default the archive's
+    day : str, optional
+        The month and day to show of a year that the archive lacks, such as ``"07-15"``. By default the archive's
         usual one.
-    geometry
+    geometry : {"cube", "archive"}, default "cube"
         Where a filled year shows the ground if the two sources disagree: as its coarse image does, or as the
-        nearest sharp year does. Observed pixels are never moved.
-    white
+        archive's nearest year does. Observed pixels are never moved.
+    white : float, optional
         The cube's value of white, if it is not reflectance. It is 255 for a cube of bytes.
-    device
+    device : str, optional
         A torch device for the networks.
-    check_resolution
+    check_resolution : bool, default True
         False runs a model on pixels of another size than it was trained for.
 
     Returns
     -------
-    The bands that both have, (time, y, x) on the archive's grid, as far as the cube covers it. The layer ``source``
-    is 1 where a pixel was observed, the lending year where it was borrowed, 2 where it was inferred, and 0 where it
-    is missing. A year with no coarse image has only what was observed, and is False in the coordinate
-    ``has_coarse_image``.
+    xarray.Dataset or xarray.DataArray
+        Lazy: those of red, green, blue and nir that both have, as (time, y, x) on the archive's grid, as far as the
+        cube covers it. The layer ``source`` is 1 where a pixel was observed, the lending year where it was borrowed, 2
+        where it was inferred, and 0 where it is missing. A year with no coarse image has only what was observed, and
+        is False in the coordinate ``has_coarse_image``.
+
+    Raises
+    ------
+    InputError
+        If the grids are not nested, no band is shared, the cube is not reflectance, or an option is out of range.
+    ModelError
+        If ``model`` cannot be loaded, or lacks one of the bands.
+
+    Examples
+    --------
+    >>> import cubesr
+    >>> from cubesr import demo
+    >>> cube = demo.make_cube()
+    >>> image, _ = demo.make_archive("town")
+    >>> series = cube.sr.fill_gaps(cubesr.open_archive(image, like=cube))
+    >>> series.source.shape
+    (1, 256, 256)
     """
     if geometry not in ("cube", "archive"):
         raise InputError(f"geometry={geometry!r} is unknown. Use 'cube' or 'archive'.")
     dataset: xr.Dataset = as_dataset(cube, rescale=white is None)
-    sharp: xr.Dataset = require_dates(as_dataset(archive))
-    bands: list[str] = [band for band in BANDS if band in dataset and band in sharp]
+    fine_cube: xr.Dataset = require_dates(as_dataset(archive))
+    bands: list[str] = [band for band in RGBN if band in dataset and band in fine_cube]
     if not bands:
-        remedy = naming_remedy(sharp if set(BANDS) & set(dataset) else dataset)
-        raise InputError(f"The cube has {list(dataset)} and the archive {list(sharp)}: no bands in common. {remedy}")
-    if sharp.sizes["time"] > MAX_DATES:
-        raise InputError(f"The archive has {sharp.sizes['time']} dates, and the limit is {MAX_DATES}. Select some.")
-    markers = markers_of(sharp[with_scl(bands, sharp)])
+        remedy = naming_remedy(fine_cube if set(RGBN) & set(dataset) else dataset)
+        raise InputError(
+            f"The cube has {list(dataset)} and the archive {list(fine_cube)}: no bands in common. {remedy}"
+        )
+    if fine_cube.sizes["time"] > MAX_DATES:
+        raise InputError(f"The archive has {fine_cube.sizes['time']} dates, and the limit is {MAX_DATES}. Select some.")
+    markers = markers_of(fine_cube[with_scl(bands, fine_cube)])
     if flat := [band for band in bands if band not in markers]:
         raise InputError(f"The archive's {flat} must have the dimensions (time, y, x).")
-    coarse, fine = Grid.of(dataset), Grid.of(sharp)
+    coarse, fine = Grid.of(dataset), Grid.of(fine_cube)
     scale, corner = nesting(coarse, fine)
     if scale > MAX_SCALE:
         raise InputError(f"The archive is {scale} times as fine as the cube, and the limit is {MAX_SCALE}.")
     if isinstance(model, str) and model == "auto":
-        model = "sen4x" if coarse.is_sentinel2 and set(BANDS) <= set(dataset) else None
+        model = "sen4x" if coarse.is_sentinel2 and set(RGBN) <= set(dataset) else None
     base = None if model is None else resolve(model)
     if base and (lacking := [band for band in bands if band not in base.spec.bands]):
         raise ModelError(f"{base.name} does not upscale {lacking}. Drop them from the archive, or use another model.")
@@ -127,10 +197,12 @@ def fill_gaps(
     corner = corner[0] + scale * covered[0].start, corner[1] + scale * covered[1].start
     borrower = describe(SHIPPED / "borrow.safetensors")
     layout = shape_of(covered), scale, corner, fine.shape
-    job = Job(bands, read_bands, markers, *layout, white, geometry == "archive", device, borrower, base)
-    pixels = pixels_of(sharp, list(markers), "time", scale * MARGIN_PX, block_px=scale * job.block_px)
-    plans = plan_years(dataset.indexes["time"], _years_seen(dataset, read_bands), sharp.indexes["time"], years, day)
-    steps = [_year(dataset, covered, pixels, year, job) for year in plans]
+    job = FillJob(bands, read_bands, markers, *layout, white, geometry == "archive", device, borrower, base)
+    pixels = pixels_of(fine_cube, list(markers), "time", scale * MARGIN_PX, block_px=scale * job.block_px)
+    plans = plan_years(
+        dataset.indexes["time"], _find_years_with_data(dataset, read_bands), fine_cube.indexes["time"], years, day
+    )
+    steps = [_plan_layers(dataset, covered, pixels, year, job) for year in plans]
 
     days = np.array([year.day for year in plans], "M8[ns]")
     targets = np.datetime_as_string(days, "D").tolist()
@@ -145,14 +217,14 @@ def fill_gaps(
         result[name] = ("time", "y", "x"), da.concatenate([layers[number] for layers in steps]), meaning
     if absent := [year.day.astype("M8[Y]").item().year for year in plans if not year.has_coarse]:
         warnings.warn(f"The cube has no image of {absent}, so only observed pixels are filled in.", stacklevel=3)
-    ys, xs = shown = job.inside(full_window(job.shape))
+    ys, xs = shown = job.clip_to_archive(full_window(job.shape))
     result = fine.part(shown).label(result)
-    result = result.assign_coords({d: result[d].copy(data=sharp[d].values[s]) for d, s in [("y", ys), ("x", xs)]})
+    result = result.assign_coords({d: result[d].copy(data=fine_cube[d].values[s]) for d, s in [("y", ys), ("x", xs)]})
     return orient(restore_form(result, cube, bands), directions_of(archive))
 
 
-def _years_seen(cube: xr.Dataset, bands: Sequence[str]) -> set[int]:
-    """Those with a date. Of a cube in memory, a year without one pixel of data is left out."""
+def _find_years_with_data(cube: xr.Dataset, bands: Sequence[str]) -> set[int]:
+    """The years that have a date. Of a cube in memory, a year without one pixel of data is left out."""
     years = cube.indexes["time"].year.tolist()
     if not all(cube.variables[band]._in_memory for band in bands):
         return set(years)
@@ -165,13 +237,13 @@ def _years_seen(cube: xr.Dataset, bands: Sequence[str]) -> set[int]:
     return seen
 
 
-def _year(cube: xr.Dataset, covered: Window, archive: Pixels, year: Year, job: Job) -> list[da.Array]:
+def _plan_layers(cube: xr.Dataset, covered: Window, archive: Pixels, year: YearPlan, job: FillJob) -> list[da.Array]:
     """The bands and the source of one year, each (1, y, x)."""
     cores = dict(blocks(job.shape, job.block_px))
     chunks = [
         [1],
         *(
-            [shape_of(job.inside(core))[axis] for index, core in cores.items() if not index[1 - axis]]
+            [shape_of(job.clip_to_archive(core))[axis] for index, core in cores.items() if not index[1 - axis]]
             for axis in (0, 1)
         ),
     ]
@@ -188,10 +260,48 @@ def _year(cube: xr.Dataset, covered: Window, archive: Pixels, year: Year, job: J
     shared = graph.constant("job", job)
     calls: dict[tuple[int, ...], Call] = {}
     for index, (_, core) in stacks[0].items():
-        read = archive.task(job.inside(pad_window(core, MARGIN_PX, job.shape)))
+        read = archive.task(job.clip_to_archive(pad_window(core, MARGIN_PX, job.shape)))
         calls[index] = fill_block, List(*(each[index][0] for each in stacks)), read, core, year, len(cores), shared
     filled = graph.add("fill", calls)
     return [
         graph.array(name, {i: (operator.getitem, ref, number) for i, ref in filled.items()}, chunks, dtype)
         for number, (name, (_, dtype)) in enumerate(zip([*job.bands, SOURCE], kinds, strict=True))
     ]
+
+
+def fill_block(
+    stacks: list[Stack], read: Read, core: Window, year: YearPlan, tasks: int, job: FillJob
+) -> list[np.ndarray]:
+    """The bands and the source of one block of one year. ``stacks`` has one for each of ``year.coarse``."""
+    from cubesr.gapfill.borrow import BaseOutput  # only workers need torch
+    from cubesr.gapfill.composite import compose_year
+    from cubesr.imaging.filters import inpaint_to_tensor
+    from cubesr.inference.resources import share_of_cores
+    from cubesr.inference.runner import runner_for
+
+    region, order = pad_window(core, MARGIN_PX, job.shape), [job.read_bands.index(band) for band in job.bands]
+    images, *spare = (stack.images[..., *relative_window(region, stack.window)] for stack in stacks)
+    under = job.to_archive(region)
+
+    def read_fine(step: int) -> Image:
+        image = read_image(read, job.markers, step)
+        np.copyto(image, np.nan, where=find_nodata(image, marker=0))  # black is no-data in one or two bands too
+        spans = zip(relative_window(job.clip_to_archive(region), under), shape_of(under), strict=True)
+        padding = [(0, 0), *((span.start, size - span.stop) for span, size in spans)]
+        return np.pad(image, padding, constant_values=np.nan) if np.any(padding) else image
+
+    def upscale(model: Model, window: Window) -> BaseOutput:
+        runner, seen = runner_for(model, job.device, "auto"), np.isfinite(images[0, 0][window])
+        output = run_tiled(runner, images, window, seen, tile_px=max(shape_of(window)))
+        return BaseOutput(inpaint_to_tensor(np.concatenate([output[number] for number in order]))[0], len(images))
+
+    with share_of_cores(tasks):
+        runner = runner_for(job.borrower, job.device, "auto")
+        compose = partial(compose_year, read=read_fine, bands=job.bands, region=region, core=core, scale=job.scale)
+        compose = partial(compose, runner=runner, on_archive=job.on_archive)
+        image, source = compose(images[0, order], year, None if job.model is None else partial(upscale, job.model))
+        if spare and not np.isfinite(images[0, 0]).all() and (lost := source == MISSING).any():
+            observed = compose(spare[0][0, order], year._replace(has_coarse=False), None)
+            image, source = np.where(lost, observed[0], image), np.where(lost, observed[1], source)
+    ys, xs = relative_window(job.clip_to_archive(core), job.to_archive(core))
+    return [layer[None, ys, xs] for layer in (*(image if job.white == 1 else image * np.float32(job.white)), source)]

@@ -24,13 +24,13 @@ _KINDS: dict[str, dict[str, Any]] = {
     "sentinel2": {"pixels_per_output": 1, "weight": 0.22, "real_change": 0.85},
 }
 # The network of gap filling is tested on 2020 and on Riverside, so it sees neither.
-_LENDING_WEIGHTS = {"city": 0.62, "city-fine": 0.28, "sentinel2": 0.10}
-_LENDING_VALIDATION = re.compile(r"(city|city-fine)/\D+_\d?7|sentinel2/site07")
+_GAP_FILLING_WEIGHTS = {"city": 0.62, "city-fine": 0.28, "sentinel2": 0.10}
+_GAP_FILLING_VALIDATION = re.compile(r"(city|city-fine)/\D+_\d?7|sentinel2/site07")
 _TEST_SITES = ("site01", "site18")
 _VALIDATION_SITES = re.compile(r"(city|city-fine)/(bishop_\d+|riverside_[78]\d)|sentinel2/(site07|site22)")
 
 
-def _read(paths: Iterable[Path]) -> Tensor:
+def _read_site(paths: Iterable[Path]) -> Tensor:
     import rasterio
 
     images = []
@@ -44,13 +44,13 @@ def _read(paths: Iterable[Path]) -> Tensor:
     return torch.from_numpy(stack[complete].astype(np.float32) / 10_000)
 
 
-def pack(folder: Path, file: Path, *, lending: bool = False) -> None:
+def pack(folder: Path, file: Path, *, gap_filling: bool = False) -> None:
     """Gather the imagery in one file, so that training needs no raster library."""
     files: dict[str, list[Path]] = defaultdict(list)
     cross_year_test = {path.name for path in folder.glob("years/california/*_2020_*.tif")}
     for kind, pattern in [("city", "aerial/train/california/*.tif"), ("city-fine", "years/california/*.tif")]:
         for path in sorted(folder.glob(pattern)):
-            if path.name not in cross_year_test and not (lending and re.search("_2020_|riverside", path.name)):
+            if path.name not in cross_year_test and not (gap_filling and re.search("_2020_|riverside", path.name)):
                 files[kind + "/" + re.sub(r"_20\d\d_", "_", path.stem)].append(path)
     for kind, pattern in [("desert", "aerial/train/desert/*.tif"), ("farmland", "aerial/train/iowa/*.jpg")]:
         for path in sorted(folder.glob(pattern)):
@@ -60,15 +60,21 @@ def pack(folder: Path, file: Path, *, lending: bool = False) -> None:
             files[f"sentinel2/{path.parent.name}"].append(path)
     if not files:
         raise InputError(f"{folder} holds no training imagery. docs/recipe.md gives the layout that it needs.")
-    save_file({name: _read(paths) for name, paths in files.items()}, file)
+    save_file({name: _read_site(paths) for name, paths in files.items()}, file)
 
 
-def load(file: Path, *, validation: bool, lending: bool = False) -> list[Collection]:
+def load(file: Path, *, validation: bool, gap_filling: bool = False) -> list[Collection]:
     """The training or the validation collections of a packed file. They share no place."""
     sites: dict[str, list[Tensor]] = defaultdict(list)
     for name, site in sorted(load_file(file).items()):
-        kind, held_out = name.split("/")[0], (_LENDING_VALIDATION if lending else _VALIDATION_SITES).fullmatch(name)
-        if bool(held_out) == validation and (not lending or (kind in _LENDING_WEIGHTS and len(site) > 1)):
+        kind, held_out = (
+            name.split("/")[0],
+            (_GAP_FILLING_VALIDATION if gap_filling else _VALIDATION_SITES).fullmatch(name),
+        )
+        if bool(held_out) == validation and (not gap_filling or (kind in _GAP_FILLING_WEIGHTS and len(site) > 1)):
             sites[kind].append(site)
     collections = {kind: Collection(members, **_KINDS[kind]) for kind, members in sites.items()}
-    return [replace(found, weight=_LENDING_WEIGHTS[kind]) if lending else found for kind, found in collections.items()]
+    return [
+        replace(found, weight=_GAP_FILLING_WEIGHTS[kind]) if gap_filling else found
+        for kind, found in collections.items()
+    ]

@@ -28,8 +28,8 @@ class _WithoutBfloat16(TorchFunctionMode):
 class Optimiser:
     """Steps a channels-last network. Muon takes matrices only, so it is given views of the kernels.
 
-    With ``scale_loss``, the loss is magnified so that float16 gradients do not vanish. A step that
-    overflows is skipped, and halves the magnification.
+    With ``scale_loss``, the loss is scaled up so that float16 gradients do not vanish. A step that
+    overflows is skipped, and halves the scale.
     """
 
     def __init__(self, network: nn.Module, *, muon: bool, scale_loss: bool) -> None:
@@ -45,19 +45,20 @@ class Optimiser:
             self.parts["muon"] = torch.optim.Muon(
                 list(self.matrices.values()), weight_decay=_MUON_WEIGHT_DECAY, adjust_lr_fn="match_rms_adamw"
             )
-        self.magnify = 2.0**14 if scale_loss else 1.0
+        self.loss_scale = 2.0**14 if scale_loss else 1.0
 
     def step(self, loss: Tensor, learning_rate: float) -> None:
         self.network.zero_grad()
-        (loss * self.magnify).backward()  # type: ignore[no-untyped-call]
+        (loss * self.loss_scale).backward()  # type: ignore[no-untyped-call]
         gradients = [p.grad for p in self.network.parameters() if p.grad is not None]
-        norm = float(nn.utils.get_total_norm(gradients)) / self.magnify
+        norm = float(nn.utils.get_total_norm(gradients)) / self.loss_scale
         if not norm < torch.inf:
-            if self.magnify == 1:
+            if self.loss_scale == 1:
                 raise ModelError("Training diverged: the gradients are not finite. Start afresh with a lower rate.")
-            self.magnify /= 2
+            self.loss_scale /= 2
             return
-        torch._foreach_div_(gradients, self.magnify * max(norm, 1))
+        # One division undoes the loss scale and clips the norm at 1.
+        nn.utils.clip_grads_with_norm_(self.network.parameters(), 1, torch.tensor(self.loss_scale * max(norm, 1)))
         for name, weight in self.weights.items():
             self.matrices[name].grad = None if weight.grad is None else _as_matrix(weight.grad)
         with nullcontext() if fast_dtype(loss.device) == torch.bfloat16 else _WithoutBfloat16():
@@ -66,7 +67,7 @@ class Optimiser:
                 part.step()
 
     def state(self) -> dict[str, Tensor]:
-        return {"magnify": torch.tensor(self.magnify)} | {
+        return {"magnify": torch.tensor(self.loss_scale)} | {
             f"{name}.{index}.{key}": value
             for name, part in self.parts.items()
             for index, entries in part.state_dict()["state"].items()
@@ -74,7 +75,7 @@ class Optimiser:
         }
 
     def restore(self, state: dict[str, Tensor]) -> None:
-        self.magnify = float(state.pop("magnify"))
+        self.loss_scale = float(state.pop("magnify"))
         saved = {name: part.state_dict() for name, part in self.parts.items()}
         for label, value in state.items():
             name, index, key = label.split(".")

@@ -14,7 +14,7 @@ import torch
 from cubesr import models
 from cubesr.models.architectures import assemble
 from cubesr.nn.hardware import best_device
-from cubesr.sensors import PIXEL_M
+from cubesr.sensors import SENTINEL2
 from cubesr.training import imagery
 from cubesr.training.loop import Record, Schedule, fit
 from cubesr.training.losses import RelativeLoss, TextureLoss
@@ -71,16 +71,16 @@ def train(
     run, from those weights. ``batches`` are options of ``Batches``.
     """
     out.mkdir(parents=True, exist_ok=True)
-    packed, lends = source, model == "borrow"
+    packed, gap_filling = source, model == "borrow"
     if source.is_dir():
         packed = out / "imagery.safetensors"
-        imagery.pack(source, packed, lending=lends)
+        imagery.pack(source, packed, gap_filling=gap_filling)
     torch.manual_seed(0)
-    collections, unseen = (imagery.load(packed, validation=part, lending=lends) for part in (False, True))
-    if lends:
-        from cubesr.training import lending  # the others train without the geospatial libraries
+    collections, unseen = (imagery.load(packed, validation=part, gap_filling=gap_filling) for part in (False, True))
+    if gap_filling:
+        from cubesr.training.simulator import year_pairs  # the others train without the geospatial libraries
 
-        network, scenes = assemble(model, {}), lending.held_out(unseen)
+        network, scenes = assemble(model, {}), year_pairs.simulate_validation(unseen)
     else:
         network, scenes = models.build(model, size=size), held_out(unseen)
     network.start_as_bicubic()
@@ -92,8 +92,8 @@ def train(
     for number, this in rounds:
         fit(
             network,
-            lending.Lending(collections, **batches)
-            if lends
+            year_pairs.YearPairBatches(collections, **batches)
+            if gap_filling
             else Batches(collections, seed=number, **this.batches() | batches),
             TextureLoss(this.texture) if this.texture else RelativeLoss(),
             Schedule(this.steps, this.learning_rate),
@@ -102,7 +102,7 @@ def train(
             validation=lambda: scenes,
             on_step=_print_new_line,
         )
-    spec = {"license": "Apache-2.0", "pixel_m": None if lends else PIXEL_M}
+    spec = {"license": "Apache-2.0", "pixel_m": None if gap_filling else SENTINEL2.pixel_m}
     return models.save(network, out / f"{model}.safetensors", overwrite=True, **spec)
 
 

@@ -1,7 +1,7 @@
 """Simulated scenes, and the batches cut from them. Both are pure functions of a seed and an index."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import count
 
@@ -11,10 +11,9 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from cubesr.imaging.resample import translate
-from cubesr.training.augment import revisits_at, vary
 from cubesr.training.losses import Sample
 from cubesr.training.simulator import change
-from cubesr.training.simulator.ground import Collection, draw_ground
+from cubesr.training.simulator.ground import Collection, draw_collection, draw_ground, draw_normal
 from cubesr.training.simulator.sensor import Acquisition, observe
 
 SCALE = 4
@@ -25,13 +24,12 @@ SCENE_PX = 64
 _RIM_PX = 3
 # Scenes with more dates cost more to simulate, so their pool is this many times smaller and slower.
 _LONG_RARITY = 10
+_REVISIT_CYCLE = (8, 8, 1, 8, 16, 4, 8, 8, 2, 8, 6, 8, 1, 8, 3, 8, 11, 5, 8, 7)
 
 
 def simulate_scene(collections: Sequence[Collection], rng: np.random.Generator, dates: int = REVISITS) -> Sample:
     """Draw ground, a sensor and its dates, and give what the network would get after selection."""
-    weights = np.array([collection.weight for collection in collections])
-    collection = collections[rng.choice(len(collections), p=weights / weights.sum())]
-    grounds = draw_ground(collection, SCALE * (SCENE_PX + 2 * _RIM_PX), REVISITS, rng)
+    grounds = draw_ground(draw_collection(collections, rng), SCALE * (SCENE_PX + 2 * _RIM_PX), REVISITS, rng)
     if rng.random() < 0.3:
         change.add_objects(grounds, int(rng.integers(1, 25)), rng)
     truth = grounds[0].clone()
@@ -55,7 +53,7 @@ def simulate_scene(collections: Sequence[Collection], rng: np.random.Generator, 
         date = (
             len(frames) if len(frames) < len(grounds) == REVISITS and rng.random() < 0.9 else rng.integers(len(grounds))
         )
-        ground = change.another_day(grounds[date], seasons * rng.random(), rng)
+        ground = change.change_surface(grounds[date], seasons * rng.random(), rng)
         if glinting and rng.random() < 0.3:
             ground = ground.clone()
             change.add_glints(ground, 3, rng)
@@ -77,16 +75,34 @@ def simulate_scene(collections: Sequence[Collection], rng: np.random.Generator, 
 
 def _hide_and_impute(frames: Tensor, rng: np.random.Generator) -> Tensor:
     """Replace masked clouds as selection does: with the target image, at the revisit's own brightness."""
-    hidden = change.smooth_field(frames.shape[-1], 5, rng, channels=len(frames))[:, None] > rng.uniform(-1.5, 1)
+    hidden = change.draw_smooth_field(frames.shape[-1], 5, rng, channels=len(frames))[:, None] > rng.uniform(-1.5, 1)
     stand_in = frames[0] + (frames - frames[0]).mean((2, 3), keepdim=True)
     return torch.where(hidden, stand_in, frames)
+
+
+def count_revisits(step: int) -> int:
+    """How many revisits a step's batch has, so that the network learns to take any number."""
+    return _REVISIT_CYCLE[step % len(_REVISIT_CYCLE)]
+
+
+def draw_flip(rng: np.random.Generator) -> Callable[[Tensor], Tensor]:
+    """One of the eight flips and rotations of (..., y, x)."""
+    axes, transposed = [axis for axis in (-2, -1) if rng.random() < 0.5], rng.random() < 0.5
+    return lambda image: (image.mT if transposed else image).flip(axes)
+
+
+def augment(crop: Sample, revisits: int, rng: np.random.Generator) -> Sample:
+    """Up to ``revisits`` dates in a new order, flipped and tinted. A stack of crops is augmented as one."""
+    order, flip = [0, *(1 + rng.permutation(crop.frames.shape[-4] - 1)[: revisits - 1])], draw_flip(rng)
+    gain = draw_normal(rng, 0.1, crop.truth.shape[-3], 1, 1).exp().to(crop.truth.device)
+    return Sample(gain * flip(crop.frames[..., order, :, :, :]), gain * flip(crop.truth))
 
 
 class Batches:
     """Batches cut from a sliding pool of scenes, since a scene costs more to simulate than to learn from.
 
     To keep a GPU busy, ``workers`` processes simulate ahead, the pool lies on ``device``, and scenes are stacked,
-    cut and varied ``together``.
+    cropped and augmented ``together``.
     """
 
     def __init__(
@@ -106,13 +122,15 @@ class Batches:
         self.seed, self.draws, self.crop_px = seed, batch // together, crop_px
         self.stacks_per_step, self.stacks = self.draws * (crop_px / SCENE_PX) ** 2 / reuse, pool // together
         self._pools = {
-            dates: _Pool(_Stacks(collections, seed, dates, together), -(-workers // share), torch.device(device))
+            dates: _ScenePool(
+                _SceneStacks(collections, seed, dates, together), -(-workers // share), torch.device(device)
+            )
             for dates, share in [(REVISITS, 1), (LONG_REVISITS, 4)]
         }
 
     def __call__(self, step: int) -> Sample:
         rng = np.random.default_rng([self.seed, 0, step])
-        revisits = revisits_at(step)
+        revisits = count_revisits(step)
         dates, rarity = (REVISITS, 1) if revisits <= REVISITS else (LONG_REVISITS, _LONG_RARITY)
         first = int(step * self.stacks_per_step / rarity)
         drawn = first + rng.integers(-(-self.stacks // rarity), size=self.draws)
@@ -121,11 +139,11 @@ class Batches:
 
     def _crop(self, scenes: Sample, revisits: int, rng: np.random.Generator) -> Sample:
         y, x = rng.integers(SCENE_PX - self.crop_px + 1, size=2)
-        return vary(scenes.cut(y, x, self.crop_px), revisits, rng)
+        return augment(scenes.crop(y, x, self.crop_px), revisits, rng)
 
 
 @dataclass
-class _Stacks(Dataset[Sample]):
+class _SceneStacks(Dataset[Sample]):
     collections: Sequence[Collection]
     seed: int
     dates: int
@@ -137,14 +155,14 @@ class _Stacks(Dataset[Sample]):
         return Sample.stack([simulate_scene(self.collections, rng, self.dates) for rng in rngs])
 
 
-class _Pool:
-    def __init__(self, stacks: _Stacks, workers: int, device: torch.device) -> None:
+class _ScenePool:
+    def __init__(self, stacks: _SceneStacks, workers: int, device: torch.device) -> None:
         self.stacks, self.workers, self.device = stacks, workers, device
         self._held: dict[int, Sample] = {}
         self._ahead: Iterator[tuple[int, Sample]] | None = None
 
     def take(self, indices: Sequence[int], first: int) -> list[Sample]:
-        """Those before ``first`` are not wanted again."""
+        """The stacks at ``indices``. Those before ``first`` are dropped."""
         self._held = {index: stack for index, stack in self._held.items() if index >= first}
         if self.workers and self._ahead is None:
             self._ahead = enumerate(

@@ -10,7 +10,7 @@ from cubesr.errors import InputError
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """docs/training.md explains each. None is worked out from the model or the data."""
+    """docs/training.md explains each. Those left at None are worked out from the model or the data."""
 
     steps: int = 2000
     batch: int = 8
@@ -50,7 +50,7 @@ class Settings:
             if (value := getattr(self, name)) is not None and not value > 0:
                 raise InputError(f"{name}={value!r} must be above zero.")
 
-    def for_pixels_of(self, pixel_m: float | None) -> "Settings":
+    def convert_to_pixels(self, pixel_m: float | None) -> "Settings":
         """With the sizes that were given in metres as input pixels. A patch suits every attention window."""
         if not (self.patch_m or self.stride_m):
             return self
@@ -99,7 +99,7 @@ def check_names(given: Iterable[str], settings: Any) -> None:
         raise InputError(f"There is no setting {unknown}. Use some of {known}.")
 
 
-def settings_of(recipe: str, changes: dict[str, Any]) -> Settings:
+def resolve_settings(recipe: str, changes: dict[str, Any]) -> Settings:
     if recipe not in RECIPES:
         raise InputError(f"recipe={recipe!r} is unknown. Use one of {list(RECIPES)}.")
     check_names(changes, Settings)

@@ -1,6 +1,6 @@
-"""The two things that a user can train on, each read a window at a time: real pairs, or an archive alone."""
+"""What a user can train on, read a window at a time: an archive alone, real pairs, or masked pairs across years."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cache, cached_property
 from typing import Any, NamedTuple
 
@@ -10,55 +10,66 @@ import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
 
+from cubesr.blocks.images import scene_limits
 from cubesr.blocks.windows import slice_cube
 from cubesr.core.bands import with_scl
 from cubesr.core.cube import as_cube, as_dataset, naming_remedy
 from cubesr.core.grid import Grid, Window, nesting, scale_window, shape_of, shared_pixels, shift_window
 from cubesr.core.nodata import valid_pixels
+from cubesr.core.radiometry import guess_white
 from cubesr.core.times import merge_same_day
-from cubesr.core.values import masked, white_for
+from cubesr.core.values import masked
 from cubesr.errors import InputError
-from cubesr.imaging.inpaint import inpaint
+from cubesr.gapfill.stable import StabilityTest, stable_mask, stretch_to_unit
+from cubesr.imaging import Image
+from cubesr.imaging.histogram import match_histograms
+from cubesr.imaging.inpaint import coarsen_mask, inpaint
+from cubesr.imaging.psf import degrade
+from cubesr.imaging.register import Shift, shift_between, translate_valid
+from cubesr.imaging.tone import match_tone
 from cubesr.revisits.plan import plan_selection
-from cubesr.sensors import BANDS, PIXEL_M
-from cubesr.training import harmonise
-from cubesr.training.harmonise import Image, wholly_known
+from cubesr.sensors import RGB, RGBN, SENTINEL2
 from cubesr.training.samples import SCALE
 from cubesr.training.settings import Settings
 
+_MIN_STABLE_SHARE = 0.1
+_PSF_REACH_PX = 2
 _CLIP_SHARES = (0.02, 0.98)
 _HISTOGRAM = np.linspace(-1, 7, 80_001) - 0.5e-4  # one bin for each stored value
-_MATCHERS = {"sensor": harmonise.match_sensor, "histogram": harmonise.match_histogram, "none": lambda sharp, _: sharp}
+_MATCHERS = {"sensor": match_tone, "histogram": match_histograms, "none": lambda fine, _: fine}
 
 
-class Step(NamedTuple):
+class DatePair(NamedTuple):
     """The archive's dates that a sample takes its input and its truth from."""
 
-    coarse: int
-    sharp: int
+    input: int
+    truth: int
 
 
-class Tile(NamedTuple):
+class TrainingTile(NamedTuple):
     known: NDArray[Any]  # the share of each coarse pixel that has truth
     arrays: dict[str, NDArray[Any]]
     needed: float  # the share of a patch that must have truth
-    shift_px: tuple[float, float] | None = None
-    placed: Image | None = None  # the sharp image after alignment, in its own radiometry
+    shift_px: Shift | None = None
+    registered: Image | None = None  # the fine image after co-registration, in its own radiometry
 
 
 # Gives the tile in a part of the window that was read, or why there is none.
-Cutter = Callable[[Window], Tile | str]
+TileCutter = Callable[[Window], TrainingTile | str]
 
 
-class Archive:
-    """Sharp images, to be seen through the simulator. Windows are in coarse pixels."""
+def _normalise_archive(archive: xr.Dataset | xr.DataArray) -> tuple[xr.Dataset, list[str]]:
+    """The archive with one step a day and NaN for no-data, and the bands of it that can be trained on."""
+    dataset = as_dataset(archive)
+    bands: list[str] = [band for band in RGBN if band in dataset]
+    return merge_same_day(masked(dataset if "time" in dataset.dims else dataset.expand_dims("time"), bands)), bands
+
+
+class ArchiveSource:
+    """High-resolution images, to be seen through the simulator. Windows are in coarse pixels."""
 
     def __init__(self, archive: xr.Dataset | xr.DataArray, settings: Settings) -> None:
-        self.archive, self.settings = as_dataset(archive), settings
-        if "time" not in self.archive.dims:
-            self.archive = self.archive.expand_dims("time")
-        self.bands: Sequence[str] = [band for band in BANDS if band in self.archive]
-        self.archive = merge_same_day(masked(self.archive, self.bands))
+        (self.archive, self.bands), self.settings = _normalise_archive(archive), settings
         self.grid, self.dates = Grid.of(self.archive), self.archive.sizes["time"]
         self.scale = SCALE
         self.shape = self.grid.shape[0] // SCALE, self.grid.shape[1] // SCALE
@@ -73,54 +84,59 @@ class Archive:
             raise InputError(f"hold_out_year={year} must be one of several years, and the archive is of {years}.")
         return [step for step, taken in enumerate(years) if taken == year]
 
-    def steps(self) -> list[Step]:
-        return [Step(step, step) for step in range(self.dates)]
+    def list_date_pairs(self) -> list[DatePair]:
+        return [DatePair(step, step) for step in range(self.dates)]
 
     def report(self) -> dict[str, Any]:
         return {}
 
     def check(self) -> None:
-        if list(self.bands[:3]) != list(BANDS[:3]):
+        if not set(RGB) <= set(self.bands):
             has, remedy = list(self.archive), naming_remedy(self.archive)
             raise InputError(f"The archive has the bands {has}, and red, green and blue are needed. {remedy}")
-        if any(abs(side * SCALE / PIXEL_M - 1) > 0.2 for side in self.grid.ground_m):
+        needed_m = SENTINEL2.pixel_m / SCALE
+        if any(abs(side / needed_m - 1) > 0.2 for side in self.grid.ground_m):
             raise InputError(
                 f"The archive's pixels are {abs(self.grid.transform.a):g} wide in {self.grid.crs}, and the simulator "
-                f"needs {PIXEL_M / SCALE} m. Open it with cubesr.open_archive(..., resolution={PIXEL_M / SCALE})."
+                f"needs {needed_m} m. Open it with cubesr.open_archive(..., resolution={needed_m})."
             )
 
     def inputs(self) -> list[xr.Dataset]:
         return [self.archive]
 
-    def sharp(self, step: int, window: Window) -> Image:
+    def read_fine(self, step: int, window: Window) -> Image:
         ys, xs = scale_window(window, self.scale)
         part = self.archive[list(self.bands)].isel(time=step, y=ys, x=xs)
         return part.to_dataarray().transpose(..., "y", "x").values.astype(np.float32)
 
-    def read(self, step: Step, window: Window) -> Cutter:
-        sharp = self.sharp(step.sharp, window)
+    def find_known(self, fine: Image) -> NDArray[np.bool_]:
+        """The coarse pixels that have data all over."""
+        return coarsen_mask(valid_pixels(fine), self.scale)
 
-        def cut(part: Window) -> Tile | str:
-            image = sharp[:, *scale_window(part, self.scale)]
-            if not (known := wholly_known(image, self.scale)).any():
+    def read(self, step: DatePair, window: Window) -> TileCutter:
+        fine = self.read_fine(step.truth, window)
+
+        def cut(part: Window) -> TrainingTile | str:
+            image = fine[:, *scale_window(part, self.scale)]
+            if not (known := self.find_known(image)).any():
                 return "no data"
             # The simulator cannot leave out pixels, as the loss does for real pairs.
-            return Tile(known, {"truth": _for_simulator(np.nan_to_num(image))}, needed=1)
+            return TrainingTile(known, {"truth": _to_simulator_units(np.nan_to_num(image))}, needed=1)
 
         return cut
 
 
-def _for_simulator(image: Image) -> NDArray[Any]:
+def _to_simulator_units(image: Image) -> NDArray[Any]:
     """Reflectance as it is. Anything else as display values, to which the simulator gives plausible reflectance."""
     peak = float(np.percentile(image[image > 0], 99.9)) if image.any() else 0
-    if white_for(peak) == 1 and len(image) == len(BANDS):
+    if guess_white(peak) == 1 and len(image) == len(RGBN):
         return image
-    display = image if white_for(peak) == 255 else 255 * np.sqrt(image.clip(0) / max(peak, 1e-9))
+    display = image if guess_white(peak) == 255 else 255 * np.sqrt(image.clip(0) / max(peak, 1e-9))
     return display.clip(0, 255).round().astype(np.uint8)
 
 
-class Pairs(Archive):
-    """Sharp images beside the real revisits of their day."""
+class PairSource(ArchiveSource):
+    """High-resolution images beside the real revisits of their day."""
 
     def __init__(self, cube: xr.Dataset | xr.DataArray, archive: xr.Dataset | xr.DataArray, settings: Settings) -> None:
         super().__init__(archive, settings)
@@ -129,18 +145,18 @@ class Pairs(Archive):
         remedy = naming_remedy(cube if self.bands else self.archive)
         self.bands = [band for band in self.bands if band in cube]
         if not self.bands:
-            raise InputError(f"The cube and the archive share none of the bands {list(BANDS)}. {remedy}")
+            raise InputError(f"The cube and the archive share none of the bands {list(RGBN)}. {remedy}")
         cube = as_cube(cube, self.bands)
         coarse = Grid.of(cube)
         self.scale, _ = nesting(coarse, self.grid)
         inside, (ys, xs) = shared_pixels(coarse, self.grid)
         self.archive = self.archive.isel(y=ys, x=xs)
         self.cube, self.shape, self._origin = cube, shape_of(inside), (inside[0].start, inside[1].start)
-        self._limits = cache(self._scene_limits)
+        self._limits = cache(self._find_clip_limits)
 
     @cached_property
     def _near(self) -> list[NDArray[np.int_]]:
-        """For each sharp image, the cube's steps within reach. Training sees none of a year that is held out."""
+        """For each fine image, the cube's steps within reach. Training sees none of a year that is held out."""
         days = np.abs(self.cube["time"].values - self.archive["time"].values[:, None]) / np.timedelta64(1, "D")
         allowed = self.cube["time"].dt.year.values != self.settings.hold_out_year
         near = enumerate(days < self.settings.max_days + 1)
@@ -160,16 +176,16 @@ class Pairs(Archive):
     def inputs(self) -> list[xr.Dataset]:
         return [self.cube, self.archive]
 
-    def read(self, step: Step, window: Window) -> Cutter:
-        if not len(near := self._near[step.coarse]):
+    def read(self, step: DatePair, window: Window) -> TileCutter:
+        if not len(near := self._near[step.input]):
             return lambda _: "no revisit near its date"
-        sharp = self.sharp(step.sharp, window)
-        if np.isnan(sharp).all():
+        fine = self.read_fine(step.truth, window)
+        if np.isnan(fine).all():
             return lambda _: "no data"
-        frames = self._frames(near, window, self.archive["time"].values[step.coarse])
-        return lambda part: self._pair(frames[..., *part], sharp[:, *scale_window(part, self.scale)])
+        frames = self._read_frames(near, window, self.archive["time"].values[step.input])
+        return lambda part: self._prepare_pair(frames[..., *part], fine[:, *scale_window(part, self.scale)])
 
-    def _frames(self, near: NDArray[np.int_], window: Window, day: np.datetime64) -> Image:
+    def _read_frames(self, near: NDArray[np.int_], window: Window, day: np.datetime64) -> Image:
         """The best revisits. A plain slice of a STAC cube reads only the dates that it chooses."""
         names = with_scl(self.bands, self.cube)
         cube = slice_cube(self.cube, names, near.tolist(), shift_window(window, *self._origin))
@@ -189,7 +205,7 @@ class Pairs(Archive):
         (stack,) = plan.compute_stacks()
         return stack.images, sorted({choice.step for choices in stack.choices.values() for choice in choices})
 
-    def _scene_limits(self, step: int) -> list[NDArray[np.float64]]:
+    def _find_clip_limits(self, step: int) -> list[NDArray[np.float64]]:
         """The 2nd and 98th percentile of each band of one date, over the whole area."""
         bands = (da.asarray(self.cube[band].isel(time=step).data) for band in self.bands)
         histograms = dask.compute(*(da.histogram(da.where(b == 0, np.nan, b), _HISTOGRAM)[0] for b in bands))
@@ -197,22 +213,108 @@ class Pairs(Archive):
             _HISTOGRAM[np.searchsorted(h.cumsum(), np.multiply(_CLIP_SHARES, h.sum()))] + 0.5e-4 for h in histograms
         ]
 
-    def placed(self, sharp: Image, coarse: Image) -> tuple[Image, tuple[float, float] | None] | None:
-        """``sharp`` where ``coarse`` shows its ground, and how far off it lay. None if they do not match."""
-        return harmonise.align(sharp, coarse) if self.settings.align else (sharp, None)
+    def coregister(self, fine: Image, coarse: Image) -> tuple[Image, Shift | None] | None:
+        """``fine`` moved onto ``coarse``, and its shift in coarse pixels. None if they do not match."""
+        if not self.settings.align:
+            return fine, None
+        shift = shift_between(coarse, degrade(fine, self.scale), self.bands)
+        return shift and (translate_valid(fine, (self.scale * shift[0], self.scale * shift[1])), shift)
 
-    def _pair(self, frames: Image, sharp: Image) -> Tile | str:
+    def _prepare_pair(self, frames: Image, fine: Image) -> TrainingTile | str:
         seen = valid_pixels(frames[0])
-        if not (wholly_known(sharp, self.scale) & seen).any():
-            return "no clear revisit" if np.isfinite(sharp).any() else "no data"
-        if (placed := self.placed(sharp, frames[0])) is None:
+        if not (self.find_known(fine) & seen).any():
+            return "no clear revisit" if np.isfinite(fine).any() else "no data"
+        if (registered := self.coregister(fine, frames[0])) is None:
             return "no match between the images"
-        sharp, shift = placed
-        sharp = np.where(seen.repeat(self.scale, 0).repeat(self.scale, 1), sharp, np.nan)
-        if (known := wholly_known(sharp, self.scale)).sum() < self.settings.patch_px**2 / 2:
+        fine, shift = registered
+        fine = np.where(seen.repeat(self.scale, 0).repeat(self.scale, 1), fine, np.nan)
+        if (known := self.find_known(fine)).sum() < self.settings.patch_px**2 / 2:
             return "no data"
-        truth = _MATCHERS[self.settings.matching](sharp, frames[0])
-        if self.settings.matching == "none" and white_for(np.nanmedian(truth)) != 1:
+        truth = _MATCHERS[self.settings.matching](fine, frames[0])
+        if self.settings.matching == "none" and guess_white(np.nanmedian(truth)) != 1:
             raise InputError("The archive is not in reflectance, so it cannot be used with matching='none'.")
         arrays = {"frames": np.stack([inpaint(frame, seen) for frame in frames]), "truth": truth}
-        return Tile(known, arrays, 0.5, shift, sharp)
+        return TrainingTile(known, arrays, 0.5, shift, fine)
+
+
+def downsample_archive(archive: xr.Dataset | xr.DataArray, scale: int, stretch: bool) -> tuple[xr.Dataset, xr.Dataset]:
+    """A coarse cube made from an archive, and the archive in its units.
+
+    Each date is stretched from its minimum to its maximum if asked, or if the values are not reflectance.
+    Pixels of 10 m are blurred as Sentinel-2's are, and others are plain means.
+    """
+    fine, bands = _normalise_archive(archive)
+    if not bands:
+        raise InputError(f"The archive has none of the bands {list(RGBN)}. {naming_remedy(fine)}")
+    height, width = (size - size % scale for size in Grid.of(fine).shape)
+    fine = fine[bands].isel(y=slice(height), x=slice(width)).transpose("time", "y", "x")
+    low, high = (xr.DataArray(limit, dims="time") for limit in scene_limits(fine).compute().T)
+    if stretch or guess_white(float(high.max())) != 1:
+        fine = (fine - low) / (high - low).where(high > low, 1)
+    fine = fine.astype(np.float32).chunk(time=1, y=128 * scale, x=128 * scale)
+    grid = Grid.of(fine).coarser(scale)
+
+    def coarsen(band: da.Array) -> Any:
+        if not grid.is_sentinel2:
+            return da.coarsen(np.mean, band, {1: scale, 2: scale})
+        depth = {0: 0, 1: _PSF_REACH_PX * scale, 2: _PSF_REACH_PX * scale}
+        wide = da.overlap.overlap(band, depth, "reflect")
+        chunks = [wide.chunks[0], *([size // scale for size in axis] for axis in wide.chunks[1:])]
+        seen = wide.map_blocks(degrade, scale, chunks=tuple(map(tuple, chunks)), meta=np.empty((0, 0, 0), np.float32))
+        return da.overlap.trim_internal(seen, {0: 0, 1: _PSF_REACH_PX, 2: _PSF_REACH_PX}, "reflect")
+
+    cube = xr.Dataset({name: (band.dims, coarsen(band.data)) for name, band in fine.items()}, {"time": fine["time"]})
+    return grid.label(cube), fine
+
+
+class MaskedPairSource(PairSource):
+    """Also each date's revisits beside every other date's fine image, where the two fine images agree."""
+
+    def __init__(self, cube: xr.Dataset | xr.DataArray, archive: xr.Dataset | xr.DataArray, settings: Settings) -> None:
+        super().__init__(cube, archive, settings)
+        self.shares: dict[tuple[int, int], float] = {}
+
+    def check(self) -> None:
+        super().check()
+        if self.dates - len(self.held_out) < 2:
+            raise InputError(
+                "masked_pairs=True needs high-resolution images of two dates or more, beside any year held out."
+            )
+
+    def list_date_pairs(self) -> list[DatePair]:
+        used = [step for step in range(self.dates) if step not in self.held_out]
+        dates = self.archive[list(self.bands)].isel(time=used).assign_coords(time=used)
+        self._stretches = dict(zip(used, scene_limits(dates).compute(), strict=True))
+        pairs = stable_mask(dates, align=self.settings.align)["stable_share"].compute()
+        self.shares = {(int(pair["first"]), int(pair["second"])): float(pair) for pair in pairs}
+        stable = [pair for pair, share in self.shares.items() if share > _MIN_STABLE_SHARE]
+        return [*super().list_date_pairs(), *(DatePair(*way) for pair in stable for way in (pair, pair[::-1]))]
+
+    def report(self) -> dict[str, Any]:
+        days = np.datetime_as_string(self.archive["time"].values, "D")
+        return {"stable_shares": {f"{days[a]}/{days[b]}": round(share, 4) for (a, b), share in self.shares.items()}}
+
+    def read(self, step: DatePair, window: Window) -> TileCutter:
+        cut = super().read(step, window)
+        if step.input == step.truth:
+            return cut
+        own = self.read_fine(step.input, window)
+        return lambda part: self._mask_unstable(cut(part), own[:, *scale_window(part, self.scale)], step)
+
+    def _mask_unstable(self, tile: TrainingTile | str, own: Image, step: DatePair) -> TrainingTile | str:
+        if isinstance(tile, str) or tile.registered is None:
+            return tile
+        if (registered := self.coregister(own, tile.arrays["frames"][0])) is None:
+            return "no match between the images"
+        first, second = (
+            stretch_to_unit(image, self._stretches[date])
+            for image, date in [(registered[0], step.input), (tile.registered, step.truth)]
+        )
+        stable, _ = StabilityTest(self.bands).find_stable(first, second)
+        share: NDArray[Any] = stable.reshape(len(tile.known), self.scale, -1, self.scale).mean((1, 3))
+        frames, truth = tile.arrays["frames"], tile.arrays["truth"]
+        if self.settings.blank_unstable:
+            arrays = {"frames": frames * (share >= 0.5), "truth": truth * stable}
+        else:
+            arrays = {"frames": frames, "truth": np.where(stable, truth, np.nan)}
+        return tile._replace(known=share * tile.known, arrays=arrays, needed=_MIN_STABLE_SHARE)

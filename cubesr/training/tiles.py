@@ -16,10 +16,10 @@ from tqdm.auto import tqdm
 
 from cubesr.core.grid import blocks, shape_of
 from cubesr.errors import InputError
-from cubesr.training.augment import revisits_at, vary
 from cubesr.training.losses import Sample
+from cubesr.training.samples import augment, count_revisits
 from cubesr.training.settings import Settings
-from cubesr.training.sources import Archive
+from cubesr.training.sources import ArchiveSource
 from cubesr.training.split import patch_starts, split, tile_side
 
 Entry = dict[str, Any]
@@ -28,13 +28,15 @@ _GROUP_PX = 512
 _MOST_SCORED = 96
 
 
-def prepare(source: Archive, settings: Settings, folder: Path, progress: bool) -> tuple[list[Entry], dict[str, int]]:
+def prepare_tiles(
+    source: ArchiveSource, settings: Settings, folder: Path, progress: bool
+) -> tuple[list[Entry], dict[str, int]]:
     """Write the tiles that are not there yet. Give their index, and how many were left out for each reason."""
     side = settings.tile_px or tile_side(source.shape, settings.patch_px)
     if side > _GROUP_PX:
         raise InputError(f"Tiles of {side} px are too large. Keep tile_px and patch_px within {_GROUP_PX}.")
     across, patch = _GROUP_PX // side, settings.patch_px
-    groups = list(product(source.steps(), blocks(source.shape, across * side)))
+    groups = list(product(source.list_date_pairs(), blocks(source.shape, across * side)))
     folder.mkdir(parents=True, exist_ok=True)
     entries: list[Entry] = []
     for step, ((top, left), window) in tqdm(groups, "preparing", disable=not progress, unit="block"):
@@ -56,9 +58,8 @@ def prepare(source: Archive, settings: Settings, folder: Path, progress: bool) -
                     save_file({key: np.ascontiguousarray(a) for key, a in tile.arrays.items()}, folder / name)
                     texture = float(np.nanmean(np.abs(np.diff(tile.arrays["truth"].astype(np.float32)))))
                     found.append({"file": name, "place": place, "side": side, "texture": texture, "patches": patches})
-                    found[-1] |= {"shift_px": tile.shift_px, "input_date": step.coarse, "truth_date": step.sharp}
-            index.with_suffix(".partial").write_text(json.dumps(found))
-            index.with_suffix(".partial").replace(index)
+                    found[-1] |= {"shift_px": tile.shift_px, "input_date": step.input, "truth_date": step.truth}
+            write_json(index, found)
         entries += json.loads(index.read_text())
 
     left_out = Counter(entry["left_out"] for entry in entries if "left_out" in entry)
@@ -68,10 +69,16 @@ def prepare(source: Archive, settings: Settings, folder: Path, progress: bool) -
             f"Too few tiles can be trained on; left out: {dict(left_out)}. Check that the archive and the cube show "
             "the same ground, within 3 of the cube's pixels, and that the cube has clear dates."
         )
-    return _with_split(entries, source.held_out), dict(left_out)
+    return _assign_split(entries, source.held_out), dict(left_out)
 
 
-def _with_split(entries: list[Entry], held_out: Sequence[int]) -> list[Entry]:
+def write_json(path: Path, document: object) -> None:
+    """In one step, so that a kill leaves no part of a file."""
+    path.with_suffix(".partial").write_text(json.dumps(document))
+    path.with_suffix(".partial").replace(path)
+
+
+def _assign_split(entries: list[Entry], held_out: Sequence[int]) -> list[Entry]:
     """With dates held out, all their tiles are the test. Masked pairs are only trained on."""
     plain = [entry for entry in entries if entry["input_date"] == entry["truth_date"] not in held_out]
     parts = split({tuple(entry["place"]): entry["texture"] for entry in plain})
@@ -87,7 +94,7 @@ def _with_split(entries: list[Entry], held_out: Sequence[int]) -> list[Entry]:
     return kept
 
 
-class Patches(Sequence[Tensor]):
+class TilePatches(Sequence[Tensor]):
     """The patches of some tiles. As a sequence, they are sites for the simulator."""
 
     def __init__(self, folder: Path, entries: Sequence[Entry], settings: Settings, scale: int) -> None:
@@ -110,16 +117,16 @@ class Patches(Sequence[Tensor]):
             whole: Tensor = file.get_tensor(name)  # mapped, not read
             return whole[..., scale * y : scale * (y + side), scale * x : scale * (x + side)].clone()
 
-    def pair(self, index: int) -> Sample:
+    def _read_pair(self, index: int) -> Sample:
         return Sample(self._read(index, "frames", 1), self._read(index, "truth", self.scale))
 
-    def batch(self, step: int) -> Sample:
+    def draw_batch(self, step: int) -> Sample:
         rng = np.random.default_rng([self.settings.seed, step])
         drawn = rng.integers(len(self), size=self.settings.batch)
-        return Sample.stack([vary(self.pair(int(index)), revisits_at(step), rng) for index in drawn])
+        return Sample.stack([augment(self._read_pair(int(index)), count_revisits(step), rng) for index in drawn])
 
-    def scored(self) -> Iterator[Sample]:
+    def spread_batches(self) -> Iterator[Sample]:
         """Batches of an even spread of the patches, as they are."""
         spread = torch.linspace(0, len(self) - 1, min(len(self), _MOST_SCORED)).round().long()
         for indices in spread.split(self.settings.batch):
-            yield Sample.stack([self.pair(index) for index in indices.tolist()])
+            yield Sample.stack([self._read_pair(index) for index in indices.tolist()])

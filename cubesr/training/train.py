@@ -27,17 +27,15 @@ from cubesr.models.checkpoint import snapshot
 from cubesr.models.registry import shipped
 from cubesr.nn.hardware import device_named
 from cubesr.nn.network import Network
-from cubesr.sensors import BANDS, PSF_SIGMA_PX
-from cubesr.training import state
+from cubesr.sensors import RGBN, SENTINEL2
 from cubesr.training.adversarial import AdversarialLoss
-from cubesr.training.loop import Schedule, fit, gain_db
+from cubesr.training.loop import Schedule, check_same_run, fit, measure_gain_db
 from cubesr.training.losses import Loss, RelativeLoss, Sample, StructuralLoss
 from cubesr.training.samples import SCALE, SCENE_PX, Batches, held_out
-from cubesr.training.settings import Settings, settings_of
+from cubesr.training.settings import Settings, resolve_settings
 from cubesr.training.simulator.ground import Collection
-from cubesr.training.sources import Archive, Pairs
-from cubesr.training.tiles import Patches, prepare
-from cubesr.training.years import MaskedPairs, downsampled
+from cubesr.training.sources import ArchiveSource, MaskedPairSource, PairSource, downsample_archive
+from cubesr.training.tiles import TilePatches, prepare_tiles, write_json
 
 _RATES = {"muon": 1.5e-3, "adam": 1e-4}
 _FINE_TUNING_SLOWDOWN = 5
@@ -57,69 +55,96 @@ def train(
     progress: bool = True,
     **settings: Any,
 ) -> Path:
-    """Train a network, and give the path of its checkpoint. Called again, it goes on where it was stopped.
+    """Train a network on your own imagery. Called again, it goes on where it was stopped.
 
     Parameters
     ----------
-    cube
+    cube : xarray.Dataset or xarray.DataArray, optional
         Reflectance over the archive's ground. With None, Sentinel-2 revisits are simulated from the archive;
         with ``scale`` or ``masked_pairs``, the archive is downsampled instead.
-    archive
+    archive : xarray.Dataset or xarray.DataArray
         High-resolution images from ``open_archive``: with ``like=cube``, or alone at ``resolution=2.5``.
-    out
+    out : str or path
         A folder for the prepared tiles, ``log.jsonl``, ``report.json`` and ``model.safetensors``.
-    model, size
-        As for ``cubesr.models.build``. Or weights to go on from: a checkpoint, or a network, which is not altered.
-    pretrained
+    model : str, path or torch.nn.Module, default "sen4x"
+        An architecture of ``cubesr.models.build``. Or weights to go on from: a checkpoint, or a network, which is
+        not altered.
+    size : {"compact", "paper"}, default "compact"
+        The size of that architecture.
+    pretrained : bool, optional
         Whether a name starts from its shipped weights. By default it does, if they fit the bands and the scale.
-    recipe
-        ``"cubesr"``; ``"paper"``, the Sen4X paper's preparation and optimiser; or ``"cross-year"``, that paper's.
-    device
+    recipe : {"cubesr", "paper", "cross-year"}, default "cubesr"
+        Our settings; the Sen4X paper's preparation and optimiser; or the cross-year paper's.
+    device : str, optional
         A torch device. By default CUDA, else MPS, else the CPU.
+    progress : bool, default True
+        Show progress bars and the final score.
     **settings
         Changes to the recipe, such as ``steps=10_000``, ``masked_pairs=True`` or ``hold_out_year=2020``.
         docs/training.md lists them.
+
+    Returns
+    -------
+    pathlib.Path
+        The checkpoint, which ``upscale`` takes as its model.
+
+    Raises
+    ------
+    InputError
+        If a setting is wrong, the imagery gives too few tiles, or ``out`` holds a run with other data or settings.
+    ModelError
+        If the model does not fit the bands and the scale, or training diverges.
+    OutputExistsError
+        If ``out`` holds something else than a training run.
+
+    Examples
+    --------
+    >>> import cubesr
+    >>> from cubesr import demo
+    >>> cube = demo.make_cube()
+    >>> image, _ = demo.make_archive("town")
+    >>> archive = cubesr.open_archive(image, like=cube)
+    >>> cubesr.train(cube, archive, out="run", model="sen4x-lite", steps=2, batch=2, progress=False).name
+    'model.safetensors'
     """
     if archive is None:
         raise InputError("Training needs high-resolution imagery. Pass archive=; the cube may be None.")
-    chosen = settings_of(recipe, ({"loss": "adversarial"} if model == "esrgan" else {}) | settings)
+    chosen = resolve_settings(recipe, ({"loss": "adversarial"} if model == "esrgan" else {}) | settings)
     folder, hardware = Path(out).expanduser().resolve(), device_named(device)
     made = cube is None and bool(chosen.scale or chosen.masked_pairs)
     if made:
-        cube, archive = downsampled(archive, chosen.scale or SCALE, chosen.stretch)
+        cube, archive = downsample_archive(archive, chosen.scale or SCALE, chosen.stretch)
     grid = Grid.of(as_dataset(archive)).coarser(SCALE) if cube is None else Grid.of(as_dataset(cube))
     pixel_m = round(math.sqrt(math.prod(grid.ground_m)), 6)
-    chosen = chosen.for_pixels_of(pixel_m)
-    kind = MaskedPairs if chosen.masked_pairs else Pairs
-    source = Archive(archive, chosen) if cube is None else kind(cube, archive, chosen)
+    chosen = chosen.convert_to_pixels(pixel_m)
+    kind = MaskedPairSource if chosen.masked_pairs else PairSource
+    source = ArchiveSource(archive, chosen) if cube is None else kind(cube, archive, chosen)
     if chosen.scale not in (None, source.scale):
         raise InputError(
             f"scale={chosen.scale} was asked for, and the archive is {source.scale} times as fine as the cube."
         )
     source.check()
-    bands = source.bands if isinstance(source, Pairs) else BANDS
+    bands = source.bands if isinstance(source, PairSource) else RGBN
     with torch.random.fork_rng([]):
-        torch.manual_seed(chosen.seed)
-        network, start = _starting_point(
-            model, size, pretrained, bands, source.scale, cube is None or grid.is_sentinel2
-        )
-        loss = _loss(chosen, len(bands))
+        torch.default_generator.manual_seed(chosen.seed)
+        network, start = _build_or_load(model, size, pretrained, bands, source.scale, cube is None or grid.is_sentinel2)
+        loss = _build_loss(chosen, len(bands))
     if chosen.patch_px % network.size_multiple or (cube is None and chosen.patch_px > SCENE_PX):
         raise InputError(
             f"patch_px={chosen.patch_px} must be a multiple of {network.size_multiple}, "
             f"and at most {SCENE_PX} for simulated revisits."
         )
-    if isinstance(source, Pairs):
+    if isinstance(source, PairSource):
         source.revisits = network.revisits
     weights = snapshot(network, bands=bands).sha256
-    _claim(folder, asdict(chosen) | {"starting weights": weights, "data": tokenize(source.inputs())})
+    _claim_folder(folder, asdict(chosen) | {"starting weights": weights, "data": tokenize(source.inputs())})
 
-    entries, left_out = prepare(source, chosen, folder / "tiles", progress)
+    entries, left_out = prepare_tiles(source, chosen, folder / "tiles", progress)
     training, validation, test = (
-        Patches(folder / "tiles", [entry for entry in entries if entry["split"] == part], chosen, source.scale)
+        TilePatches(folder / "tiles", [entry for entry in entries if entry["split"] == part], chosen, source.scale)
         for part in ("train", "validation", "test")
     )
-    real = isinstance(source, Pairs)
+    real = isinstance(source, PairSource)
     rate = chosen.learning_rate or _RATES[chosen.optimiser] / (1 if start == "scratch" else _FINE_TUNING_SLOWDOWN)
     every = math.ceil(len(training) / chosen.batch) if chosen.plateau else min(max(chosen.steps // 10, 1), 200)
     # The adversarial loss does not aim at PSNR, so PSNR cannot choose its checkpoint.
@@ -132,20 +157,20 @@ def train(
 
         fit(
             network,
-            training.batch if real else _simulated(training, chosen),
+            training.draw_batch if real else _simulate_batches(training, chosen),
             loss,
             schedule,
             out=folder,
             identity={},
-            validation=_scored(validation, real),
+            validation=_make_scoring_batches(validation, real),
             on_step=show,
             device=hardware,
         )
     report = {
         "started_from": start,
         "revisits": "downsampled" if made else "real" if real else "simulated",
-        "validation_db": round(gain_db(network, _scored(validation, real)()), 3),
-        "test_db": round(gain_db(network, _scored(test, real)()), 3),
+        "validation_db": round(measure_gain_db(network, _make_scoring_batches(validation, real)()), 3),
+        "test_db": round(measure_gain_db(network, _make_scoring_batches(test, real)()), 3),
         "tiles": Counter(entry["split"] for entry in entries),
         "masked_tiles": sum(entry["input_date"] != entry["truth_date"] for entry in entries),
         "left_out": left_out,
@@ -159,7 +184,7 @@ def train(
     return models.save(network, folder / hub.MODEL_FILE, bands=bands, pixel_m=pixel_m, overwrite=True)
 
 
-def _starting_point(
+def _build_or_load(
     model: str | os.PathLike[str] | Network,
     size: str,
     pretrained: bool | None,
@@ -171,10 +196,10 @@ def _starting_point(
     if model == "bicubic":
         raise ModelError("'bicubic' has nothing to learn. Pass it to upscale as it is.")
     if isinstance(model, str) and model in ARCHITECTURES:
-        fits = model in shipped() and (size, tuple(bands), scale) == ("compact", BANDS, 4)
+        fits = model in shipped() and (size, tuple(bands), scale) == ("compact", RGBN, SCALE)
         if not pretrained and not (fits and sentinel2 and pretrained is None):
             projects = ARCHITECTURES[model][0] in _BACK_PROJECTING
-            optics = [PSF_SIGMA_PX[BANDS.index(band)] for band in bands if sentinel2 and projects and size == "compact"]
+            optics = [SENTINEL2.psf_sigma_px[band] for band in bands if sentinel2 and projects and size == "compact"]
             network = models.build(model, size=size, bands=len(bands), scale=scale, psf_sigma=optics, error_width=16)
             network.start_as_bicubic()
             return network, "scratch"
@@ -194,7 +219,7 @@ def _starting_point(
     return models.load(checkpoint), checkpoint.name
 
 
-def _loss(settings: Settings, bands: int) -> Loss:
+def _build_loss(settings: Settings, bands: int) -> Loss:
     if settings.loss != "adversarial":
         return {"relative": RelativeLoss, "l1": Loss, "mse+ssim": StructuralLoss}[settings.loss]()
     if (vgg := hub.locate(settings.perceptual)) is None:
@@ -202,33 +227,32 @@ def _loss(settings: Settings, bands: int) -> Loss:
     return AdversarialLoss(bands, vgg)
 
 
-def _claim(folder: Path, identity: dict[str, Any]) -> None:
+def _claim_folder(folder: Path, identity: dict[str, Any]) -> None:
     """Take an empty folder, one that holds this same run, or one whose run never got to training."""
     path = folder / "run.json"
     if (folder / "state.safetensors").exists() and path.exists():
-        state.check_same_run(folder, json.loads(path.read_text()), identity)
-    elif folder.exists() and (folder.is_file() or {p.name for p in folder.iterdir()} - _before_training(path)):
+        check_same_run(folder, json.loads(path.read_text()), identity)
+    elif folder.exists() and (folder.is_file() or {p.name for p in folder.iterdir()} - _list_preparation_files(path)):
         raise OutputExistsError(f"{folder} holds something else than a training run. Choose another folder.")
     elif not path.exists() or json.loads(path.read_text()) != identity:
         shutil.rmtree(folder / "tiles", ignore_errors=True)
         folder.mkdir(parents=True, exist_ok=True)
-        path.with_suffix(".partial").write_text(json.dumps(identity, indent=2))
-        path.with_suffix(".partial").replace(path)
+        write_json(path, identity)
 
 
-def _before_training(claim: Path) -> set[str]:
+def _list_preparation_files(claim: Path) -> set[str]:
     ours = claim.exists() and "starting weights" in claim.read_text()
     return {"run.partial", *(("run.json", "tiles", "state.partial") if ours else ())}
 
 
-def _simulated(patches: Patches, settings: Settings) -> Batches:
+def _simulate_batches(patches: TilePatches, settings: Settings) -> Batches:
     pool = min(max(settings.steps // 4, settings.batch), 400)
     ground = [Collection(patches, pixels_per_output=1, weight=1)]
     return Batches(ground, seed=settings.seed, batch=settings.batch, crop_px=settings.patch_px, pool=pool)
 
 
-def _scored(patches: Patches, real: bool) -> Callable[[], Iterable[Sample]]:
+def _make_scoring_batches(patches: TilePatches, real: bool) -> Callable[[], Iterable[Sample]]:
     if real:
-        return patches.scored
+        return patches.spread_batches
     scenes = held_out([Collection(patches, pixels_per_output=1, weight=1)], batches=2)
     return lambda: scenes

@@ -1,8 +1,11 @@
 """``fill_gaps`` and ``cubesr fill-gaps``, on a made-up town."""
 
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 import pytest
+import rasterio
 import torch
 import xarray as xr
 from helpers import BANDS, as_cube, clear_scl, cover, no_computing, pixels, write_raster
@@ -17,8 +20,7 @@ from cubesr import models
 from cubesr.cli import main
 from cubesr.demo.town import draw_town
 from cubesr.errors import InputError, ModelError
-from cubesr.gapfill.job import Job
-from cubesr.io.readers.archive_mosaic import Mosaics
+from cubesr.gapfill.fill import FillJob
 from cubesr.training.simulator.sensor import Acquisition, observe
 
 TOWN = draw_town(np.random.default_rng(4))  # the demo's
@@ -159,7 +161,7 @@ def test_blocks_and_chunks_leave_no_seam(monkeypatch):
     other[:, 200:300, 230:290] = np.nan
     archive = sharp_cube(other[None], [2018])
     whole = cube.sr.fill_gaps(archive).compute()
-    monkeypatch.setattr(Job, "block_px", 64)
+    monkeypatch.setattr(FillJob, "block_px", 64)
     with no_computing():
         lazy = cube.chunk(time=1, y=37, x=50).sr.fill_gaps(archive.chunk(y=150, x=99))
     assert lazy.red.data.numblocks == (2, 2, 2)
@@ -215,12 +217,13 @@ def test_sentinel2_revisits_clouds_and_sen4x(tmp_path):
 
 
 def test_only_the_nearest_years_are_read(tmp_path, monkeypatch):
-    cube, read, cell = as_cube(F.avg_pool2d(torch.tensor(GROUND), 4)[None].numpy()), set(), Mosaics.cell
+    cube, read, opened = as_cube(F.avg_pool2d(torch.tensor(GROUND), 4)[None].numpy()), set(), rasterio.open
     for year in range(2015, 2023):
         write_raster(tmp_path / f"{year}.tif", GROUND, 2.5, names=BANDS)
-    monkeypatch.setattr(Mosaics, "cell", lambda self, step, window: read.add(step) or cell(self, step, window))
-    cube.sr.fill_gaps(cubesr.open_archive(tmp_path, like=cube), model=None).compute()
-    assert read == {5, 6, 7}
+    archive = cubesr.open_archive(tmp_path, like=cube)
+    monkeypatch.setattr(rasterio, "open", lambda path, *a, **k: read.add(Path(path).stem) or opened(path, *a, **k))
+    cube.sr.fill_gaps(archive, model=None).compute()
+    assert read == {"2020", "2021", "2022"}
 
 
 CUBE, ARCHIVE = coarse_cube(GROUND[None], [2019], 8), sharp_cube(GROUND[None], [2018])

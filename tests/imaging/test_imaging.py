@@ -11,6 +11,7 @@ from skimage import exposure
 from skimage.metrics import structural_similarity
 from torch.nn import functional as F
 
+from cubesr.demo.town import draw_town
 from cubesr.imaging import filters, psf
 from cubesr.imaging.histogram import Histogram, match_histograms
 from cubesr.imaging.inpaint import inpaint
@@ -19,6 +20,7 @@ from cubesr.imaging.register import refine_shift, shift_between, translate_valid
 from cubesr.imaging.ssim import compute_ssim_map
 from cubesr.imaging.tone import estimate_blur, match_tone
 from cubesr.sensors import RGBN, SENTINEL2
+from cubesr.training.simulator.sensor import Acquisition, observe
 
 GROUND = texture(96, 128)
 
@@ -117,6 +119,8 @@ def test_the_blur_of_a_coarse_image_is_recovered(blur):
 
 
 def test_tone_matching_recovers_reflectance_from_display_values():
-    display, coarse = 255 * (2 * GROUND.clip(0)) ** 0.6, psf.degrade(GROUND, 4, RGBN)
-    errors = [np.abs(match(display, coarse) - GROUND).mean() for match in (match_tone, match_histograms)]
+    town = draw_town(np.random.default_rng(4))
+    coarse = observe(torch.from_numpy(town), Acquisition(), np.random.default_rng(0)).numpy()
+    display = (255 * (town / 0.5).clip(0, 1) ** 0.6).round()
+    errors = [np.abs(match(display, coarse) - town).mean() for match in (match_tone, match_histograms)]
     assert errors[0] < 0.002 < errors[1] / 3

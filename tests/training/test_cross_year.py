@@ -15,11 +15,11 @@ from cubesr import models
 from cubesr.cli import main
 from cubesr.demo.town import draw_town
 from cubesr.errors import InputError
-from cubesr.training import lending
 from cubesr.training.loop import Schedule
-from cubesr.training.losses import Comparison, Sample, StructuralLoss
-from cubesr.training.settings import settings_of
+from cubesr.training.losses import BatchErrors, Sample, StructuralLoss
+from cubesr.training.settings import resolve_settings
 from cubesr.training.simulator.ground import Collection
+from cubesr.training.simulator.year_pairs import YearPairBatches
 
 TOWN = draw_town(np.random.default_rng(4))
 QUICK = {"recipe": "cross-year", "steps": 2, "batch": 2, "progress": False, "patch_px": 16, "stride_px": 16}
@@ -58,7 +58,7 @@ def test_rdn2_leaves_no_seam_where_tiles_differ():
 def test_the_loss_is_scikit_image_s():
     truth = torch.from_numpy(TOWN[None, :, :64, :64].copy())
     output = truth + 0.03 * torch.randn(truth.shape, generator=torch.Generator().manual_seed(0)) + 0.01
-    loss = StructuralLoss()(Comparison(output, Sample(torch.zeros(1, 1, 4, 16, 16), truth)), 0)
+    loss = StructuralLoss()(BatchErrors(output, Sample(torch.zeros(1, 1, 4, 16, 16), truth)), 0)
     pair = [image[0, :, 8:-8, 8:-8].numpy() for image in (output, truth)]
     expected = mean_squared_error(*pair) + 1 - structural_similarity(*pair, data_range=1, channel_axis=0)
     assert float(loss) == pytest.approx(expected, abs=1e-4)
@@ -74,7 +74,7 @@ def test_the_rate_halves_after_3_flat_epochs_and_training_stops_after_10():
 
 
 def test_the_recipe_is_the_paper_s():
-    chosen = settings_of("cross-year", {}).for_pixels_of(4)
+    chosen = resolve_settings("cross-year", {}).convert_to_pixels(4)
     assert (chosen.patch_px, chosen.stride_px, chosen.batch, chosen.optimiser) == (64, 32, 25, "adam")
 
 
@@ -145,8 +145,8 @@ def test_the_command(tmp_path):
 
 def test_batches_for_gap_filling_depend_on_the_step_alone():
     ground = [Collection([torch.from_numpy(np.stack([TOWN, 1.1 * TOWN]))], pixels_per_output=1, weight=1)]
-    running = lending.Lending(ground, batch=2, pool=3)
+    running = YearPairBatches(ground, batch=2, pool=3)
     unbroken = [running(step) for step in range(6)][-1]
-    resumed = lending.Lending(ground, batch=2, pool=3)(5)
+    resumed = YearPairBatches(ground, batch=2, pool=3)(5)
     assert torch.equal(unbroken.frames, resumed.frames)
     assert (torch.nn.functional.avg_pool2d(resumed.truth, 4) - resumed.frames[:, 0]).abs().mean() < 0.02

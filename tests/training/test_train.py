@@ -13,7 +13,6 @@ import torch
 from helpers import BANDS, as_cube, no_computing, pixels, write_raster
 from safetensors.numpy import load_file
 from safetensors.torch import save_file
-from skimage.exposure import match_histograms
 
 import cubesr
 from cubesr import models
@@ -22,8 +21,8 @@ from cubesr.demo.town import draw_town
 from cubesr.errors import InputError, ModelError, OutputExistsError
 from cubesr.io.readers import daily as reader
 from cubesr.nn.vgg import _STAGES
-from cubesr.training import adversarial, harmonise, split
-from cubesr.training.losses import Comparison, Sample
+from cubesr.training import adversarial, split
+from cubesr.training.losses import BatchErrors, Sample
 from cubesr.training.simulator.sensor import Acquisition, observe
 
 TOWN = draw_town(np.random.default_rng(4))  # the demo's
@@ -77,20 +76,6 @@ def test_fine_tuning_helps_and_reports(cube, archive, tmp_path, capsys):
     assert report["validation_db"] == max(line["validation_db"] for line in log) > log[0]["validation_db"] > 1
     assert "30/30" in capsys.readouterr().err
     assert cube.isel(x=slice(9), y=slice(9)).sr.upscale(weights, uncertainty=True).uncertainty.notnull().all()
-
-
-def test_sensor_matching_recovers_reflectance_from_display_values(cube):
-    coarse = pixels(cube)[:, 0]
-    errors = [
-        np.abs(match(DISPLAY.astype("f4"), coarse) - TOWN).mean()
-        for match in (harmonise.match_sensor, harmonise.match_histogram)
-    ]
-    assert errors[0] < 0.002 < errors[1] / 3
-
-
-def test_histogram_matching_is_scikit_image_s(cube):
-    sharp, coarse = DISPLAY.astype("f4"), pixels(cube)[:, 0]
-    assert np.allclose(harmonise.match_histogram(sharp, coarse), match_histograms(sharp, coarse, channel_axis=0))
 
 
 def test_the_paper_s_preparation(tmp_path):
@@ -216,10 +201,10 @@ def test_the_critic_learns_to_tell_and_the_generator_to_deceive(vgg, monkeypatch
         optimiser = torch.optim.Adam(parameters, 1e-3)
         for _ in range(15):
             optimiser.zero_grad()
-            loss(Comparison(fake, sample), 1).backward()
+            loss(BatchErrors(fake, sample), 1).backward()
             optimiser.step()
-        white = 3 * sample.inner(truth).mean((2, 3), keepdim=True) + 0.02
-        return (loss.critic(sample.inner(truth) / white) - loss.critic(sample.inner(fake) / white)).mean().item()
+        white = 3 * sample.trim(truth).mean((2, 3), keepdim=True) + 0.02
+        return (loss.critic(sample.trim(truth) / white) - loss.critic(sample.trim(fake) / white)).mean().item()
 
     told = lead_of_truth(loss.parameters())
     assert told > 1

@@ -13,7 +13,7 @@ from cubesr import models
 from cubesr.demo.town import draw_town
 from cubesr.errors import InputError, ModelError
 from cubesr.training import imagery, loop, recipe
-from cubesr.training.losses import Comparison, RelativeLoss, Sample, TextureLoss
+from cubesr.training.losses import BatchErrors, RelativeLoss, Sample, TextureLoss
 from cubesr.training.optimiser import Optimiser
 from cubesr.training.samples import Batches, held_out
 from cubesr.training.simulator.ground import Collection
@@ -71,7 +71,7 @@ def test_recipe_learns_and_refuses_another_run_s_folder(site, ground, tmp_path, 
     first, last = map(json.loads, (tmp_path / "log.jsonl").read_text().splitlines())
     assert (path.name, last["step"]) == ("sen4x-lite.safetensors", 60)
     assert last["validation_db"] > first["validation_db"] + 0.1
-    assert loop.gain_db(models.load(models.find(path)), held_out(ground, batches=1)) > 0.6
+    assert loop.measure_gain_db(models.load(models.find(path)), held_out(ground, batches=1)) > 0.6
     with pytest.raises(InputError, match=r"steps=60, not 61.*another folder"):
         run(steps=61)
 
@@ -94,7 +94,7 @@ def test_workers_simulate_the_same_batches(ground):
 def test_the_texture_loss_prefers_misplaced_detail_to_none():
     truth = 0.2 + 0.05 * torch.randn(1, 4, 64, 64, generator=torch.Generator().manual_seed(0))
     sample = Sample(torch.full((1, 1, 4, 16, 16), 0.2), truth)
-    even, misplaced = (Comparison(image, sample) for image in (torch.full_like(truth, 0.2), truth.roll(1, -1)))
+    even, misplaced = (BatchErrors(image, sample) for image in (torch.full_like(truth, 0.2), truth.roll(1, -1)))
     assert RelativeLoss()(even, 0) < RelativeLoss()(misplaced, 0)
     assert TextureLoss(1)(even, 0) > TextureLoss(1)(misplaced, 0)
 
@@ -129,7 +129,7 @@ def test_training_needs_no_geospatial_library():
 
 def test_test_data_is_never_packed(real_data, tmp_path, monkeypatch):
     read = []
-    monkeypatch.setattr(imagery, "_read", lambda paths: read.extend(paths) or torch.zeros(1))
+    monkeypatch.setattr(imagery, "_read_site", lambda paths: read.extend(paths) or torch.zeros(1))
     imagery.pack(real_data, tmp_path / "packed")
     names = [str(path.relative_to(real_data)) for path in read]
     assert len(names) > 1000

@@ -5,22 +5,24 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from cubesr.training.simulator.ground import normal, uniform
-from cubesr.training.simulator.sensor import centred_grid, rotation
+from cubesr.training.simulator.ground import NIR, RED, draw_normal, draw_uniform
+from cubesr.training.simulator.sensor import build_centred_grid, build_rotation
 
 
-def smooth_field(side: int, cells: int, rng: np.random.Generator, *, channels: int = 1) -> Tensor:
+def draw_smooth_field(side: int, cells: int, rng: np.random.Generator, *, channels: int = 1) -> Tensor:
     """Smooth noise (channel, side, side) of about unit spread, with ``cells`` bumps across."""
-    field: Tensor = F.interpolate(normal(rng, 1, 1, channels, cells, cells), side, mode="bicubic")[0]
+    field: Tensor = F.interpolate(draw_normal(rng, 1, 1, channels, cells, cells), side, mode="bicubic")[0]
     return field
 
 
-def _rectangle(ground: Tensor, length: float, breadth: float, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
+def _draw_rectangle(ground: Tensor, length: float, breadth: float, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
     """A view of the ground around a random rectangle, and the share of each pixel that it covers."""
     reach = int(np.hypot(length, breadth) / 2) + 2
     y, x = rng.integers(ground.shape[-1], size=2)
     view = ground[..., max(y - reach, 0) : y + reach, max(x - reach, 0) : x + reach]
-    along = (centred_grid(*view.shape[-2:]) + uniform(rng, -0.5, 0.5, 2)) @ rotation(rng.uniform(0, 180))
+    along = (build_centred_grid(*view.shape[-2:]) + draw_uniform(rng, -0.5, 0.5, 2)) @ build_rotation(
+        rng.uniform(0, 180)
+    )
     cover = (torch.tensor([length / 2, breadth / 2], dtype=torch.float32) + 0.5 - along.abs()).clamp(0, 1)
     return view, cover[..., 0] * cover[..., 1]
 
@@ -32,39 +34,39 @@ def add_objects(ground: Tensor, count: int, rng: np.random.Generator) -> None:
         length, breadth = (
             (rng.uniform(60, 250), rng.uniform(1, 6)) if rng.random() < 0.2 else (size, size * rng.uniform(0.3, 1))
         )
-        view, cover = _rectangle(ground, length, breadth, rng)
-        colour = np.exp(rng.uniform(np.log(0.02), np.log(0.6))) * normal(rng, 0.25, 4, 1, 1).exp()
+        view, cover = _draw_rectangle(ground, length, breadth, rng)
+        colour = np.exp(rng.uniform(np.log(0.02), np.log(0.6))) * draw_normal(rng, 0.25, 4, 1, 1).exp()
         if rng.random() < 0.4:
-            colour[3] = rng.uniform(0, 0.5)
+            colour[NIR] = rng.uniform(0, 0.5)
         view.lerp_(colour + rng.uniform(0, 0.25) ** 2 * view, cover)
 
 
-def transplant(ground: Tensor, donor: Tensor, count: int, rng: np.random.Generator) -> None:
+def transplant_plots(ground: Tensor, donor: Tensor, count: int, rng: np.random.Generator) -> None:
     """Replace plots of (band, y, x), in place, with ground of the same size from ``donor``, lighter or darker."""
     for _ in range(count):
         size = np.exp(rng.uniform(np.log(5), np.log(60)))
-        view, cover = _rectangle(ground, size, size * rng.uniform(0.4, 1), rng)
+        view, cover = _draw_rectangle(ground, size, size * rng.uniform(0.4, 1), rng)
         view.lerp_(donor[:, : cover.shape[0], : cover.shape[1]] * np.exp(rng.normal(0, 0.3)), cover)
 
 
 def add_glints(ground: Tensor, count: int, rng: np.random.Generator) -> None:
     """Add small mirrors, far brighter than 1, in place. Bands look from different angles, so some catch more."""
     for _ in range(count):
-        view, cover = _rectangle(ground, rng.uniform(1, 6), rng.uniform(1, 5), rng)
-        view += cover * np.exp(rng.uniform(-0.7, 2.3)) * normal(rng, rng.uniform(0.1, 0.7), 4, 1, 1).exp()
+        view, cover = _draw_rectangle(ground, rng.uniform(1, 6), rng.uniform(1, 5), rng)
+        view += cover * np.exp(rng.uniform(-0.7, 2.3)) * draw_normal(rng, rng.uniform(0.1, 0.7), 4, 1, 1).exp()
 
 
-def another_day(ground: Tensor, strength: float, rng: np.random.Generator) -> Tensor:
+def change_surface(ground: Tensor, strength: float, rng: np.random.Generator) -> Tensor:
     """The surface (band, y, x) on another date. ``strength`` is 0 for the same day, 1 for another season."""
     if strength < 0.1:
         return ground
-    red, nir = ground[0].abs(), ground[3].abs()
-    green_cover = ((nir - red) / (nir + red + 0.02)).clamp(0, 1)
-    growth = strength * (rng.normal(0, 0.6) + 0.4 * smooth_field(ground.shape[-1], 10, rng)[0])
-    ground = ground * (torch.tensor([-0.8, -0.3, -0.5, 0.7])[:, None, None] * (green_cover * growth)).exp_()
+    red, nir = ground[RED].abs(), ground[NIR].abs()
+    ndvi = ((nir - red) / (nir + red + 0.02)).clamp(0, 1)
+    growth = strength * (rng.normal(0, 0.6) + 0.4 * draw_smooth_field(ground.shape[-1], 10, rng)[0])
+    ground = ground * (torch.tensor([-0.8, -0.3, -0.5, 0.7])[:, None, None] * (ndvi * growth)).exp_()
     for _ in range(rng.poisson(8 * strength)):  # fields sown or harvested
-        view, cover = _rectangle(ground, rng.uniform(10, 90), rng.uniform(6, 50), rng)
-        view *= 1 + cover * ((normal(rng, 0.3, 4, 1, 1) + rng.normal(0, 0.3)).exp() - 1)
+        view, cover = _draw_rectangle(ground, rng.uniform(10, 90), rng.uniform(6, 50), rng)
+        view *= 1 + cover * ((draw_normal(rng, 0.3, 4, 1, 1) + rng.normal(0, 0.3)).exp() - 1)
     add_objects(ground, rng.poisson(2 * strength), rng)
     if rng.random() < 0.5 * strength:  # shadows fall another way
         moved = ground.roll(tuple(rng.integers(-3, 4, 2).tolist()), (1, 2))
@@ -75,16 +77,18 @@ def another_day(ground: Tensor, strength: float, rng: np.random.Generator) -> Te
 def another_sky(image: Tensor, strength: float, rng: np.random.Generator) -> Tensor:
     """A coarse image (band, y, x) under other light and haze, with patchy drift."""
     side = image.shape[-1]
-    patches = smooth_field(side, int(rng.integers(side // 8, side // 3)), rng, channels=5)
+    patches = draw_smooth_field(side, int(rng.integers(side // 8, side // 3)), rng, channels=5)
     drift = rng.uniform(0, 0.06) * (patches[:4] * rng.uniform(0.3, 1) + patches[4] * rng.uniform(0.3, 1))
-    gain = rng.normal(0, 0.07) + normal(rng, 0.03, 4, 1, 1) + drift
-    return image * (strength * gain).exp() + strength * normal(rng, 0.007, 4, 1, 1)
+    gain = rng.normal(0, 0.07) + draw_normal(rng, 0.03, 4, 1, 1) + drift
+    return image * (strength * gain).exp() + strength * draw_normal(rng, 0.007, 4, 1, 1)
 
 
 def missed_cloud(image: Tensor, rng: np.random.Generator, *, scale: int = 1) -> Tensor:
     """An image, ``scale`` times finer than the sensor, under a cloud and its shadow."""
     side = image.shape[-1]
-    density = smooth_field(side, int(rng.integers(3, 9)), rng) + 0.25 * smooth_field(side, side // (4 * scale), rng)
+    density = draw_smooth_field(side, int(rng.integers(3, 9)), rng) + 0.25 * draw_smooth_field(
+        side, side // (4 * scale), rng
+    )
     opacity = ((density - rng.uniform(-0.5, 1)) * rng.uniform(0.2, 1.5)).clamp(0, rng.uniform(0.2, 1))
     shadow = opacity.roll(tuple(rng.integers(-20 * scale, 20 * scale + 1, 2).tolist()), (1, 2))
-    return (image * (1 - 0.8 * shadow)).lerp(uniform(rng, 0.3, 0.9, 1, 1, 1), opacity)
+    return (image * (1 - 0.8 * shadow)).lerp(draw_uniform(rng, 0.3, 0.9, 1, 1, 1), opacity)

@@ -10,7 +10,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from cubesr.training.simulator.sensor import centred_grid, rotation
+from cubesr.sensors import RGBN
+from cubesr.training.simulator.sensor import build_centred_grid, build_rotation
+
+RED, NIR = RGBN.index("red"), RGBN.index("nir")
 
 
 @dataclass(frozen=True)
@@ -31,12 +34,17 @@ class Collection:
         return min(min(site.shape[-2:]) for site in self.sites)
 
 
-def uniform(rng: np.random.Generator, low: float, high: float, *shape: int) -> Tensor:
+def draw_uniform(rng: np.random.Generator, low: float, high: float, *shape: int) -> Tensor:
     return torch.tensor(rng.uniform(low, high, shape), dtype=torch.float32)
 
 
-def normal(rng: np.random.Generator, sigma: float, *shape: int) -> Tensor:
+def draw_normal(rng: np.random.Generator, sigma: float, *shape: int) -> Tensor:
     return sigma * torch.from_numpy(rng.standard_normal(shape, np.float32))
+
+
+def draw_collection(collections: Sequence[Collection], rng: np.random.Generator) -> Collection:
+    weights = np.array([collection.weight for collection in collections])
+    return collections[rng.choice(len(collections), p=weights / weights.sum())]
 
 
 def draw_ground(collection: Collection, side: int, dates: int, rng: np.random.Generator) -> Tensor:
@@ -44,19 +52,21 @@ def draw_ground(collection: Collection, side: int, dates: int, rng: np.random.Ge
     dates = min(dates, max(map(len, collection.sites))) if rng.random() < collection.real_change else 1
     factor = collection.pixels_per_output
     if rng.random() < 0.35:
-        ground = as_reflectance(_mosaic(collection, side * factor, dates, rng), rng)
+        ground = to_plausible_reflectance(_draw_mosaic(collection, side * factor, dates, rng), rng)
     else:
-        zoom, turn = math.exp(rng.uniform(-0.4 if factor > 1 else 0, 0.45)), rotation(rng.uniform(0, 90))
+        zoom, turn = math.exp(rng.uniform(-0.4 if factor > 1 else 0, 0.45)), build_rotation(rng.uniform(0, 90))
         extent = math.ceil(side * factor * zoom * float(turn[0].abs().sum())) + 4
-        mosaic = _mosaic(collection, extent, dates, rng)
-        positions = centred_grid(side * factor, side * factor) @ turn * (2 * zoom / extent)
+        mosaic = _draw_mosaic(collection, extent, dates, rng)
+        positions = build_centred_grid(side * factor, side * factor) @ turn * (2 * zoom / extent)
         turned = F.grid_sample(mosaic.float().flatten(0, 1)[None], positions[None], "bicubic", align_corners=False)
         turned = turned[0].unflatten(0, (dates, -1))
-        ground = as_reflectance(turned.clamp(0, 255).round().byte() if mosaic.dtype == torch.uint8 else turned, rng)
+        ground = to_plausible_reflectance(
+            turned.clamp(0, 255).round().byte() if mosaic.dtype == torch.uint8 else turned, rng
+        )
     return recolour(F.avg_pool2d(ground, factor), rng)
 
 
-def _mosaic(collection: Collection, side: int, dates: int, rng: np.random.Generator) -> Tensor:
+def _draw_mosaic(collection: Collection, side: int, dates: int, rng: np.random.Generator) -> Tensor:
     """Random sites side by side, cut to (date, band, side, side) at a random place."""
     sites, cell = collection.sites, min(side, collection.smallest_px)
     start = rng.integers(cell, size=2) if cell < side else np.zeros(2, int)
@@ -71,7 +81,7 @@ def _mosaic(collection: Collection, side: int, dates: int, rng: np.random.Genera
     return canvas[..., start[0] : start[0] + side, start[1] : start[1] + side]
 
 
-def as_reflectance(image: Tensor, rng: np.random.Generator) -> Tensor:
+def to_plausible_reflectance(image: Tensor, rng: np.random.Generator) -> Tensor:
     """Undo an unknown display stretch with a random plausible one."""
     if image.dtype != torch.uint8:
         return image
@@ -81,19 +91,19 @@ def as_reflectance(image: Tensor, rng: np.random.Generator) -> Tensor:
         nir = 0.2 + 0.6 * green + rng.uniform(0.5, 2) * (2 * green - red - blue)
         display = torch.cat([display, nir.clamp(0, 1)[:, None]], 1)
     peak = torch.tensor([0.4, 0.37, 0.33, 0.55])[:, None, None] * math.exp(rng.normal(0, 0.3))
-    return uniform(rng, -0.005, 0.04, 4, 1, 1) + peak * display.pow_(rng.uniform(1.3, 2.7))
+    return draw_uniform(rng, -0.005, 0.04, 4, 1, 1) + peak * display.pow_(rng.uniform(1.3, 2.7))
 
 
 def recolour(ground: Tensor, rng: np.random.Generator) -> Tensor:
-    mixing = torch.diag(normal(rng, 0.15, 4).exp()) + normal(rng, 0.04, 4, 4)
-    if rng.random() < 0.3:  # lusher vegetation: nir takes less after the visible bands
-        mixing[3] += rng.uniform(0, 0.7) * torch.tensor([-1.0, 0, 0, 1])
+    mixing = torch.diag(draw_normal(rng, 0.15, 4).exp()) + draw_normal(rng, 0.04, 4, 4)
+    if rng.random() < 0.3:  # lusher vegetation: nir correlates less with red
+        mixing[NIR] += rng.uniform(0, 0.7) * torch.tensor([-1.0, 0, 0, 1])
     if rng.random() < 0.15:
-        mixing = mixing[[*rng.permutation(3), 3]]
+        mixing = mixing[[*rng.permutation(3), NIR]]
     ground = torch.einsum("ab,dbyx->dayx", mixing, ground)
     kind = rng.random()
     if kind < 0.05:  # as bright as snow or sand
         return ground * rng.uniform(1, 2) + rng.uniform(0.1, 0.6)
     if kind < 0.15:  # as faint as water or forest, where atmospheric correction can overshoot below zero
-        return ground * rng.uniform(0.02, 0.5) - uniform(rng, 0, 0.02, 4, 1, 1) * (rng.random() < 0.4)
+        return ground * rng.uniform(0.02, 0.5) - draw_uniform(rng, 0, 0.02, 4, 1, 1) * (rng.random() < 0.4)
     return ground

@@ -14,8 +14,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from cubesr.sensors import PSF_SIGMA_PX
+from cubesr.imaging.psf import blur_bands
+from cubesr.sensors import RGBN, SENTINEL2
 
+PSF_SIGMA_PX = tuple(SENTINEL2.psf_sigma_px[band] for band in RGBN)
 _OVERSAMPLE = 3
 _BILINEAR_VARIANCE = 1 / 6
 _PIXEL_VARIANCE = 1 / 12
@@ -23,7 +25,7 @@ _PIXEL_VARIANCE = 1 / 12
 
 @dataclass(frozen=True)
 class Acquisition:
-    """The settings of one pass."""
+    """The settings of one overpass."""
 
     blur: float = 1.0  # multiplies PSF_SIGMA_PX
     heading_deg: float = 12.0  # detector rows against the map grid
@@ -31,28 +33,19 @@ class Acquisition:
     shift_px: tuple[float, float] = (0.0, 0.0)  # geolocation error: pixel (y, x) shows the ground at (y, x) + shift
 
 
-def blur(image: Tensor, sigmas: Tensor) -> Tensor:
-    """Blur each band of (band, y, x) with its own Gaussian, in pixels."""
-    reach = min(math.ceil(3.5 * float(sigmas.max())), min(image.shape[-2:]) - 1)
-    kernel = (-0.5 * (torch.arange(-reach, reach + 1) / sigmas[:, None]) ** 2).softmax(-1)
-    padded = F.pad(image[None], (reach,) * 4, mode="reflect")
-    rows = F.conv2d(padded, kernel[:, None, :, None], groups=len(image))
-    return F.conv2d(rows, kernel[:, None, None, :], groups=len(image))[0]
-
-
-def rotation(degrees: float) -> Tensor:
+def build_rotation(degrees: float) -> Tensor:
     cos, sin = math.cos(math.radians(degrees)), math.sin(math.radians(degrees))
     return torch.tensor([[cos, -sin], [sin, cos]])
 
 
-def centred_grid(height: int, width: int) -> Tensor:
+def build_centred_grid(height: int, width: int) -> Tensor:
     """(y, x, 2) pixel centres as (x, y) from the middle of the image."""
     y, x = (torch.arange(n) - (n - 1) / 2 for n in (height, width))
     return torch.stack(torch.meshgrid(x, y, indexing="xy"), -1)
 
 
 @cache
-def _spline_upsampler(size: int) -> Tensor:
+def _build_spline_upsampler(size: int) -> Tensor:
     """The matrix that oversamples ``size`` values with an interpolating cubic spline."""
 
     def basis(positions: Tensor) -> Tensor:
@@ -73,14 +66,18 @@ def observe(ground: Tensor, acquisition: Acquisition, rng: np.random.Generator, 
     bands, height, width = len(ground), ground.shape[1] // scale, ground.shape[2] // scale
     # The ground's own pixels and the two bilinear look-ups below blur too: leave that much out.
     incidental = _PIXEL_VARIANCE + _BILINEAR_VARIANCE * (1 + (scale / _OVERSAMPLE) ** 2)
-    blurred = blur(ground, ((torch.tensor(PSF_SIGMA_PX) * acquisition.blur * scale) ** 2 - incidental).sqrt())
+    blurred = blur_bands(
+        ground, [math.sqrt((psf * acquisition.blur * scale) ** 2 - incidental) for psf in PSF_SIGMA_PX]
+    )
 
-    turn = rotation(acquisition.heading_deg)
+    turn = build_rotation(acquisition.heading_deg)
     side = math.ceil(max(height, width) * float(turn[0].abs().sum())) + 12
     phase = torch.from_numpy(rng.random((bands, 1, 1, 2), np.float32)) - 0.5
-    detector = _sample(blurred, (centred_grid(side, side) + phase) @ turn.T / torch.tensor([width / 2, height / 2]))
+    detector = _sample(
+        blurred, (build_centred_grid(side, side) + phase) @ turn.T / torch.tensor([width / 2, height / 2])
+    )
     detector += acquisition.noise * torch.from_numpy(rng.standard_normal(detector.shape, np.float32))
 
-    spline = _spline_upsampler(side)
-    on_map = centred_grid(height, width) + torch.tensor(acquisition.shift_px[::-1], dtype=torch.float32)
+    spline = _build_spline_upsampler(side)
+    on_map = build_centred_grid(height, width) + torch.tensor(acquisition.shift_px[::-1], dtype=torch.float32)
     return _sample(spline @ detector @ spline.T, (on_map @ turn - phase) / (side / 2))

@@ -52,8 +52,9 @@ from cubesr.imaging import Image
 from cubesr.imaging.nodes import MARGIN_PX
 from cubesr.inference.tiling import run_tiled
 from cubesr.inference.upscale import check_pixels
+from cubesr.models import Model
 from cubesr.models.checkpoint import SHIPPED, Checkpoint, describe
-from cubesr.models.registry import Model, resolve
+from cubesr.models.registry import resolve
 from cubesr.revisits.mosaic import Stack
 from cubesr.revisits.plan import plan_selection
 from cubesr.sensors import RGBN

@@ -1,4 +1,4 @@
-"""The dates of an archive in any unit, as images with NaN for no data, and each date's range."""
+"""Reading a cube's dates as images in any units, with NaN for no-data, and finding each date's range."""
 
 from collections.abc import Sequence
 
@@ -10,10 +10,11 @@ from numpy.typing import NDArray
 
 from cubesr.blocks.graph import Call, Graph
 from cubesr.blocks.windows import Read, pixels_of
-from cubesr.core.cube import LAYERS, SCL
+from cubesr.core.bands import SCL
+from cubesr.core.cube import LAYERS
 from cubesr.core.grid import blocks
-from cubesr.core.nodata import valid_pixels
-from cubesr.core.values import marker_of, shows_ground
+from cubesr.core.nodata import find_nodata, get_marker
+from cubesr.core.scl import shows_ground
 from cubesr.errors import InputError
 
 Image = NDArray[np.float32]  # (band, y, x), NaN for no data
@@ -22,7 +23,7 @@ Markers = dict[str, float | None]  # each variable's no-data value
 
 def markers_of(dataset: xr.Dataset) -> Markers:
     markers: Markers = {
-        str(name): marker_of(dataset, str(name))
+        str(name): get_marker(dataset, str(name))
         for name, array in dataset.items()
         if set(array.dims) == {"time", "y", "x"} and name not in LAYERS
     }
@@ -32,14 +33,12 @@ def markers_of(dataset: xr.Dataset) -> Markers:
 
 
 def read_image(read: Read, markers: Markers, step: int) -> Image:
+    """One date in any units, with NaN where it has no data or its SCL shows no ground."""
     bands = {name: read(name, step) for name in markers}
     classes = bands.pop(SCL, None)
     image = np.stack(list(bands.values()), dtype=np.float32)
-    empty = ~valid_pixels(image)
-    if len(bands) >= 3:  # black in all of them is no data, declared or not
-        empty |= ~image.any(0)
-    if all(markers[name] is not None for name in bands):
-        empty |= np.all([values == markers[name] for name, values in bands.items()], 0)
+    declared = {markers[name] for name in bands}
+    empty = find_nodata(image, declared.pop() if len(declared) == 1 else None)
     if classes is not None:
         empty |= ~shows_ground(classes)
     np.copyto(image, np.nan, where=empty)
@@ -52,17 +51,17 @@ def scene_limits(dataset: xr.Dataset) -> da.Array:
     pixels, dates = pixels_of(dataset, list(markers), "time", 0), dataset.sizes["time"]
     graph = Graph(pixels, markers)
     calls: dict[tuple[int, ...], Call] = {
-        index: (_extremes, pixels.task(block), markers, dates) for index, block in blocks(shape, pixels.block_px)
+        index: (_find_extremes, pixels.task(block), markers, dates) for index, block in blocks(shape, pixels.block_px)
     }
     return graph.array(
-        "limits", {(0, 0): (_overall, List(*graph.add("extremes", calls).values()))}, [[dates], [2]], "f4"
+        "limits", {(0, 0): (_merge_extremes, List(*graph.add("extremes", calls).values()))}, [[dates], [2]], "f4"
     )
 
 
-def _extremes(read: Read, markers: Markers, dates: int) -> NDArray[np.float32]:
+def _find_extremes(read: Read, markers: Markers, dates: int) -> NDArray[np.float32]:
     images = (read_image(read, markers, step) for step in range(dates))
     return np.array([(np.fmin.reduce(image, None), np.fmax.reduce(image, None)) for image in images])
 
 
-def _overall(parts: Sequence[NDArray[np.float32]]) -> NDArray[np.float32]:
+def _merge_extremes(parts: Sequence[NDArray[np.float32]]) -> NDArray[np.float32]:
     return np.stack([np.fmin.reduce(parts)[:, 0], np.fmax.reduce(parts)[:, 1]], 1)

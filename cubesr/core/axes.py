@@ -1,15 +1,16 @@
-"""A user's axes as ours: their names, the CRS, pixel centres and direction."""
+"""Normalising a cube's axes: their names, the CRS, pixel centres and direction."""
 
 from collections.abc import Hashable, Mapping
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import rioxarray  # noqa: F401  (registers .rio)
 import xarray as xr
 from affine import Affine
+from rasterio.crs import CRS
 
 from cubesr.core.grid import Grid
-from cubesr.core.variables import STACKSTAC
+from cubesr.core.variables import STACKSTAC_ATTR, drop_attrs, images_of
 from cubesr.errors import InputError
 
 Cube = TypeVar("Cube", xr.Dataset, xr.DataArray)
@@ -20,26 +21,28 @@ _ALIASES = {
     "time": ("time", "t", "date", "datetime", "timestamp"),
     "band": ("band", "bands", "variable", "channel"),
 }
-_STACKSTAC_ATTRS = ("transform", "crs", "epsg")
+_GRID_ATTRS = ("transform", "crs", "epsg")  # of stackstac and cubo
+_CRS_KEYS = ("epsg", "crs", "crs_wkt", "spatial_ref", "esri_pe_string", "proj:code", "proj:epsg", "proj:wkt2", "proj4")
+_CRS_REMEDY = "Set the one its coordinates are in: `cube.rio.write_crs('EPSG:326xx')`."
 
 
-def axis_names(image: xr.Dataset | xr.DataArray) -> dict[Hashable, str]:
-    """The dimensions that go by another name than ours, each with ours."""
+def find_axis_aliases(image: xr.Dataset | xr.DataArray) -> dict[Hashable, str]:
+    """The standard name of each dimension that goes by another."""
     names: dict[Hashable, str] = {}
-    for ours, aliases in _ALIASES.items():
-        if ours in image.dims or ours in image.coords:
+    for standard, aliases in _ALIASES.items():
+        if standard in image.dims or standard in image.coords:
             continue
         found = [dim for dim in image.dims if str(dim).lower() in aliases]
-        if ours == "time" and not found:
+        if standard == "time" and not found:
             found = [dim for dim, index in image.indexes.items() if dim in image.dims and index.dtype.kind == "M"]
             found = found or [n for n, c in image.coords.items() if str(n).lower() in aliases and c.dtype.kind == "M"]
         if len(found) == 1:
-            names[found[0]] = ours
+            names[found[0]] = standard
     return names
 
 
-def with_our_axes(image: Cube) -> Cube:
-    names = axis_names(image)
+def rename_axes(image: Cube) -> Cube:
+    names = find_axis_aliases(image)
     image = image.rename(names) if names else image
     if "time" in image.coords and len(along := image["time"].dims) == 1 and along[0] not in (*_ALIASES, "revisit"):
         image = image.swap_dims({along[0]: "time"})
@@ -51,51 +54,84 @@ def with_our_axes(image: Cube) -> Cube:
     return image
 
 
-def with_crs(dataset: xr.Dataset, *, in_degrees: bool) -> xr.Dataset:
+def assign_crs(dataset: xr.Dataset, *, in_degrees: bool) -> xr.Dataset:
     """With its CRS in the coordinate ``spatial_ref``. ``in_degrees`` says that the axes were named so."""
-    holders = [
-        name for name, v in dataset.variables.items() if {"crs_wkt", "spatial_ref"} & set(v.attrs) and not v.ndim
-    ]
+    scalars = {name: variable for name, variable in dataset.variables.items() if not variable.ndim}
+    holders = [name for name, v in scalars.items() if {"crs_wkt", "spatial_ref", "grid_mapping_name"} & set(v.attrs)]
     mapping = dataset.rio.grid_mapping
     if mapping == "spatial_ref" and mapping in holders and mapping in dataset.coords:
         return dataset
     if mapping not in dataset.variables and len(holders) == 1:
         mapping = holders[0]
     recorded = {mapping: dataset.variables[mapping]} if mapping in dataset.variables else {}
-    crs = xr.DataArray(0, recorded, attrs={"grid_mapping": mapping}).rio.crs or dataset.rio.crs
-    crs = crs or _epsg(dataset) or dataset.attrs.get("proj:code") or (in_degrees and 4326)
-    if not crs:
-        raise InputError("The cube has no CRS. Set the one its coordinates are in: `cube.rio.write_crs('EPSG:326xx')`.")
-    dataset = dataset.drop_vars(recorded).rio.write_crs(crs, grid_mapping_name="spatial_ref")
+    crs = xr.DataArray(0, recorded, attrs={"grid_mapping": mapping}).rio.crs or _find_crs_attr(dataset)
+    if not (crs or in_degrees):
+        raise InputError(f"The cube has no CRS. {_CRS_REMEDY}")
+    dataset = dataset.drop_vars(recorded).rio.write_crs(crs or 4326, grid_mapping_name="spatial_ref")
     if recorded and "GeoTransform" in recorded[mapping].attrs:
         dataset["spatial_ref"].attrs["GeoTransform"] = recorded[mapping].attrs["GeoTransform"]
     return dataset
 
 
-def _epsg(dataset: xr.Dataset) -> int | None:
+def _find_crs_attr(dataset: xr.Dataset) -> CRS | None:
+    """The CRS that scalar variables, the cube's attributes or its bands' attributes name."""
+    scalars = {name: v.values for name, v in dataset.variables.items() if not v.ndim and str(name).lower() in _CRS_KEYS}
+    places: list[Mapping[Any, Any]] = [scalars, dataset.attrs, *(dataset[name].attrs for name in images_of(dataset))]
+    for key in _CRS_KEYS:
+        texts = {str(value) for place in places for name, value in place.items() if str(name).lower() == key}
+        systems: list[CRS] = []
+        for text in sorted(texts - {"", "0", "None"}):
+            try:
+                crs = CRS.from_user_input(int(text) if text.isdigit() else text)
+            except ValueError:
+                raise InputError(f"The cube's {key} is {text[:80]!r}, which is no CRS. {_CRS_REMEDY}") from None
+            systems += [crs] * (crs not in systems)
+        if len(systems) > 1:
+            raise InputError(f"The cube's attributes name several CRSs: {list(map(str, systems))}. {_CRS_REMEDY}")
+        if systems:
+            return systems[0]
+    return None
+
+
+def unwrap_longitudes(dataset: xr.Dataset) -> xr.Dataset:
+    """With longitudes that run on past 180 degrees, where they jumped at the antimeridian."""
+    if not all(dim in dataset.indexes and dataset.sizes[dim] for dim in NORTH_UP):
+        return dataset
+    y, x = dataset["y"].values, dataset["x"].values
+    is_metric, jumps = np.abs(y).max() > 90, np.abs(np.diff(x)).max(initial=0) > 180
+    if not (is_metric or jumps) or not dataset.rio.crs.is_geographic:
+        return dataset
+    if is_metric:
+        raise InputError(f"The cube's CRS is in degrees, but its y reaches {np.abs(y).max():g}. {_CRS_REMEDY}")
+    return dataset.assign_coords(x=dataset["x"].copy(data=x % 360))
+
+
+def _get_epsg(dataset: xr.Dataset) -> int | None:
     """Where stackstac and cubo keep the CRS."""
     code = str(dataset["epsg"].values if "epsg" in dataset.variables else dataset.attrs.get("epsg"))
     return int(code) if code.isdigit() else None
 
 
-def with_centres(dataset: xr.Dataset) -> xr.Dataset:
+def centre_coordinates(dataset: xr.Dataset) -> xr.Dataset:
     """stackstac labels a pixel by its top left corner unless told otherwise."""
     if not ("transform" in dataset.attrs or "epsg" in dataset.variables):
         return dataset
-    if all(dim in dataset.indexes and dataset.sizes[dim] for dim in NORTH_UP) and (pixel := _cornered(dataset)):
+    if all(dim in dataset.indexes and dataset.sizes[dim] for dim in NORTH_UP) and (
+        pixel := _find_corner_offset(dataset)
+    ):
         dataset = dataset.assign_coords({d: dataset[d].copy(data=dataset[d].values + pixel[d] / 2) for d in pixel})
     dataset = dataset.drop_vars("epsg", errors="ignore")
-    dataset.attrs = {key: value for key, value in dataset.attrs.items() if key not in _STACKSTAC_ATTRS}
+    dataset.attrs = drop_attrs(dataset.attrs, _GRID_ATTRS)
     return dataset
 
 
-def _cornered(dataset: xr.Dataset) -> dict[str, float] | None:
-    """The step from a pixel's coordinates to its far corner, if they are those of its near one."""
+def _find_corner_offset(dataset: xr.Dataset) -> dict[str, float] | None:
+    """The signed pixel size along y and x if the coordinates are top left corners; None if they are centres."""
     grid, given = Grid.of(dataset), dataset.attrs.get("transform")
     own = Affine.scale(abs(grid.transform.a), -abs(grid.transform.e))
     if isinstance(given, Affine | tuple | list | np.ndarray) and len(tuple(given)) in (6, 9):
-        lattice, from_stackstac = Affine(*tuple(given)[:6]), STACKSTAC in dataset.attrs
-    elif _epsg(dataset) == grid.crs.to_epsg():
+        lattice, from_stackstac = Affine(*tuple(given)[:6]), STACKSTAC_ATTR in dataset.attrs
+    elif _get_epsg(dataset) == grid.crs.to_epsg():
         lattice, from_stackstac = own, True  # it snaps corners to multiples of the pixel
     else:
         return None  # reprojected since
@@ -117,7 +153,7 @@ def _cornered(dataset: xr.Dataset) -> dict[str, float] | None:
 
 def directions_of(image: xr.Dataset | xr.DataArray) -> dict[str, int]:
     """Whether y and x rise, 1, or fall, -1. An axis of one pixel does neither."""
-    names = axis_names(image)
+    names = find_axis_aliases(image)
     indexes = {str(names.get(dim, dim)): index for dim, index in image.indexes.items() if len(index) > 1}
     return {dim: 1 if index[-1] > index[0] else -1 for dim, index in indexes.items() if dim in NORTH_UP}
 

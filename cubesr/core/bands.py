@@ -1,33 +1,32 @@
-"""The names that bands go by."""
+"""Recognising bands by the names that products and tools give them."""
 
 import re
 from collections.abc import Container, Hashable, Iterable
+from functools import lru_cache
 from typing import TypeVar
 
+from cubesr.errors import InputError
+from cubesr.sensors import RGBN, SENTINEL2, SPELLINGS
+
 SCL = "scl"
-LEVEL_2A_BANDS = [*(f"B0{number}" for number in range(1, 9)), "B8A", "B09", "B11", "B12"]
-_Table = dict[str, tuple[str, ...]]
-_COMMON: _Table = {
-    "red": ("red", "r"),
-    "green": ("green", "g"),
-    "blue": ("blue", "b"),
-    "nir": ("nir", "n", "nir1", "nearir", "nearinfrared", "infrared"),
+MAIN_ROLES = (*RGBN, SCL)
+ALL_ROLES = (*SENTINEL2.all_roles, SCL)
+LEVEL_2A_BANDS = sorted((band.name for band in SENTINEL2.bands), key=lambda name: name.replace("B8A", "B08A"))
+
+_WORDS = {text: role for role, texts in SPELLINGS.items() for text in (role, *texts)}
+# Names that hold a colour or a band's number, and are no band of Level-2A or depend on the names beside them.
+_WORDS |= {text: text for text in ("rededge", "deepblue", "swir3", "cirrus")}
+_SENTINEL2_NAMES = {SCL: SCL, "b10": "cirrus"} | {
+    text: band.role
+    for band in SENTINEL2.bands
+    for text in (band.name.lower(), band.name.lower().replace("b0", "b"), *band.spellings)
 }
-_SENTINEL2: _Table = {
-    "red": ("b04", "b4"),
-    "green": ("b03", "b3"),
-    "blue": ("b02", "b2"),
-    "nir": ("b08", "b8"),
-    SCL: (SCL,),
-}
-# Other sensors' main infrared band can be nir08. Sentinel-2's is the narrow B8A.
-_OTHER_SENSORS: _Table = {"nir": ("nir08",)}
-_SPELLINGS = {
-    sentinel2: {text: band for table in (_COMMON, own) for band, texts in table.items() for text in texts}
-    for sentinel2, own in [(True, _SENTINEL2), (False, _OTHER_SENSORS)]
-}
-_SPECTRAL = re.compile(r"b(0?[1-9]|1[0-2]|8a)|coastal|cirrus|rededge\d|nir0[89]|swir(16|22)")
+# Another sensor's main infrared band can be nir08. Sentinel-2's is the narrow B8A.
+_ROLES = {True: _WORDS | _SENTINEL2_NAMES, False: _WORDS | {"nir08": "nir"}}
+_NUMBER = re.compile(r"(?<![a-z0-9])b0?(\d\d?|8a)(?![a-z0-9])", re.IGNORECASE)
 _RESOLUTION = re.compile(r"[_\- ](\d+)m$")
+_LANDSAT_PREFIX = "sr_*"
+_BARE = "*"
 
 Name = TypeVar("Name", bound=Hashable)
 
@@ -37,42 +36,100 @@ def with_scl(bands: Iterable[str], cube: Container[Hashable]) -> list[str]:
     return [*bands, SCL] if SCL in cube else list(bands)
 
 
-def band_named(name: Hashable, *, sentinel2: bool = True) -> str | None:
-    """Our name for ``"B04"``, ``"b4"``, ``"B04_10m"``, ``"Red"`` or ``"BAND_R"``; None for any other band.
+def band_named(name: Hashable, *, sentinel2: bool = True, roles: Container[str] = MAIN_ROLES) -> str | None:
+    """The role of ``"B04"``, ``"b4"``, ``"B04_10m"``, ``"Red"`` or ``"BAND_R"``, if it is one of ``roles``.
 
     With ``sentinel2=False`` numbers mean nothing, as the fourth band of an orthophoto is not red.
     """
-    return _SPELLINGS[sentinel2].get(_plain(name))
+    role = _ROLES[sentinel2].get(_strip_name(name))
+    return role if role in roles else None
 
 
-def _plain(name: Hashable) -> str:
+def _strip_name(name: Hashable) -> str:
     return re.sub(r"[^a-z0-9]|^band", "", _RESOLUTION.sub("", str(name).lower()))
 
 
-def is_spectral(name: Hashable) -> bool:
-    """Whether it names one of our bands or another of Sentinel-2's, and not a mask or a product."""
-    return band_named(name) not in (None, SCL) or bool(_SPECTRAL.fullmatch(_plain(name)))
+@lru_cache(4096)
+def split_band_name(name: Hashable, *, sentinel2: bool = True) -> tuple[str, str] | None:
+    """The role that a name holds and the rest of it: ``("red", "s2_l2a_*")`` for ``"S2-L2A-B04"``.
+
+    None if it holds no role, or several, as the name of a ratio does.
+    """
+    table = _ROLES[sentinel2]
+    if role := table.get(_strip_name(name)):
+        return role, _BARE
+    words = re.findall(r"[a-z0-9]+", _RESOLUTION.sub("", str(name).lower()))
+    roles, rest = set(), []
+    while words:
+        count = next((n for n in (3, 2, 1) if (text := "".join(words[:n])) in table and len(text) > 1), 0)
+        if count:
+            roles.add(table["".join(words[:count])])
+        rest.append(_BARE if count else words[0])
+        words = words[count or 1 :]
+    return (roles.pop(), "_".join(rest)) if len(roles) == 1 and "_".join(rest) != _LANDSAT_PREFIX else None
 
 
-def find_bands(names: Iterable[Name], *, sentinel2: bool = True) -> dict[str, Name]:
-    """Which of ``names`` holds each of our bands: the one spelt as we do, else the finest, else the first."""
+def match_bands(names: Iterable[Name], *, sentinel2: bool = True) -> dict[str, list[Name]]:
+    """The names that fit each role best. More than one is a collision.
 
-    def rank(name: Name) -> tuple[bool, int]:
+    The role itself fits best, then another bare name, then one with a prefix or suffix; among equals, the finest.
+    """
+    parts = {name: part for name in names if (part := split_band_name(name, sentinel2=sentinel2))}
+    roles_by_rest: dict[str, set[str]] = {}
+    for role, rest in parts.values():
+        roles_by_rest.setdefault(rest, set()).add(role)
+    broad = {name for name in parts if "broad" in _strip_name(name) and parts[name][0] == "nir"}
+    ranked: dict[str, dict[tuple[bool, bool, int], list[Name]]] = {}
+    for name, (role, rest) in parts.items():
+        siblings = roles_by_rest[rest]
+        if rest != _BARE and len(siblings) == 1 and not _NUMBER.search(str(name)):
+            continue  # a colour in the name of something else, such as green_cover
+        if role == "nir" and broad and name not in broad and not _NUMBER.search(str(name)):
+            role = "nir08"  # FORCE's NIR, beside its BROADNIR
+        elif "swir3" in siblings and re.search("swir[23](?!2)", _strip_name(name)):
+            role = "swir22" if role == "swir3" else "swir16"  # Digital Earth Australia counts cirrus as the first
+        elif re.search("swir2(?!2)", _strip_name(name)) and "swir16" not in siblings:
+            continue  # it could be either
         metres = _RESOLUTION.search(str(name).lower())
-        return name != band_named(name, sentinel2=sentinel2), int(metres[1]) if metres else 0
-
-    found: dict[str, Name] = {}
-    for name in sorted(names, key=rank):
-        if band := band_named(name, sentinel2=sentinel2):
-            found.setdefault(band, name)
-    return found
+        rank = name != role, rest != _BARE, int(metres[1]) if metres else 0
+        ranked.setdefault(role, {}).setdefault(rank, []).append(name)
+    return {role: by_rank[min(by_rank)] for role, by_rank in ranked.items()}
 
 
-def bands_in_cube(names: Iterable[Hashable]) -> dict[str, str]:
-    """As ``find_bands``, for any sensor. B1 to B4 with no B8 are only the order of some file's bands."""
-    texts = list(map(str, names))
-    plain = {_plain(text).replace("b0", "b") for text in texts}
-    found = find_bands(texts)
-    if "b1" in plain and "b8" not in plain:
-        return {band: name for band, name in found.items() if not _SPECTRAL.fullmatch(_plain(name))}
-    return found
+def find_bands(names: Iterable[Name], roles: Container[str] = MAIN_ROLES, *, sentinel2: bool = True) -> dict[str, Name]:
+    """Which of ``names`` holds each of ``roles``. Two that fit one role equally well are refused."""
+    return _pick_bands(match_bands(names, sentinel2=sentinel2), roles)
+
+
+def _pick_bands(matches: dict[str, list[Name]], roles: Container[str]) -> dict[str, Name]:
+    for role, names in matches.items():
+        if role in roles and len(names) > 1:
+            raise InputError(
+                f"The names {names[:4]} all mean {role}. Keep one of them, or name it so: "
+                f"`cube.rename({{{names[0]!r}: {role!r}}})` for a Dataset."
+            )
+    return {role: names[0] for role, names in matches.items() if role in roles}
+
+
+def _match_cube_bands(names: Iterable[str]) -> dict[str, list[str]]:
+    """B1, B2 and so on are only the order of some file's bands, if they lack B8 or count on with no gap."""
+    names = list(names)
+    numbers = {match[1].lower() for name in names if (match := _NUMBER.search(name))}
+    counted = {name.lower() for name in names} >= {f"b{n + 1}" for n in range(len(numbers))}
+    if "1" in numbers and ("8" not in numbers or counted):
+        names = [name for name in names if not _NUMBER.search(name)]
+    return match_bands(names)
+
+
+def find_cube_bands(names: Iterable[str]) -> dict[str, str]:
+    """As ``find_bands``, for all roles in a cube of any sensor. Colliding names of the lesser bands are left out."""
+    matches = _match_cube_bands(names)
+    return _pick_bands(matches, [role for role in ALL_ROLES if role in MAIN_ROLES or len(matches.get(role, ())) == 1])
+
+
+def find_spectral_bands(names: Iterable[str]) -> dict[str, str]:
+    """The role of each name that holds reflectance, and not a mask or a product. Collisions are no error here."""
+    names = list(names)
+    roles = {name: part[0] for name in names if (part := split_band_name(name)) and part[1] == _BARE}
+    roles |= {name: role for role, matched in match_bands(names).items() for name in matched}
+    return {name: roles[name] for name in names if roles.get(name, SCL) != SCL}

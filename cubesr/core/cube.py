@@ -1,23 +1,34 @@
-"""The one entrance for users' cubes, and the way back out."""
+"""The one entrance for users' cubes, and the way back out.
+
+``as_dataset`` recognises the axes and bands, scales and orients. ``as_cube`` goes on to mask and check the bands of a
+time series. ``restore_form`` gives a result the form that its input had. All are lazy, and copy no pixels.
+"""
 
 from collections.abc import Hashable, Iterable, Sequence
 
 import numpy as np
 import xarray as xr
 
-from cubesr.core.axes import NORTH_UP, axis_names, directions_of, orient, with_centres, with_crs, with_our_axes
-from cubesr.core.axes import Cube as Cube
-from cubesr.core.bands import LEVEL_2A_BANDS, bands_in_cube, with_scl
+from cubesr.core.axes import (
+    NORTH_UP,
+    Cube,
+    assign_crs,
+    centre_coordinates,
+    directions_of,
+    find_axis_aliases,
+    orient,
+    rename_axes,
+    unwrap_longitudes,
+)
+from cubesr.core.bands import LEVEL_2A_BANDS, find_cube_bands, with_scl
 from cubesr.core.bands import SCL as SCL
-from cubesr.core.metadata import carried_units
-from cubesr.core.times import in_utc
-from cubesr.core.times import require_dates as require_dates
-from cubesr.core.units import converted, without_units
-from cubesr.core.values import SCALE_REMEDY, check_reflectance, masked
-from cubesr.core.variables import images_of, split, without_objects
+from cubesr.core.metadata import drop_scaling, find_scalings, trace_history
+from cubesr.core.radiometry import SCALE_REMEDY, check_reflectance, looks_unscaled
+from cubesr.core.scaling import convert_binary_mask, mask_markers, scale_bands
+from cubesr.core.times import convert_to_utc, require_dates
+from cubesr.core.variables import chunk_by_date, drop_objects, images_of, split_bands
 from cubesr.errors import InputError
-from cubesr.sensors import BANDS as BANDS
-from cubesr.sensors import SHOWS_CLOUD as SHOWS_CLOUD
+from cubesr.sensors import RGBN, SENTINEL2
 
 CLOUD_SHADOW, VEGETATION, UNCLASSIFIED, SNOW = 3, 4, 7, 11
 # Layers that say how each pixel of a result was observed, with their types and meanings.
@@ -32,49 +43,96 @@ SOURCE = "source"
 MISSING, OBSERVED, INFERRED = 0, 1, 2
 # What a result holds beside its bands.
 LAYERS = (*QUALITY, UNCERTAINTY, SOURCE)
+_CORNER = np.s_[:32, :32, :32]  # of a cube without chunks, which is checked before any work
 
 
 def standardise_axes(image: xr.Dataset | xr.DataArray) -> xr.Dataset:
-    """One variable a band, on our axes, with a CRS. Its band names, directions and values are still the user's."""
-    in_degrees = any(str(name).lower().startswith("lat") for name in axis_names(image))
-    dataset = split(with_our_axes(image))  # type: ignore[type-var]
+    """One variable a band on (time, y, x), with a CRS. Band names, directions and values are still the user's."""
+    in_degrees = any(str(name).lower().startswith("lat") for name in find_axis_aliases(image))
+    dataset = split_bands(rename_axes(image))  # type: ignore[type-var]
     if isinstance(image, xr.DataArray):
         dataset = dataset.reset_coords([name for name in LAYERS if name in dataset.coords])
-    return in_utc(with_centres(with_crs(dataset, in_degrees=in_degrees)))
+    return convert_to_utc(centre_coordinates(unwrap_longitudes(assign_crs(dataset, in_degrees=in_degrees))))
 
 
-def as_stored(image: xr.Dataset | xr.DataArray) -> xr.Dataset:
-    """``standardise_axes``, and as reflectance where the cube carries its scale."""
+def as_stored(image: xr.Dataset | xr.DataArray, *, rescale: bool = True) -> xr.Dataset:
+    """``standardise_axes``, and as reflectance where the cube carries its scale, unless ``rescale`` is off."""
     dataset = standardise_axes(image)
-    units = carried_units(dataset)
-    return without_objects(converted(dataset, units, judge=True, check=False) if units else dataset)
+    if not rescale:
+        dataset = drop_scaling(dataset)
+    elif scalings := find_scalings(dataset):
+        dataset = scale_bands(dataset, scalings, trace_history(dataset, scalings), check=False)
+    return drop_objects(dataset)
 
 
 def as_dataset(image: xr.Dataset | xr.DataArray, *, rescale: bool = True) -> xr.Dataset:
-    """One variable a band under our names, north up, with a CRS. Only what carries its scale is rescaled."""
-    dataset = as_stored(image) if rescale else without_objects(without_units(standardise_axes(image)))
-    names = {name: band for band, name in bands_in_cube(images_of(dataset)).items() if name != band}
-    return orient(dataset.rename(names) if names else dataset, NORTH_UP)
+    """``as_stored``, north up and with each band named by its role."""
+    dataset = as_stored(image, rescale=rescale)
+    roles = {name: role for role, name in find_cube_bands(images_of(dataset)).items() if name != role}
+    return orient(dataset.rename(roles) if roles else dataset, NORTH_UP)
+
+
+def as_cube(image: xr.Dataset | xr.DataArray, bands: Sequence[str]) -> xr.Dataset:
+    """A checked time series in reflectance that has ``bands``: in order, one step a day, with markers masked.
+
+    The sensor's other bands stay only if they are reflectance too. Pixels that are 0 or a fill value are left for
+    ``find_nodata``, which costs nothing once a task has read them.
+    """
+    cube = as_dataset(image)
+    if "time" not in cube.dims:
+        cube = cube.expand_dims("time")
+    check_bands(cube, bands, ("time", "y", "x"))
+    others = [role for role in SENTINEL2.all_roles if role in cube and role not in bands]
+    cube = cube.drop_vars([role for role in others if not _may_be_reflectance(cube.variables[role])])
+    cube = mask_markers(mask_markers(cube, bands), [role for role in others if role in cube])
+    if unchunked := [cube.variables[band] for band in bands if cube[band].chunks is None]:
+        corner = np.stack([band[_CORNER].values for band in unchunked], 1)
+        if looks_unscaled(corner):  # other faults need more than a corner as evidence
+            check_reflectance(corner)
+    return require_dates(convert_binary_mask(cube))
+
+
+def _may_be_reflectance(band: xr.Variable) -> bool:
+    if band.dims != ("time", "y", "x") or band.dtype.kind != "f":
+        return False
+    return band.chunks is not None or not looks_unscaled(band[_CORNER].values)
+
+
+def as_cube_of_white(cube: xr.Dataset, bands: Sequence[str], white: float | None) -> tuple[xr.Dataset, float]:
+    """``as_cube`` of values divided by their ``white``, and that value. By default it is 255 for bytes, else 1."""
+    if white is None:
+        white = 255 if all(cube[band].dtype == np.uint8 for band in bands if band in cube) else 1
+    if not white > 0:
+        raise InputError(f"white={white!r} must be the cube's value of white, such as 255.")
+    if white != 1:
+        present = [band for band in dict.fromkeys([*bands, *SENTINEL2.all_roles]) if band in cube]
+        cube = chunk_by_date(mask_markers(cube, present), present)
+        attrs = {"nodata": np.nan} if white <= 255 else {}  # in display values, one band may well be 0
+        scaled = {band: cube[band].astype(np.float32) / np.float32(white) for band in present}
+        cube = cube.assign({band: values.assign_attrs(attrs) for band, values in scaled.items()})
+    return as_cube(cube, bands), float(white)
 
 
 def restore_form(result: xr.Dataset, original: Cube, bands: Sequence[str]) -> Cube:
     """``result`` in the form that ``original`` came in, with its band names and its directions."""
-    given: list[str] = images_of(split(with_our_axes(original)))
-    names = {band: name for band, name in bands_in_cube(given).items() if band in bands and band != name}
-    result = orient(result.rename(names) if names else result, directions_of(original))
+    given = standardise_axes(original)
+    names = {role: name for role, name in find_cube_bands(images_of(given)).items() if role in bands and role != name}
+    result = orient(result.rename(names) if names else result, directions_of(given))
     if isinstance(original, xr.Dataset):
         return result
-    own: list[str] = [names.get(band, band) for band in bands]
-    return in_form_of(result[[*(n for n in given if n in own), *(n for n in LAYERS if n in result)]], original)
+    own = [names.get(band, band) for band in bands]
+    kept = [name for name in images_of(given) if name in own] + [name for name in LAYERS if name in result]
+    return match_type(result[kept], original)
 
 
-def in_form_of(dataset: xr.Dataset, original: Cube) -> Cube:
+def match_type(dataset: xr.Dataset, original: Cube) -> Cube:
     """As a DataArray if ``original`` is one, with the layers as coordinates."""
     if isinstance(original, xr.Dataset):
         return dataset
     names = [name for name in images_of(dataset) if name not in LAYERS]
-    if "band" in with_our_axes(original).dims:
+    if "band" in rename_axes(original).dims:
         array = dataset[names].to_dataarray("band").transpose(..., "band", "y", "x")
+        array = array.assign_attrs({key: value for key, value in dataset[names[0]].attrs.items() if key == "nodata"})
     else:
         array = dataset[names[0]].assign_attrs(dataset.attrs)
     array.encoding["grid_mapping"] = "spatial_ref"
@@ -86,7 +144,7 @@ def naming_remedy(dataset: xr.Dataset) -> str:
     names = images_of(dataset)
     if not all(name.isdigit() for name in names):
         return "Load them, or rename them, as in `cube.rename(infra='nir')`. B04, B4 and Red are understood too."
-    example = LEVEL_2A_BANDS if len(names) == len(LEVEL_2A_BANDS) else [*BANDS, *names[len(BANDS) :]][: len(names)]
+    example = LEVEL_2A_BANDS if len(names) == len(LEVEL_2A_BANDS) else [*RGBN, *names[len(RGBN) :]][: len(names)]
     return f"Numbers do not tell which is which. Name them in their order, as in `cube.assign_coords(band={example})`."
 
 
@@ -109,29 +167,3 @@ def check_bands(cube: xr.Dataset, bands: Sequence[str], dims: Sequence[str]) -> 
     for band in bands:
         if cube[band].dtype.kind != "f":
             raise InputError(f"{band!r} holds unscaled {cube[band].dtype} numbers, not reflectance. {SCALE_REMEDY}")
-
-
-def as_cube(image: xr.Dataset | xr.DataArray, bands: Sequence[str]) -> xr.Dataset:
-    """A checked time series of ``bands`` in reflectance: in order, one step a day, and NaN for no data."""
-    cube = as_dataset(image)
-    if "time" not in cube.dims:
-        cube = cube.expand_dims("time")
-    check_bands(cube, bands, ("time", "y", "x"))
-    cube = masked(cube, bands)
-    for band in bands:
-        if cube[band].chunks is None:
-            check_reflectance(cube[band].variable[:32, :32, :32].values[:, None])
-    return require_dates(cube)
-
-
-def as_cube_of_white(cube: xr.Dataset, bands: Sequence[str], white: float | None) -> tuple[xr.Dataset, float]:
-    """``as_cube`` of values divided by their ``white``, and that value. By default it is 255 for bytes, else 1."""
-    present = [band for band in bands if band in cube]
-    if white is None:
-        white = 255 if all(cube[band].dtype == np.uint8 for band in present) else 1
-    if not white > 0:
-        raise InputError(f"white={white!r} must be the cube's value of white, such as 255.")
-    if white != 1:
-        cube = masked(cube, present)
-        cube = cube.assign({band: cube[band].astype(np.float32) / np.float32(white) for band in present})
-    return as_cube(cube, bands), float(white)

@@ -13,11 +13,11 @@ from odc.geo.geobox import GeoBox
 from rasterio.crs import CRS
 
 from cubesr.errors import InputError
-from cubesr.sensors import PIXEL_M
+from cubesr.sensors import SENTINEL2
 
 Window = tuple[slice, slice]
 _M_PER_DEGREE = 111_319.5
-_LIKE_SIZE, _MOST_OBLONG = 1.3, 3
+_SIZE_TOLERANCE, _MAX_ASPECT = 1.3, 3
 
 
 @dataclass(frozen=True)
@@ -32,13 +32,13 @@ class Grid:
         if missing := [dim for dim in ("y", "x") if dim not in cube.coords]:
             raise InputError(f"The cube has no {missing} coordinates. Assign the pixel centres, in its CRS.")
         y, x = (cube[dim].values.astype(np.float64) for dim in ("y", "x"))
-        dy, dx = _step(y, "y"), _step(x, "x")
+        (top, dy), (left, dx) = _fit_axis(y, "y"), _fit_axis(x, "x")
         if not (dy and dx):  # one row or column: the size is on record, or else pixels are square
             recorded = cube["spatial_ref"].attrs.get("GeoTransform", "").split()
-            side = abs(dx or dy) or PIXEL_M
+            side = abs(dx or dy) or SENTINEL2.pixel_m
             dy = dy or (float(recorded[5]) if recorded else -side)
             dx = dx or (float(recorded[1]) if recorded else side)
-        return cls((len(y), len(x)), Affine(dx, 0, x[0] - dx / 2, 0, dy, y[0] - dy / 2), cube.rio.crs)
+        return cls((len(y), len(x)), Affine(dx, 0, left - dx / 2, 0, dy, top - dy / 2), cube.rio.crs)
 
     @classmethod
     def from_geobox(cls, geobox: GeoBox) -> "Grid":
@@ -68,11 +68,15 @@ class Grid:
     def resembles(self, pixel_m: float) -> bool:
         """Whether pixels are about this size. Those in degrees are oblong, and either side may be it."""
         short, long = sorted(self.ground_m)
-        return short / _LIKE_SIZE <= pixel_m <= long * _LIKE_SIZE and long <= _MOST_OBLONG * short
+        return short / _SIZE_TOLERANCE <= pixel_m <= long * _SIZE_TOLERANCE and long <= _MAX_ASPECT * short
 
     @property
     def is_sentinel2(self) -> bool:
-        return self.resembles(PIXEL_M) if self.pixel_m is None else abs(self.pixel_m / PIXEL_M - 1) < 0.01
+        return (
+            self.resembles(SENTINEL2.pixel_m)
+            if self.pixel_m is None
+            else abs(self.pixel_m / SENTINEL2.pixel_m - 1) < 0.01
+        )
 
     def finer(self, scale: int) -> "Grid":
         """The grid that splits every pixel into ``scale`` x ``scale``."""
@@ -122,13 +126,20 @@ def shared_pixels(coarse: Grid, fine: Grid) -> tuple[Window, Window]:
     return inside, shift_window(scale_window(inside, scale), *corner)
 
 
-def _step(centres: np.ndarray, dim: str) -> float:
+def _fit_axis(centres: np.ndarray, dim: str) -> tuple[float, float]:
+    """The first centre and the step, also of coordinates that were rounded to float32."""
+    first, index = float(centres[0]), np.arange(len(centres))
     if len(centres) == 1:
-        return 0.0
-    step = float(centres[-1] - centres[0]) / (len(centres) - 1)
-    if not np.all(np.abs(centres - centres[0] - step * np.arange(len(centres))) < 0.05 * abs(step)):
+        return first, 0.0
+    step = float(centres[-1] - first) / index[-1]
+    tolerance = 0.05 * abs(step)
+    if (centres != first + step * index).any() and (centres == centres.astype(np.float32)).all():
+        step, shift = np.polyfit(index, centres - first, 1).tolist()
+        rounding = float(np.spacing(np.abs(centres).max().astype(np.float32)))
+        first, tolerance = first + shift, min(tolerance + rounding / 2, 0.4 * abs(step))
+    if not np.all(np.abs(centres - first - step * index) < tolerance):
         raise InputError(f"The {dim} coordinates are not evenly spaced. Select with slices, or reproject the cube.")
-    return step
+    return first, step
 
 
 def spans(size: int, step: int) -> list[slice]:

@@ -39,7 +39,7 @@ def find_nodata(
     nodata = np.asarray(~((planes.min(0) > floor) & (planes.max(0) < np.inf)))
     if marker is not None:
         marked = planes == marker
-        nodata |= marked.all(0) if 0 <= marker <= 255 else marked.any(0)
+        nodata |= marked.all(0) if is_measurable(marker) else marked.any(0)
     if (scale is None and len(planes) < 3) or planes.all():
         return nodata
     nodata |= ~planes.any(0)
@@ -47,6 +47,11 @@ def find_nodata(
         partial = ~planes.all(0) & ~nodata
         nodata[partial] = ~_is_dark(planes[:, partial] * scale + offset)
     return nodata
+
+
+def is_measurable(marker: float) -> bool:
+    """Whether one band alone can hold this no-data value as a measurement."""
+    return 0 <= marker <= 255
 
 
 def _zero_may_be_fill(marker: float | None, scale: float) -> bool:

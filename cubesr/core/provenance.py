@@ -11,7 +11,9 @@ ITEMS = "stac_items"
 
 def provenance(cube: xr.Dataset, options: dict[str, Any], **facts: str) -> dict[str, Any]:
     """What ``cube`` knows of its origin, and what was done to it, as plain strings."""
-    attrs = {key: cube.attrs[key] for key in ("source", "source_items", "comment") if key in cube.attrs}
+    attrs = {
+        key: cube.attrs[key] for key in ("source", "source_items", "skipped_items", "comment") if key in cube.attrs
+    }
     if ITEMS in cube.coords:
         attrs["source_items"] = json.dumps([item for day in cube[ITEMS].values.flat for item in json.loads(day)])
     options = json.loads(cube.attrs.get("cubesr_options", "{}")) | options

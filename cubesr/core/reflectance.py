@@ -7,11 +7,11 @@ import numpy as np
 import xarray as xr
 
 from cubesr.core.bands import SCL, band_named
-from cubesr.core.cube import LAYERS, Cube, in_form_of, standardise_axes
-from cubesr.core.metadata import carried_units, spectral_in, units_from_items
-from cubesr.core.units import Units, converted
-from cubesr.core.values import SCALE_REMEDY
-from cubesr.core.variables import images_of, without_objects
+from cubesr.core.cube import LAYERS, Cube, match_type, standardise_axes
+from cubesr.core.metadata import Scaling, find_item_scalings, find_scalings, list_spectral_bands, trace_history
+from cubesr.core.radiometry import SCALE_REMEDY
+from cubesr.core.scaling import scale_bands
+from cubesr.core.variables import drop_objects, images_of
 from cubesr.errors import InputError
 
 
@@ -23,43 +23,65 @@ def to_reflectance(
     items: Any = None,
     has_offset: bool | Mapping[str, bool] | None = None,
 ) -> Cube:
-    """A cube's bands as float32 reflectance, with NaN for no data. Lazy.
+    """Convert a cube's bands to float32 reflectance, with NaN for no-data. Lazy.
 
-    With no option, it applies what the cube carries, as every other call does by itself.
+    With no option, it applies the scale and offset in the cube's metadata, as every other call does by itself.
 
     Parameters
     ----------
-    scale, offset
-        Reflectance is ``value * scale + offset``, of the values as they are now. ``offset`` may hold one number
-        a date. By default the scale is 1, and the offset 0 unless the cube carries another for this scale.
-    items
-        Instead: the STAC items that the cube was loaded from, as by ``odc.stac.load``. Each date takes its own.
-    has_offset
+    cube : xarray.Dataset or xarray.DataArray
+        Stored numbers or reflectance, in any form of docs/cubes.md.
+    scale : float, optional
+        Reflectance is ``value * scale + offset``, of the values as they are now. By default 1.
+    offset : float, sequence of float or xarray.DataArray, optional
+        In reflectance: one number, or one a date. By default 0, unless the cube carries another for this scale.
+    items : iterable of pystac.Item or dict, optional
+        In place of ``scale`` and ``offset``: the STAC items that the cube was loaded from, as by ``odc.stac.load``.
+    has_offset : bool or dict of str to bool, optional
         Whether Sentinel-2's stored values carry the +1000, for all items or by item id. It overrides the metadata.
 
     Returns
     -------
-    The cube under its own band names, with the axes ``time``, ``y`` and ``x``, at pixel centres. A stored 0 is
-    no data; of 8-bit imagery, only where all bands are 0. The SCL and other layers are left as they are.
+    xarray.Dataset or xarray.DataArray
+        The cube under its own band names, with the axes ``time``, ``y`` and ``x``, at pixel centres. The SCL and
+        other layers are left as they are.
+
+    Raises
+    ------
+    InputError
+        If neither the options nor the metadata give the scale and offset; and, on computing, if the result cannot
+        be reflectance.
+
+    Examples
+    --------
+    >>> import cubesr.demo
+    >>> red = cubesr.demo.make_cube().red
+    >>> stored = (red * 10_000 + 1000).round().fillna(0).astype("uint16")
+    >>> reflectance = cubesr.to_reflectance(stored, scale=1 / 10_000, offset=-0.1)
+    >>> bool(abs(reflectance - red).max() < 1e-4)
+    True
     """
     dataset, stated = standardise_axes(cube), scale is not None or offset is not None
     if stated and (items is not None or has_offset is not None):
         raise InputError("Give scale= and offset=, or items= and has_offset=, but not both.")
     if items is not None:
-        units = units_from_items(dataset, items, has_offset)
+        scalings = find_item_scalings(dataset, items, has_offset)
     else:
-        units = carried_units(dataset, has_offset) if offset is None and scale != 1 else {}
-    judge = bool(units) and (not stated or all(np.isclose(u.scale, scale or 0) for of in units.values() for u in of))
-    if not (judge or stated):
-        if not (names := spectral_in(dataset)):
-            raise InputError(f"None of {images_of(dataset)} is a band of Sentinel-2. Name them, or give scale=.")
-        if any(dataset[name].dtype.kind != "f" for name in names):
-            raise InputError(f"The cube does not say what its numbers mean. {SCALE_REMEDY}")
-    dataset = converted(dataset, units if judge else _stated(dataset, scale, offset), judge=judge, check=True)
-    return in_form_of(without_objects(dataset), cube)
+        scalings = find_scalings(dataset, has_offset) if offset is None and scale != 1 else {}
+    scales = [each.scale for steps in scalings.values() for each in steps]
+    if scalings and (scale is None or np.allclose(scales, scale)):
+        dataset = scale_bands(dataset, scalings, trace_history(dataset, scalings), check=True)
+    else:
+        if not stated:
+            if not (names := list_spectral_bands(dataset)):
+                raise InputError(f"None of {images_of(dataset)} is a band of Sentinel-2. Name them, or give scale=.")
+            if any(dataset[name].dtype.kind != "f" for name in names):
+                raise InputError(f"The cube does not say what its numbers mean. {SCALE_REMEDY}")
+        dataset = scale_bands(dataset, _build_scalings(dataset, scale, offset), None, check=True)
+    return match_type(drop_objects(dataset), cube)
 
 
-def _stated(dataset: xr.Dataset, scale: float | None, offset: Any) -> dict[str, list[Units]]:
+def _build_scalings(dataset: xr.Dataset, scale: float | None, offset: Any) -> dict[str, list[Scaling]]:
     scale, steps = 1 if scale is None else scale, dataset.sizes.get("time", 1)
     if isinstance(offset, xr.DataArray) and "time" in offset.indexes and "time" in dataset.indexes:
         own = offset.indexes["time"].equals(dataset.indexes["time"])
@@ -72,5 +94,5 @@ def _stated(dataset: xr.Dataset, scale: float | None, offset: Any) -> dict[str, 
             f"offset={offsets.tolist()} must be in reflectance, such as -0.1 for values that carry +1000: "
             f"one number, or one for each of the {steps} date(s)."
         )
-    names = spectral_in(dataset) or [n for n in images_of(dataset) if band_named(n) != SCL and n not in LAYERS]
-    return {name: [Units(scale, each) for each in np.broadcast_to(offsets, steps)] for name in names}
+    names = list_spectral_bands(dataset) or [n for n in images_of(dataset) if band_named(n) != SCL and n not in LAYERS]
+    return {name: [Scaling(scale, each) for each in np.broadcast_to(offsets, steps)] for name in names}

@@ -1,4 +1,4 @@
-"""A user's time axis as ours: dates in UTC, in order, with one step a day."""
+"""Normalising a cube's time axis: dates in UTC, in order, with one step a solar day."""
 
 from typing import Any
 
@@ -11,14 +11,15 @@ from rasterio.warp import transform
 from cubesr.core.bands import SCL
 from cubesr.core.dates import parse_date
 from cubesr.core.grid import Grid
-from cubesr.core.values import marker_of, shows_ground
-from cubesr.core.variables import images_of, in_chunks
+from cubesr.core.nodata import find_nodata, get_marker
+from cubesr.core.scl import shows_ground
+from cubesr.core.variables import chunk_by_date, images_of
 from cubesr.core.vectors import LON_LAT
 from cubesr.errors import InputError
-from cubesr.sensors import BANDS
+from cubesr.sensors import RGBN
 
 
-def in_utc(dataset: xr.Dataset) -> xr.Dataset:
+def convert_to_utc(dataset: xr.Dataset) -> xr.Dataset:
     """Times with a zone, and strings and objects that are dates, as ``datetime64``. Other labels stay."""
     if "time" not in dataset.coords:
         return dataset
@@ -58,40 +59,41 @@ def merge_same_day(cube: xr.Dataset) -> xr.Dataset:
     if (np.diff(times) >= np.timedelta64(1, "D")).all():
         return cube
     order = np.argsort(times, kind="stable")
-    _, firsts, counts = np.unique(_solar_days(cube)[order], return_index=True, return_counts=True)
+    _, firsts, counts = np.unique(_compute_solar_days(cube)[order], return_index=True, return_counts=True)
     if len(firsts) == len(times) and (np.diff(order) == 1).all():
         return cube
     names = [name for name in images_of(cube) if cube[name].dims == ("time", "y", "x")]
-    cube = in_chunks(cube, names).isel(time=order)
+    cube = chunk_by_date(cube, names).isel(time=order)
     if len(firsts) == len(times) or not names:
         return cube
 
-    bands = [name for name in BANDS if name in names] or [name for name in names if name != SCL] or names
+    bands = [name for name in RGBN if name in names] or [name for name in names if name != SCL] or names
     chunks = (tuple(counts.tolist()), *cube[bands[0]].data.chunks[1:])
-    arrays = {name: cube[name].data.rechunk(chunks) for name in names}
+    arrays = {name: cube[name].data.rechunk(chunks, method="tasks") for name in names}
     daily = ((1,) * len(firsts), *chunks[1:])
-    markers = [marker_of(cube, band) for band in bands]
-    judged = [arrays.get(SCL), *(arrays[band] for band in bands)]
-    best = da.map_blocks(_best, *judged, markers=markers, chunks=daily, meta=np.empty((0, 0, 0), np.uint16))
+    marker = get_marker(cube, bands[0])
+    evidence = [arrays.get(SCL), *(arrays[band] for band in bands)]
+    best = da.map_blocks(_pick_images, *evidence, marker=marker, chunks=daily, meta=np.empty((0, 0, 0), np.uint16))
     merged = cube.isel(time=firsts)
     for name, array in arrays.items():
-        data = da.map_blocks(np.take_along_axis, array, best, axis=0, chunks=daily, meta=array._meta)
+        data = da.map_blocks(
+            np.take_along_axis, array, best, axis=0, chunks=daily, meta=np.empty((0, 0, 0), array.dtype)
+        )
         merged[name] = merged.variables[name].copy(data=data)
     return merged
 
 
-def _solar_days(cube: xr.Dataset) -> NDArray[np.datetime64]:
+def _compute_solar_days(cube: xr.Dataset) -> NDArray[np.datetime64]:
     grid = Grid.of(cube)
     x, y = grid.transform * (grid.shape[1] / 2, grid.shape[0] / 2)
     (longitude,), _ = transform(grid.crs, LON_LAT, [x], [y])
     return (cube["time"].values + np.timedelta64(round(4 * ((longitude + 180) % 360 - 180)), "m")).astype("M8[D]")
 
 
-def _best(scl: NDArray[Any] | None, *bands: NDArray[Any], markers: list[float | None]) -> NDArray[np.uint16]:
+def _pick_images(scl: NDArray[Any] | None, *bands: NDArray[Any], marker: float | None) -> NDArray[np.uint16]:
     """Which of a day's (time, y, x) images each pixel takes: the first clear one, else the first with data."""
     if len(bands[0]) == 1:
         return np.broadcast_to(np.uint16(0), bands[0].shape)
-    finite = np.all([np.isfinite(band) for band in bands], 0)
-    has_data = finite & np.any([(band != 0) & (band != marker) for band, marker in zip(bands, markers, strict=True)], 0)
-    merit = has_data.astype(np.uint8) if scl is None else has_data * (1 + shows_ground(scl).view("u1"))
+    # Whatever the units are, an image that has all its bands is preferred to one with a 0.
+    merit = ~find_nodata(bands, marker) * (1 + np.all(bands, 0) + (0 if scl is None else 2 * shows_ground(scl)))
     return merit.argmax(0)[None].astype(np.uint16)

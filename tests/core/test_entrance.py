@@ -8,13 +8,11 @@ import pandas as pd
 import pytest
 import rasterio
 import xarray as xr
-from helpers import BANDS, TARGET, as_cube, clear_scl, cover, item, no_computing, pixels, revisits, texture
+from helpers import BANDS, TARGET, as_cube, clear_scl, cover, no_computing, pixels, revisits, texture
 from years import as_cube as sharp_cube
 from years import coarse_cube
 
-import cubesr
 from cubesr import models
-from cubesr.blocks.windows import OnDemand, pixels_of
 from cubesr.core.cube import as_cube as checked
 from cubesr.core.cube import as_dataset
 from cubesr.errors import InputError
@@ -193,12 +191,6 @@ def test_numbers_that_are_not_sentinel_2_s_name_no_band(cube):
         assert list(as_dataset(cube[BANDS].rename(dict(zip(BANDS, names, strict=True))))) == names
     with pytest.raises(InputError, match=r"lacks the band\(s\) \['nir'\]"):
         cube.rename(nir="nir08").sr.upscale()
-
-
-def test_a_renamed_cube_is_still_read_on_demand(tmp_path):
-    cube = cubesr.open_sentinel2([item(tmp_path, f"s{day}", texture(8, 8), day=day) for day in (0, 5)])
-    for given in (cube, cube.rename(NUMBERED)):
-        assert isinstance(pixels_of(checked(given, BANDS), [*BANDS, "scl"], "time", 0), OnDemand)
 
 
 def test_fill_gaps_takes_a_cube_and_an_archive_of_different_forms():

@@ -91,13 +91,13 @@ def test_what_users_do_to_a_stack(tmp_path):
         assert_true(altered, items)
     assert_true(stack(items, assets=KEYS, rescale=False) / 10_000, items)
     assert_true(given.astype("float32").sr.to_reflectance(offset=0.1), items, atol=1e-7)
-    for unclear in (given.sel(band=KEYS) + 0.1, given.astype("float32")):
-        with pytest.raises(InputError, match=r"altered after stackstac.*to_reflectance\(offset=0.1\)"):
-            unclear.sr.upscale("bicubic").compute()
+    assert_true(given.astype("float32"), items, atol=1e-7)
+    assert_true(given.sel(band=KEYS) + 0.1, items, atol=1e-7)
+    assert_true(given.persist(), items)
     with pytest.raises(InputError, match="corners or centres"):
         given.coarsen(y=2, x=2).mean().sr.upscale("bicubic")
-    with pytest.raises(InputError, match=r"SCL holds 0\.0004"):
-        (stack(items, rescale=False) / 10_000).sr.upscale("bicubic").compute()
+    divided = (stack(items, rescale=False) / 10_000).sr.upscale("bicubic")
+    assert np.array_equal(divided, given.sr.upscale("bicubic"), equal_nan=True)
 
 
 @pytest.mark.parametrize("provider", ["legacy", "legacy new"])

@@ -73,7 +73,7 @@ def _plan_year(
 
     if own := sort_nearest(fine.year == year):
         day = fine[own[0][0]].normalize()
-    # What was built since the last fine year is only in the next, so the two sides take turns.
+    # What was built since the archive's last year shows only in its next, so the two sides take turns.
     sides = [side for side in (sort_nearest(fine.year < year), sort_nearest(fine.year > year)) if side]
     sides.sort(key=lambda side: abs(fine[side[0][0]] - day))
     others = [date for date in chain(*zip_longest(*sides)) if date]

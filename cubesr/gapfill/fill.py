@@ -167,19 +167,17 @@ def fill_gaps(
     if geometry not in ("cube", "archive"):
         raise InputError(f"geometry={geometry!r} is unknown. Use 'cube' or 'archive'.")
     dataset: xr.Dataset = as_dataset(cube, rescale=white is None)
-    fine_cube: xr.Dataset = require_dates(as_dataset(archive))
-    bands: list[str] = [band for band in RGBN if band in dataset and band in fine_cube]
+    photos: xr.Dataset = require_dates(as_dataset(archive))
+    bands: list[str] = [band for band in RGBN if band in dataset and band in photos]
     if not bands:
-        remedy = naming_remedy(fine_cube if set(RGBN) & set(dataset) else dataset)
-        raise InputError(
-            f"The cube has {list(dataset)} and the archive {list(fine_cube)}: no bands in common. {remedy}"
-        )
-    if fine_cube.sizes["time"] > MAX_DATES:
-        raise InputError(f"The archive has {fine_cube.sizes['time']} dates, and the limit is {MAX_DATES}. Select some.")
-    markers = markers_of(fine_cube[with_scl(bands, fine_cube)])
+        remedy = naming_remedy(photos if set(RGBN) & set(dataset) else dataset)
+        raise InputError(f"The cube has {list(dataset)} and the archive {list(photos)}: no bands in common. {remedy}")
+    if photos.sizes["time"] > MAX_DATES:
+        raise InputError(f"The archive has {photos.sizes['time']} dates, and the limit is {MAX_DATES}. Select some.")
+    markers = markers_of(photos[with_scl(bands, photos)])
     if flat := [band for band in bands if band not in markers]:
         raise InputError(f"The archive's {flat} must have the dimensions (time, y, x).")
-    coarse, fine = Grid.of(dataset), Grid.of(fine_cube)
+    coarse, fine = Grid.of(dataset), Grid.of(photos)
     scale, corner = nesting(coarse, fine)
     if scale > MAX_SCALE:
         raise InputError(f"The archive is {scale} times as fine as the cube, and the limit is {MAX_SCALE}.")
@@ -199,10 +197,9 @@ def fill_gaps(
     borrower = describe(SHIPPED / "borrow.safetensors")
     layout = shape_of(covered), scale, corner, fine.shape
     job = FillJob(bands, read_bands, markers, *layout, white, geometry == "archive", device, borrower, base)
-    pixels = pixels_of(fine_cube, list(markers), "time", scale * MARGIN_PX, block_px=scale * job.block_px)
-    plans = plan_years(
-        dataset.indexes["time"], _find_years_with_data(dataset, read_bands), fine_cube.indexes["time"], years, day
-    )
+    pixels = pixels_of(photos, list(markers), "time", scale * MARGIN_PX, block_px=scale * job.block_px)
+    with_data = _find_years_with_data(dataset, read_bands)
+    plans = plan_years(dataset.indexes["time"], with_data, photos.indexes["time"], years, day)
     steps = [_plan_layers(dataset, covered, pixels, year, job) for year in plans]
 
     days = np.array([year.day for year in plans], "M8[ns]")
@@ -220,7 +217,7 @@ def fill_gaps(
         warnings.warn(f"The cube has no image of {absent}, so only observed pixels are filled in.", stacklevel=3)
     ys, xs = shown = job.clip_to_archive(full_window(job.shape))
     result = fine.part(shown).label(result)
-    result = result.assign_coords({d: result[d].copy(data=fine_cube[d].values[s]) for d, s in [("y", ys), ("x", xs)]})
+    result = result.assign_coords({d: result[d].copy(data=photos[d].values[s]) for d, s in [("y", ys), ("x", xs)]})
     return orient(restore_form(result, cube, bands), directions_of(archive))
 
 

@@ -1,6 +1,6 @@
 """What a user can train on, read a window at a time: an archive alone, real pairs, or masked pairs across years."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache, cached_property
 from typing import Any, NamedTuple
 
@@ -15,7 +15,7 @@ from cubesr.blocks.windows import slice_cube
 from cubesr.core.bands import with_scl
 from cubesr.core.cube import as_cube, as_dataset, naming_remedy
 from cubesr.core.grid import Grid, Window, nesting, scale_window, shape_of, shared_pixels, shift_window
-from cubesr.core.nodata import valid_pixels
+from cubesr.core.nodata import find_nodata, get_marker, valid_pixels
 from cubesr.core.radiometry import guess_white
 from cubesr.core.times import merge_same_day
 from cubesr.core.values import masked
@@ -59,10 +59,21 @@ TileCutter = Callable[[Window], TrainingTile | str]
 
 
 def _normalise_archive(archive: xr.Dataset | xr.DataArray) -> tuple[xr.Dataset, list[str]]:
-    """The archive with one step a day and NaN for no-data, and the bands of it that can be trained on."""
+    """The archive with one step a day and its markers masked, and the bands of it that can be trained on."""
     dataset = as_dataset(archive)
     bands: list[str] = [band for band in RGBN if band in dataset]
     return merge_same_day(masked(dataset if "time" in dataset.dims else dataset.expand_dims("time"), bands)), bands
+
+
+def _mask_nodata(cube: xr.Dataset, bands: Sequence[str], scale: float | None = None) -> xr.Dataset:
+    """``bands`` as float32, with NaN wherever ``find_nodata`` says. Lazy if they have chunks."""
+    planes, options = cube[list(bands)].astype(np.float32), {"marker": get_marker(cube, bands[0]), "scale": scale}
+    nodata = xr.apply_ufunc(_find_nodata, *planes.values(), kwargs=options, dask="parallelized", output_dtypes=[bool])
+    return planes.where(~nodata)
+
+
+def _find_nodata(*planes: NDArray[np.float32], marker: float | None, scale: float | None) -> NDArray[np.bool_]:
+    return find_nodata(planes, marker, scale=scale)
 
 
 class ArchiveSource:
@@ -106,8 +117,8 @@ class ArchiveSource:
 
     def read_fine(self, step: int, window: Window) -> Image:
         ys, xs = scale_window(window, self.scale)
-        part = self.archive[list(self.bands)].isel(time=step, y=ys, x=xs)
-        return part.to_dataarray().transpose(..., "y", "x").values.astype(np.float32)
+        part = self.archive[self.bands].isel(time=step, y=ys, x=xs).compute()
+        return _mask_nodata(part, self.bands).to_dataarray().transpose(..., "y", "x").values
 
     def find_known(self, fine: Image) -> NDArray[np.bool_]:
         """The coarse pixels that have data all over."""
@@ -186,16 +197,16 @@ class PairSource(ArchiveSource):
         return lambda part: self._prepare_pair(frames[..., *part], fine[:, *scale_window(part, self.scale)])
 
     def _read_frames(self, near: NDArray[np.int_], window: Window, day: np.datetime64) -> Image:
-        """The best revisits. A plain slice of a STAC cube reads only the dates that it chooses."""
+        """The best revisits, (revisit, band, y, x). If there are too few, the first is repeated."""
         names = with_scl(self.bands, self.cube)
         cube = slice_cube(self.cube, names, near.tolist(), shift_window(window, *self._origin))
         frames, chosen = self._select(cube, day)
         if self.settings.clip and chosen:
             limits = np.array([self._limits(int(near[step])) for step in chosen], np.float32)
             cube = cube.isel(time=chosen).compute()
-            for band, (low, high) in zip(self.bands, limits.transpose(1, 2, 0), strict=True):
-                values = cube[band].where(cube[band] != 0)
-                cube[band] = values.clip(xr.DataArray(low, dims="time"), xr.DataArray(high, dims="time"))
+            low, high = (xr.DataArray(limit, dims=("time", "band")) for limit in np.moveaxis(limits, -1, 0))
+            clipped = _mask_nodata(cube, self.bands, scale=1).to_dataarray("band").clip(low, high)
+            cube = cube.assign(clipped.to_dataset("band"))
             frames, _ = self._select(cube, day)
         return frames[[slot if slot < len(frames) else 0 for slot in range(self.revisits)]]
 
@@ -207,8 +218,8 @@ class PairSource(ArchiveSource):
 
     def _find_clip_limits(self, step: int) -> list[NDArray[np.float64]]:
         """The 2nd and 98th percentile of each band of one date, over the whole area."""
-        bands = (da.asarray(self.cube[band].isel(time=step).data) for band in self.bands)
-        histograms = dask.compute(*(da.histogram(da.where(b == 0, np.nan, b), _HISTOGRAM)[0] for b in bands))
+        bands = _mask_nodata(self.cube.isel(time=step), self.bands, scale=1).values()
+        histograms = dask.compute(*(da.histogram(da.asarray(band.data), _HISTOGRAM)[0] for band in bands))
         return [
             _HISTOGRAM[np.searchsorted(h.cumsum(), np.multiply(_CLIP_SHARES, h.sum()))] + 0.5e-4 for h in histograms
         ]
@@ -248,10 +259,10 @@ def downsample_archive(archive: xr.Dataset | xr.DataArray, scale: int, stretch: 
         raise InputError(f"The archive has none of the bands {list(RGBN)}. {naming_remedy(fine)}")
     height, width = (size - size % scale for size in Grid.of(fine).shape)
     fine = fine[bands].isel(y=slice(height), x=slice(width)).transpose("time", "y", "x")
+    fine = _mask_nodata(fine.chunk(time=1, y=128 * scale, x=128 * scale), bands)
     low, high = (xr.DataArray(limit, dims="time") for limit in scene_limits(fine).compute().T)
     if stretch or guess_white(float(high.max())) != 1:
         fine = (fine - low) / (high - low).where(high > low, 1)
-    fine = fine.astype(np.float32).chunk(time=1, y=128 * scale, x=128 * scale)
     grid = Grid.of(fine).coarser(scale)
 
     def coarsen(band: da.Array) -> Any:
@@ -283,7 +294,7 @@ class MaskedPairSource(PairSource):
 
     def list_date_pairs(self) -> list[DatePair]:
         used = [step for step in range(self.dates) if step not in self.held_out]
-        dates = self.archive[list(self.bands)].isel(time=used).assign_coords(time=used)
+        dates = self.archive[self.bands].isel(time=used).assign_coords(time=used)
         self._stretches = dict(zip(used, scene_limits(dates).compute(), strict=True))
         pairs = stable_mask(dates, align=self.settings.align)["stable_share"].compute()
         self.shares = {(int(pair["first"]), int(pair["second"])): float(pair) for pair in pairs}

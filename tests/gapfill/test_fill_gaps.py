@@ -20,6 +20,7 @@ from cubesr import models
 from cubesr.cli import main
 from cubesr.demo.town import draw_town
 from cubesr.errors import InputError, ModelError
+from cubesr.gapfill.calendar import plan_years
 from cubesr.gapfill.fill import FillJob
 from cubesr.training.simulator.sensor import Acquisition, observe
 
@@ -67,6 +68,20 @@ def test_a_misplaced_year_lends_as_much(shift):
     output, inner = values(fill({2019: GROUND}, {2018: moved}))[:, 0], np.s_[:, 24:-24, 24:-24]
     assert gain(output[inner], GROUND[inner]) > 6
     assert np.abs(phase_cross_correlation(output[0], GROUND[0], upsample_factor=20)[0]).max() <= 0.1
+
+
+def test_detail_follows_ground_that_is_displaced_locally():
+    y, x = np.mgrid[128:384, 128:384]
+    where = y + 3 * np.sin(x / 25), x + 3 * np.cos(y / 25)
+    displaced = np.stack([ndimage.map_coordinates(band, where) for band in TOWN])
+    assert gain(values(fill({2019: GROUND}, {2018: displaced}))[:, 0], GROUND) > 1.5
+
+
+def test_years_before_and_after_take_turns():
+    fine = pd.to_datetime([f"{year}-07-01" for year in (2010, 2016, 2017, 2018, 2023, 2024)])
+    (plan,) = plan_years(pd.to_datetime(["2019-05-01", "2019-09-01"]), {2019}, fine, None, None)
+    assert [year for _, year in plan.other_dates] == [2018, 2023, 2017, 2024, 2016, 2010]
+    assert plan.day == np.datetime64("2019-07-01")
 
 
 def test_a_series_can_lie_where_the_archive_does():

@@ -108,6 +108,18 @@ def test_masked_pairs_and_a_year_held_out(archive, tmp_path):
         assert known[:, columns > 232].mean() > 0.9
 
 
+def test_no_coarse_image_of_a_year_held_out_is_trained_on(tmp_path):
+    ground = TOWN[:, 128:384, 128:384]
+    coarse = ground.reshape(4, 64, 4, 64, 4).mean((2, 4))
+    cube = sharp_cube(np.stack([coarse, coarse + 0.01]), [2019, 2020], 10)
+    archive = sharp_cube(np.stack([ground] * 2), [2019, 2020], 2.5)
+    options = {"model": "sen4x-lite", "steps": 1, "batch": 1, "progress": False}
+    cubesr.train(cube, archive, out=tmp_path, hold_out_year=2020, **options)
+    for tile in read(tmp_path, "tiles.json"):
+        frames = load_file(tmp_path / "tiles" / tile["file"])["frames"]
+        assert (np.ptp(frames, axis=0).mean() > 0.005) == (tile["split"] == "test")
+
+
 def test_masked_pairs_train_sen4x_on_real_revisits(tmp_path):
     coarse = TOWN.reshape(4, 128, 4, 128, 4).mean((2, 4))
     cube = as_cube(np.stack([coarse] * 4), days=[-370, -365, 0, 5])

@@ -107,6 +107,18 @@ def test_the_split_is_by_place():
     assert validation == pytest.approx(train, rel=0.05)
 
 
+@pytest.mark.parametrize("downsampled", [False, True])
+def test_an_undeclared_black_or_marked_collar_is_not_trained_on(cube, archive, tmp_path, downsampled):
+    inside = archive.x > archive.x[150]
+    clean = archive.compute().drop_attrs().rio.write_crs(archive.rio.crs)
+    options = QUICK | {"steps": 1, "scale": 4}
+    weights = [
+        cubesr.train(None if downsampled else cube, clean.where(inside, value), out=tmp_path / str(value), **options)
+        for value in (np.nan, 0, -9999)
+    ]
+    assert len({path.read_bytes() for path in weights}) == 1
+
+
 def test_an_archive_of_part_of_the_cube(cube, archive, tmp_path):
     cubesr.train(cube, archive.isel(x=slice(42, None), y=slice(81, 470)), out=tmp_path, **QUICK)
     assert np.abs([entry["shift_px"] for entry in read(tmp_path, "tiles.json")]).max() < 0.1
@@ -158,7 +170,7 @@ def test_a_killed_command_goes_on_to_the_same_weights(town, tmp_path, monkeypatc
 )
 def test_an_archive_alone_through_the_simulator(tmp_path, image):
     archive = cubesr.open_archive(photograph(tmp_path, image), bands=["red", "green", "blue", "nir"][: len(image)])
-    weights = cubesr.train(archive=archive, out=tmp_path / "run", **QUICK)
+    weights = cubesr.train(archive=archive, out=tmp_path / "run", **QUICK | {"steps": 1})
     report = read(tmp_path / "run", "report.json")
     assert report["revisits"] == "simulated"
     assert report["test_db"] > 1

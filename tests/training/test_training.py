@@ -99,6 +99,30 @@ def test_the_texture_loss_prefers_misplaced_detail_to_none():
     assert TextureLoss(1)(even, 0) > TextureLoss(1)(misplaced, 0)
 
 
+def test_missing_truth_is_not_scored_and_a_glint_counts_little():
+    truth = torch.full((1, 4, 32, 32), 0.2)
+    output = truth + 0.01
+    truth[..., 12, 12], output[..., 12, 12], truth[..., 14, 14] = torch.nan, 5, 9
+    error = BatchErrors(output, Sample(torch.zeros(1, 1, 4, 8, 8), truth)).error
+    assert error[0, 0, 4, 4] == 0
+    assert 1 < -error[0, 0, 6, 6] < 1.5
+
+
+def test_the_error_head_s_loss_is_least_at_the_mean_absolute_error():
+    noise = 0.02 * torch.randn(1, 4, 64, 64, generator=torch.Generator().manual_seed(0))
+    errors = BatchErrors(0.2 + noise, Sample(torch.zeros(1, 1, 4, 16, 16), torch.full_like(noise, 0.2)))
+    losses = [errors.miscalibration(times * noise.abs().mean() * torch.ones(1, 64, 64)) for times in (0.9, 1, 1.1)]
+    assert np.argmin(losses) == 1
+
+
+@pytest.mark.parametrize("scale_loss", [False, True])
+@pytest.mark.parametrize(("gradient", "clipped"), [(0.25, 0.25), (30, 1)])
+def test_gradients_are_unscaled_and_clipped(scale_loss, gradient, clipped):
+    layer = torch.nn.Linear(1, 1)
+    Optimiser(layer, muon=False, scale_loss=scale_loss).step(gradient * layer.weight.sum(), 0.1)
+    assert layer.weight.grad.item() == pytest.approx(clipped, rel=1e-5)
+
+
 def test_long_stacks_are_drawn_too(ground):
     batches = Batches(ground, seed=0, batch=1, crop_px=16, pool=1)
     assert {batches(step).frames.shape[1] for step in range(20)} >= {1, 2, 8, 16}

@@ -92,11 +92,8 @@ class BlockPass:
         calls: dict[tuple[int, ...], Call] = {}
         for index, (rows, columns) in touched.items():
             joined = List(*(List(*(pieces[*index, row, column] for column in columns)) for row in rows))
-            calls[index] = (
-                partial(_join_and_call, function, BlockWindows(cores[index], regions[index], len(loaded))),
-                joined,
-                *earlier,
-            )
+            block = BlockWindows(cores[index], regions[index], len(loaded))
+            calls[index] = partial(_join_and_call, function, block), joined, *earlier
         self._results = self._graph.add("score", calls)
 
     def reduce(self, key: str, merge: Callable[[Any, Any], Any] = operator.add) -> LazyObject:

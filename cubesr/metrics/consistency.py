@@ -113,9 +113,8 @@ def score_inconsistency(image: MaskedImage, coarse: MaskedImage) -> tuple[LazyOb
     """The scores, and the map. Computing the scores also checks the units."""
     check_same_unit(image.magnitude, coarse.magnitude, "cube")
     blocks = BlockPass(partial(_sum_block, bands=image.bands), [image, coarse], margin=_PSF_REACH_PX)
-    return apply_lazily(_to_scores, blocks.reduce("bands"), blocks.reduce("magnitudes")), blocks.assemble(
-        "map"
-    ).rechunk(_CHUNK_PX)
+    scores = apply_lazily(_to_scores, blocks.reduce("bands"), blocks.reduce("magnitudes"))
+    return scores, blocks.assemble("map").rechunk(_CHUNK_PX)
 
 
 def _sum_block(block: BlockWindows, image: Image, coarse: Image, bands: list[str]) -> Results:
@@ -124,11 +123,8 @@ def _sum_block(block: BlockWindows, image: Image, coarse: Image, bands: list[str
     coarse = coarse[:, *block.inner()]
     differences = np.abs(degraded - coarse)
     overall = differences.mean(0)
-    return {
-        "map": overall,
-        "bands": sum_and_count(differences + 0 * overall),
-        "magnitudes": sum_magnitudes(degraded, coarse),
-    }
+    sums = sum_and_count(differences + 0 * overall)  # where every band has data
+    return {"map": overall, "bands": sums, "magnitudes": sum_magnitudes(degraded, coarse)}
 
 
 def _to_scores(bands: np.ndarray, magnitudes: np.ndarray) -> Results:

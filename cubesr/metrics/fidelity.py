@@ -62,11 +62,12 @@ def score_fidelity(
     image: MaskedImage, reference: MaskedImage, data_range: DataRange, metrics: Collection[str]
 ) -> LazyObject:
     """The units of images in memory are checked at once, and those of lazy ones when the scores are computed."""
-    units = {"data_range": data_range, "both_bytes": image.dtype == reference.dtype == np.uint8}
-    _check_units(image.magnitude, reference.magnitude, **units)  # type: ignore[arg-type]
+    both_bytes = image.dtype == reference.dtype == np.uint8
+    _check_units(image.magnitude, reference.magnitude, data_range, both_bytes)
     sums = partial(_sum_block, white=data_range.white, ssim="ssim" in metrics, sam="sam" in metrics)
     blocks = BlockPass(sums, [image, reference], margin=WINDOW_PX // 2)
-    return apply_lazily(partial(_to_scores, **units), *map(blocks.reduce, ("bands", "pixels", "magnitudes")))  # type: ignore[arg-type]
+    to_scores = partial(_to_scores, data_range=data_range, both_bytes=both_bytes)
+    return apply_lazily(to_scores, *map(blocks.reduce, ("bands", "pixels", "magnitudes")))
 
 
 def _check_units(image: float, reference: float, data_range: DataRange, both_bytes: bool) -> None:

@@ -29,7 +29,7 @@ from cubesr.sensors import RGB
 
 _BORDER_PX = 16
 _MAX_SHIFT_PX = 5
-_DETAIL_QUANTILE = 0.75  # the quantile of the reference's own detail
+_DETAIL_QUANTILE = 0.75  # of the reference's detail; only pixels above it are classified
 _DECAY, _TEMPERATURE = 0.05, 0.25
 # Of each band of the image, of each band of the reference, and of the reference's detail.
 Histograms = list[Histogram]
@@ -43,11 +43,10 @@ Spectrum = NDArray[np.complex64]
 
 def score_consistency(image: MaskedImage, coarse: MaskedImage) -> LazyObject:
     """Reflectance, spectral and spatial."""
-    bands = image.bands
+    bands = image.bands  # without red, green and blue, the package goes by position
     visible = [bands.index(band) for band in RGB] if set(RGB) <= set(bands) else [0, 1, 2] if len(bands) > 2 else [0]
-    blocks = BlockPass(
-        partial(_sum_consistency, visible=visible), [image, coarse], margin=1, border=_get_border(image, coarse)
-    )
+    sums = partial(_sum_consistency, visible=visible)
+    blocks = BlockPass(sums, [image, coarse], margin=1, border=_get_border(image, coarse))
     shift = correlate_phase(blocks.assemble("reduced"), blocks.assemble("coarse"))
     return apply_lazily(_to_consistency, blocks.reduce("sums"), shift)
 

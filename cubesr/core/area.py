@@ -13,7 +13,7 @@ from rasterio.errors import NotGeoreferencedWarning
 from rasterio.features import geometry_mask
 
 from cubesr.core.grid import Grid, Window, full_window, shape_of
-from cubesr.core.vectors import LON_LAT, read_features
+from cubesr.core.vectors import LON_LAT, crosses_antimeridian, read_features, wrap_longitudes
 from cubesr.errors import InputError
 
 Area = Any  # what ``read_features`` takes
@@ -36,11 +36,11 @@ def polygon_of(area: Area) -> Geometry:
     if union.geom_type == "GeometryCollection":
         union = shapely.union_all([part for part in union.geoms if part.area])
     west, south, east, north = union.bounds
-    x, y = max(-west, east), max(-south, north)
+    x, y = max(-west, east - 180 if west < 180 else east), max(-south, north)
     if crs.geographic and (x > 180 or y > 90):
         remedy = (
             SWAPPED
-            if x <= 90 and y <= 180
+            if max(-west, east) <= 90 and y <= 180
             else "Longitudes run from -180 to 180. For another CRS, give a file or a GeoDataFrame that names it."
         )
         raise InputError(f"The area's bounds {union.bounds} are not (west, south, east, north) in degrees. {remedy}")
@@ -56,8 +56,23 @@ def box_around(area: Area) -> Geometry:
 
 
 def reproject_outline(outline: Geometry, crs: Any) -> Geometry:
-    """In another CRS, where its straight sides are curved."""
-    return Geometry(shapely.segmentize(outline.geom, outline.geom.length / 64), outline.crs).to_crs(crs)
+    """In another CRS, where its straight sides are curved. Across the antimeridian, longitudes run on past 180."""
+    moved = Geometry(shapely.segmentize(outline.geom, outline.geom.length / 64), outline.crs).to_crs(crs)
+    if moved.crs and moved.crs.geographic and crosses_antimeridian(moved.geom):
+        return Geometry(wrap_longitudes(moved.geom, 180), moved.crs)
+    return moved
+
+
+def split_antimeridian(shape: shapely.Geometry) -> shapely.Geometry:
+    """A shape in degrees with longitudes from -180 to 180, as STAC and GeoJSON need it."""
+    world = shapely.box(-180, -90, 180, 90)
+    return shape if world.covers(shape) else _clip_periodic(shape, world)
+
+
+def _clip_periodic(shape: shapely.Geometry, box: shapely.Geometry) -> shapely.Geometry:
+    """The parts of a shape in degrees that lie in ``box``, whichever side of the antimeridian each is written on."""
+    parts = (shapely.affinity.translate(shape, turn).intersection(box) for turn in (-360, 0, 360))
+    return shapely.union_all([part for part in parts if part.area])
 
 
 def in_degrees(outline: Geometry) -> Bbox:
@@ -71,7 +86,7 @@ def check_side(km: float) -> None:
     if km > MAX_SIDE_KM:
         raise InputError(
             f"The area is {km:,.0f} km across, and the limit is {MAX_SIDE_KM} km. Pass a smaller bbox, as "
-            "(west, south, east, north). Split an area that crosses the antimeridian."
+            "(west, south, east, north)."
         )
 
 
@@ -85,9 +100,12 @@ def in_pixels(area: Area, grid: Grid) -> shapely.Geometry:
     # What lies far from the cube may have no place in its CRS.
     own = grid.geobox
     around = reproject_outline(own.pad(_SURROUNDINGS_PX).extent, polygon.crs).geom.envelope
-    near = polygon.geom if around.contains(polygon.geom) else polygon.geom.intersection(around)
+    clip = _clip_periodic if polygon.crs and polygon.crs.geographic else shapely.intersection
+    near = polygon.geom if around.contains(polygon.geom) else clip(polygon.geom, around)
     if near.area:
         flat = Geometry(near, polygon.crs).segmented(np.sqrt(near.area) / 64).to_crs(own.crs).geom  # type: ignore[arg-type]
+        if grid.crs.is_geographic:
+            flat = wrap_longitudes(flat, own.extent.geom.centroid.x)
         moved = shapely.affinity.affine_transform(flat, (~grid.transform).to_shapely())
         if (inside := part_in(shapely.make_valid(moved), full_window(grid.shape))).area:
             return inside

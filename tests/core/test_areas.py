@@ -1,18 +1,22 @@
 """Areas in every form and CRS, across UTM zones and the equator."""
 
 import json
+import shutil
+import traceback
+import zipfile
 
 import geopandas as gpd
 import numpy as np
 import pytest
 import shapely
 import xarray as xr
-from helpers import item, texture, write_raster
+from helpers import as_cube, item, texture, write_raster
 from odc.geo import BoundingBox, Geometry
 from pyproj import Transformer
 
 import cubesr
 from cubesr.cli import main
+from cubesr.core.area import box_around, in_degrees, polygon_of, split_antimeridian
 from cubesr.core.vectors import read_features
 from cubesr.errors import InputError, SourceError
 
@@ -144,3 +148,78 @@ def test_the_command_loads_and_masks_an_area(town, tmp_path):
     red = xr.open_zarr(tmp_path / "a.zarr").red
     assert red.shape == (92, 80)
     assert 0.45 < red.isnull().mean() < 0.6
+
+
+def kml_of(*folders):
+    def placemark(shape):
+        points = " ".join(f"{x},{y},0" for x, y in shapely.get_coordinates(shape))
+        tags = f"<coordinates>{points}</coordinates>"
+        ring = f"<Polygon><outerBoundaryIs><LinearRing>{tags}</LinearRing></outerBoundaryIs></Polygon>"
+        return f"<Placemark>{ring if shape.area else f'<Point>{tags}</Point>'}</Placemark>"
+
+    body = "".join(f"<Folder><name>Fields</name>{placemark(shape)}</Folder>" for shape in folders)
+    return f'<?xml version="1.0"?><kml xmlns="http://www.opengis.net/kml/2.2"><Document>{body}</Document></kml>'
+
+
+def test_zipped_shapefiles_and_kml_with_several_folders(tmp_path):
+    (folder := tmp_path / "aoi" / "My area").mkdir(parents=True)
+    FRAME.to_file(folder / "area.shp")
+    FRAME.set_geometry([POLYGON.centroid], crs=4326).to_file(folder / "wells.shp")
+    (folder / "._area.shp").write_bytes(b"a Mac's resource fork")
+    halves = shapely.box(3.001, 55.043, 3.002, 55.045), shapely.box(3.002, 55.043, 3.004, 55.045)
+    (tmp_path / "area.kml").write_text(kml := kml_of(halves[0], shapely.Point(9, 9), halves[1]))
+    with zipfile.ZipFile(tmp_path / "area.kmz", "w") as archive:
+        archive.writestr("doc.kml", kml)
+    for path in (shutil.make_archive(tmp_path / "area", "zip", folder.parent), *tmp_path.glob("*.km?")):
+        assert polygon_of(path).geom.equals(POLYGON)
+    FRAME.to_file(folder / "other.shp")
+    with pytest.raises(InputError, match=r"layers \['area', 'other'\]"):
+        polygon_of(shutil.make_archive(tmp_path / "two", "zip", folder))
+    assert polygon_of(gpd.read_file(tmp_path / "two.zip", layer="other")).geom.equals(POLYGON)
+
+
+@pytest.mark.parametrize("name", ["area.kmz", "area.zip", "area.shp.zip"])
+def test_a_small_zip_of_huge_xml_is_refused_unread(tmp_path, monkeypatch, name):
+    with zipfile.ZipFile(tmp_path / name, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+        archive.writestr("doc.kml", b"<a/>" * 10_000_000)
+    monkeypatch.setattr(zipfile.ZipFile, "open", pytest.fail)
+    with pytest.raises(InputError, match=r"expands to 40 MB.*limits are 32 MB"):
+        polygon_of(tmp_path / name)
+
+
+@pytest.mark.parametrize(
+    "area",
+    [
+        "https://127.0.0.1/a.geojson?sig=SECRET",
+        "https://user:SECRET@127.0.0.1/a.gpkg",
+        "/vsicurl/http://127.0.0.1/a.zip?SECRET",
+        "a.geojson?SECRET",
+        ["https://127.0.0.1/a.geojson?SECRET"],
+        {"type": "Feature", "geometry": POLYGON.__geo_interface__, "crs": {"properties": {"name": "x://h?k=SECRET"}}},
+    ],
+)
+def test_errors_hold_no_token(area):
+    with pytest.raises(InputError) as caught:
+        polygon_of(area)
+    assert "SECRET" not in "".join(traceback.format_exception(caught.value))
+    assert caught.value.__context__ is None
+
+
+def test_areas_across_the_antimeridian():
+    west, south, east, north = box = 179.998, -16.802, -179.999, -16.8
+    whole = shapely.box(west, south, east + 360, north)
+    halves = shapely.box(west, south, 180, north), shapely.box(-180, south, east, north)
+    projected = gpd.GeoSeries([whole], crs=4326).to_crs(32760)
+    x, y = Transformer.from_crs(4326, 32760, always_xy=True).transform(180, -16.801)
+    steps = np.arange(-32, 32)
+    utm = as_cube(texture(64, 64)[None]).assign_coords(x=x + 10 * steps, y=y - 10 * steps).rio.write_crs(32760)
+    degrees = utm.assign_coords(x=(steps * 9.4e-5) % 360 - 180, y=-16.801 - 9e-5 * steps).rio.write_crs(4326)
+    for area in (box, whole, shapely.MultiPolygon(halves), list(halves), shapely.box(*box), projected):
+        assert in_degrees(box_around(area)) == pytest.approx(whole.bounds, abs=1e-4)
+        for cube in (utm, degrees):
+            inside = cube.sr.upscale("bicubic", area=area).red.notnull()
+            assert float(inside.sum()) * 2.5**2 == pytest.approx(projected.area[0], rel=0.2)
+    east_only = utm.sr.upscale("bicubic", area=halves[1]).red.notnull()
+    assert 0 < east_only.sum() == east_only.sel(x=slice(x - 20, None)).sum()
+    assert split_antimeridian(whole).symmetric_difference(shapely.MultiPolygon(halves)).area < 1e-15
+    assert polygon_of(shapely.box(-179, -80, 179, 80)).geom.bounds == (-179, -80, 179, 80)

@@ -86,9 +86,7 @@ def as_cube(image: xr.Dataset | xr.DataArray, bands: Sequence[str]) -> xr.Datase
     cube = cube.drop_vars([role for role in others if not _may_be_reflectance(cube.variables[role])])
     cube = mask_markers(mask_markers(cube, bands), [role for role in others if role in cube])
     if unchunked := [cube.variables[band] for band in bands if cube[band].chunks is None]:
-        corner = np.stack([band[_CORNER].values for band in unchunked], 1)
-        if looks_unscaled(corner):  # other faults need more than a corner as evidence
-            check_reflectance(corner)
+        check_reflectance(np.stack([band[_CORNER].values for band in unchunked], 1))
     return require_dates(convert_binary_mask(cube))
 
 

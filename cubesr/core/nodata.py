@@ -36,6 +36,9 @@ def find_nodata(
     """
     planes = np.asarray(image)
     floor = (LOWEST_REFLECTANCE - offset) / (scale or SENTINEL2.scale)
+    lowest, highest = (planes.min(), planes.max()) if planes.size else (0, 0)
+    if max(floor, 0) < lowest <= highest < np.inf and not (marker is not None and lowest <= marker <= highest):
+        return np.zeros(planes.shape[1:], bool)  # most images, at a fraction of the cost
     nodata = np.asarray(~((planes.min(0) > floor) & (planes.max(0) < np.inf)))
     if marker is not None:
         marked = planes == marker
@@ -78,4 +81,6 @@ def get_marker(dataset: xr.Dataset, name: str) -> float | None:
     """A variable's declared no-data value. A number outranks NaN."""
     variable = dataset.variables[name]
     declared = [attrs.get(key) for attrs in (variable.attrs, dataset.attrs) for key in MARKER_ATTRS]
+    if variable.encoding.get("add_offset") == SENTINEL2.offset and variable.encoding.get("_FillValue") is None:
+        declared.append(SENTINEL2.offset)  # a stored 0, which xarray unpacked like any other number
     return min((float(np.ravel(value)[0]) for value in declared if value is not None), key=np.isnan, default=None)

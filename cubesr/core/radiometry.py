@@ -93,7 +93,7 @@ def check_reflectance(image: NDArray[np.floating]) -> None:
     if lowest >= 0 and highest <= _SCALED_TWICE and pixels > _MIN_PIXELS:
         raise InputError(
             f"The values reach only {highest:.2g}, so reflectance seems to be scaled twice. Leave out the second "
-            "scale= or division: stackstac, `mask_and_scale=True` and cubesr's loaders give reflectance already."
+            "scale= or division, or undo it with `cube * 10000`. stackstac and cubesr's loaders scale by themselves."
         )
     low = np.count_nonzero(2 * (measured & (image < _TOO_LOW)).sum(-3) >= min(image.shape[-3], 4))
     if low > max(_TOO_LOW_SHARE * pixels, _MIN_PIXELS):

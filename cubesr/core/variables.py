@@ -56,7 +56,7 @@ def is_in_memory(variable: xr.Variable) -> bool:
     return bool(variable._in_memory)
 
 
-def _chunk_views(values: NDArray[Any], steps: list[int]) -> da.Array:
+def _chunk_views(values: NDArray[Any], steps: list[int]) -> Any:
     """As ``dask.array.from_array``, which copies the whole array. Named by content, so a write can be resumed."""
     cuts = [spans(size, step) for size, step in zip(values.shape, steps, strict=True)]
     views = dict(zip(np.ndindex(*map(len, cuts)), (values[window] for window in product(*cuts)), strict=True))

@@ -6,6 +6,7 @@ import pytest
 import rasterio
 import rioxarray
 import xarray as xr
+from affine import Affine
 from helpers import BANDS, TARGET, as_cube, item, no_computing, pixels, revisits, write_raster
 from odc import stac as odc_stac
 
@@ -94,8 +95,14 @@ def test_what_users_do_to_a_stack(tmp_path):
     assert_true(given.astype("float32"), items, atol=1e-7)
     assert_true(given.sel(band=KEYS) + 0.1, items, atol=1e-7)
     assert_true(given.persist(), items)
-    with pytest.raises(InputError, match="corners or centres"):
+    with pytest.raises(InputError, match="corners or centres") as caught:
         given.coarsen(y=2, x=2).mean().sr.upscale("bicubic")
+    centred = stack(items, xy_coords="center").coarsen(y=2, x=2).mean()
+    for mended in (
+        given.sr.to_reflectance().coarsen(y=2, x=2).mean(),
+        eval(str(caught.value).split("`")[-2], {"cube": centred}),
+    ):
+        assert as_dataset(mended).rio.transform(recalc=True) == as_dataset(given).rio.transform() * Affine.scale(2)
     divided = (stack(items, rescale=False) / 10_000).sr.upscale("bicubic")
     assert np.array_equal(divided, given.sr.upscale("bicubic"), equal_nan=True)
 
@@ -239,3 +246,33 @@ def test_real_files_in_degrees(real_data):
     twelve = rioxarray.open_rasterio(real_data / "as-found" / "Boadella_2020-06-21.tif")
     with pytest.raises(InputError, match=r"assign_coords\(band=\['B01'"):
         twelve.sr.upscale()
+
+
+def test_bright_ground_whose_offset_cannot_be_told(tmp_path):
+    desert = TRUTH + 0.2
+    items = items_of(tmp_path, "legacy new", desert)
+    rescaled, divided = stack(items, assets=KEYS), stack(items, assets=KEYS, rescale=False) / 10_000
+    for lazy, offset in ((rescaled, 0.1), (divided, 0)):
+        with pytest.raises(InputError, match=r"altered or saved.*to_reflectance\(offset=0.1\).*offset=0"):
+            lazy.compute().sr.upscale("bicubic").compute()
+        for given in (lazy, lazy.compute().sr.to_reflectance(offset=offset), lazy.sr.to_reflectance().compute()):
+            np.testing.assert_allclose(pixels(as_dataset(given)).swapaxes(0, 1), desert, atol=1e-6)
+    with pytest.raises(InputError, match="altered or saved"):
+        (stack(items_of(tmp_path / "dark", "legacy new", DARK), assets=KEYS) * 1).sr.upscale("bicubic").compute()
+
+
+def test_zeros_of_dark_water_and_of_a_swath_s_edge():
+    stored = np.nan_to_num(DARK * 1e4).round().astype("uint16")
+    stored[1, :, 8:, :4] = np.reshape([150, 300, 250, 0], (4, 1, 1))
+    stored[1, :, :, -1], stored[1, :, :, -2] = 0, np.reshape([400, 700, 0, 3000], (4, 1))
+    cube = as_cube(stored).sr.to_reflectance(scale=1e-4).isel(time=1)
+    assert (cube.nir[8:, :4] == 0).all()
+    assert np.array_equal(np.isnan(pixels(cube)).any(0), np.broadcast_to(np.arange(20) >= 18, (16, 20)))
+
+
+def test_a_stored_zero_that_xarray_unpacked_is_no_data(tmp_path):
+    packing = {"dtype": "uint16", "scale_factor": 1e-4, "add_offset": -0.1, "_FillValue": None}
+    as_cube(np.nan_to_num(TRUTH, nan=-0.1)).to_zarr(tmp_path / "a", encoding=dict.fromkeys(BANDS, packing))
+    opened = xr.open_zarr(tmp_path / "a")
+    assert float(opened.red.min()) == -0.1
+    np.testing.assert_allclose(pixels(checked(opened, BANDS)).swapaxes(0, 1), TRUTH, atol=1e-6)

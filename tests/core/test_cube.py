@@ -1,10 +1,12 @@
-"""Cubes in other shapes than ours: names, axes, directions and times."""
+"""Cubes in any form: names, axes, directions and times."""
 
 import datetime as dt
 import json
+import tracemalloc
 
 import numpy as np
 import pandas as pd
+import pyproj
 import pytest
 import rasterio
 import xarray as xr
@@ -18,6 +20,7 @@ from cubesr.core.cube import as_dataset
 from cubesr.errors import InputError
 
 NUMBERED = {"red": "B04", "green": "B03", "blue": "B02", "nir": "B08", "scl": "SCL"}
+UTM = rasterio.CRS.from_epsg(32631)
 BACKWARDS = slice(None, None, -1)
 
 
@@ -204,3 +207,71 @@ def test_fill_gaps_takes_a_cube_and_an_archive_of_different_forms():
     assert cube.sr.fill_gaps(upside_down, model=None).equals(wanted.isel(y=BACKWARDS))
     with pytest.raises(InputError, match="white=255"):
         (cube * 255).sr.fill_gaps(archive)
+
+
+@pytest.mark.parametrize(
+    "declare",
+    [
+        lambda c: c.rename(x="X", y="Y").transpose("time", "X", "Y").assign_attrs(crs="EPSG:32631"),  # Xee
+        lambda c: c.assign_attrs(EPSG=32631),
+        lambda c: c.assign_attrs(crs_wkt=UTM.to_wkt()),
+        lambda c: c.assign_attrs(crs=UTM.to_proj4()),
+        lambda c: c.assign_coords({"proj:code": "EPSG:32631"}),
+        lambda c: c.assign(crs=32631),
+        lambda c: c.assign(red=c.red.assign_attrs(esri_pe_string=UTM.to_wkt(version="WKT1_ESRI"))),
+        lambda c: c.assign(utm=((), 0, {k: v for k, v in pyproj.CRS(32631).to_cf().items() if k != "crs_wkt"})),
+    ],
+)
+def test_where_tools_keep_the_crs(cube, declare):
+    dataset = as_dataset(declare(cube.drop_vars("spatial_ref").drop_encoding()))
+    assert pyproj.CRS(dataset.rio.crs).equals(32631)
+    assert dataset.red.variable.equals(cube.red.variable)
+
+
+@pytest.mark.parametrize(("west", "north"), [(142, 12), (-179.3, -70.1), (3.7, 51.2)])
+def test_float32_coordinates_keep_their_grid(west, north):
+    step, index = 8.983e-5, np.arange(64) + 0.5
+    coords = {"x": (west + step * index).astype("float32"), "y": (north - step * index).astype("float32")}
+    given = as_cube(revisits(1, 64, 64)).assign_coords(coords).rio.write_crs(4326)
+    bounds = given.sr.upscale("bicubic").rio.bounds()
+    assert bounds == pytest.approx((west, north - 64 * step, west + 64 * step, north), abs=0.02 * step)
+    with pytest.raises(InputError, match="not evenly spaced"):
+        given.drop_isel(x=30).sr.upscale("bicubic")
+
+
+def test_dates_in_band_names_become_a_series(cube):
+    days = cube.time.dt.strftime("%Y%m%dT%H%M%S").values
+    bands = {
+        f"{day}_{day}_T31UFS_{name}": cube[role].isel(time=step, drop=True)
+        for step, day in enumerate(days)
+        for role, name in NUMBERED.items()
+    }
+    fine = xr.Dataset(bands).to_dataarray("band").sr.upscale("bicubic", target="2023-06-20")
+    assert np.array_equal(fine.sel(band=BANDS), pixels(cube.sr.upscale("bicubic", target="2023-06-20")))
+
+
+def test_other_bands_come_by_role_in_the_same_units(cube):
+    stored = (cube[BANDS].assign(B11=cube.nir / 2, B12=cube.red / 2) * 1e4).round().astype("uint16")
+    scaled = checked(stored.sr.to_reflectance(scale=1e-4), BANDS)
+    np.testing.assert_allclose(scaled.swir16, cube.nir / 2, atol=1e-4)
+    assert "swir22" in scaled
+    assert not {"swir16", "swir22"} & set(checked(cube.assign(B11=stored.B11, B12=stored.B12 * 1.0), BANDS))
+    assert set(cube.assign(B11=cube.nir).sr.upscale("bicubic")) == set(cube.sr.upscale("bicubic"))
+
+
+@pytest.mark.parametrize("encode", [lambda cloud: cloud, lambda cloud: ~cloud, lambda cloud: cloud * np.uint8(255)])
+def test_a_binary_mask_of_either_sense_hides_the_cloud(cube, encode):
+    cloud = cube.scl != 4
+    assert checked(cube.assign(scl=encode(cloud)), BANDS).scl.variable.equals(xr.where(cloud, 8, 7).variable)
+
+
+def test_scaling_copies_nothing_and_works_date_by_date():
+    stored = (as_cube(revisits(8, 256, 256)) * 1e4).astype("uint16")
+    tracemalloc.start()
+    scaled = stored.sr.to_reflectance(scale=1e-4)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < stored.nbytes / 4
+    assert scaled.chunks["time"] == stored.chunk().sr.to_reflectance(scale=1e-4).chunks["time"] == (1,) * 8
+    stored.red[-1, -1, -1] += 1
+    assert stored.sr.to_reflectance(scale=1e-4).red.data.name != scaled.red.data.name

@@ -59,7 +59,7 @@ class Settings:
     def __post_init__(self) -> None:
         for name in ("epochs", "epoch_steps", "patience", "batch", "patch_px"):
             if not isinstance(value := getattr(self, name), Integral) or value < 1:
-                raise InputError(f"{name}={value!r} must be a batch_whole_tiles number above zero.")
+                raise InputError(f"{name}={value!r} must be a whole number above zero.")
         if self.patch_px % (2 * Segmenter.size_multiple):
             raise InputError(f"patch_px={self.patch_px} must be a multiple of {2 * Segmenter.size_multiple}.")
 

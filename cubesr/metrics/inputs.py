@@ -8,14 +8,13 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from cubesr.blocks.images import Image, Markers, markers_of
-from cubesr.blocks.passes import BLOCK_PX
+from cubesr.blocks.images import Image, Markers, markers_of, read_image
 from cubesr.blocks.windows import Read
 from cubesr.core.bands import SCL
 from cubesr.core.cube import as_dataset, check_not_empty
 from cubesr.core.grid import Grid, Window, shape_of, shared_pixels
 from cubesr.core.radiometry import guess_white
-from cubesr.core.scl import shows_ground
+from cubesr.core.variables import chunk_by_date, is_in_memory
 from cubesr.errors import InputError
 
 HIDDEN = "target_hidden"
@@ -51,7 +50,7 @@ class MaskedImage:
 
     @property
     def decode(self) -> partial[Image]:
-        return partial(_read_masked, self.nodata, list(map(str, self.layers)))
+        return partial(_read_masked, self.nodata | ({SCL: None} if SCL in self.layers else {}), HIDDEN in self.layers)
 
     @cached_property
     def magnitude(self) -> float:
@@ -67,22 +66,10 @@ class MaskedImage:
         return replace(self, layers=self.layers.isel(y=window[0], x=window[1]))
 
 
-def _read_masked(nodata: Markers, layers: Sequence[str], read: Read) -> Image:
-    """Unlike ``read_image``, it keeps the other bands of a pixel that lacks one."""
-    bands = [read(name, 0) for name in nodata]
-    image = np.stack(bands, dtype=np.float32)
-    empty = np.isinf(image)
-    if any(marker is not None for marker in nodata.values()):
-        values = [np.nan if marker is None else marker for marker in nodata.values()]
-        marked = np.array(list(map(np.equal, bands, values)))
-        # In 8 bits the marker is also a colour, unless all bands hold it.
-        empty |= marked.all(0) if bands[0].dtype == np.uint8 else marked
-    if SCL in layers:
-        empty |= ~shows_ground(read(SCL, 0))
-    if HIDDEN in layers:
-        empty |= read(HIDDEN, 0) != 0
-    if empty.any():
-        np.copyto(image, np.nan, where=empty)
+def _read_masked(markers: Markers, has_hidden: bool, read: Read) -> Image:
+    image = read_image(read, markers, 0)
+    if has_hidden:
+        np.copyto(image, np.nan, where=read(HIDDEN, 0) != 0)
     return image
 
 
@@ -92,9 +79,10 @@ def normalise_input(image: xr.Dataset | xr.DataArray, role: str) -> xr.Dataset:
         raise InputError(f"The {role} is a {type(image).__name__}. Give an xarray Dataset or DataArray with a CRS.")
     dataset = as_dataset(image)
     check_not_empty(dataset, dataset.dims, role)
-    on_disk = [name for name, array in dataset.items() if array.chunks is None and not array.variable._in_memory]
-    sizes = {dim: BLOCK_PX if dim in ("y", "x") else 1 for dim in dataset.dims}
-    return dataset.assign(dataset[on_disk].chunk({d: sizes[d] for d in dataset[on_disk].dims})) if on_disk else dataset
+    on_disk = [
+        str(name) for name, array in dataset.items() if array.chunks is None and not is_in_memory(array.variable)
+    ]
+    return chunk_by_date(dataset, on_disk)
 
 
 def _get_nodata(dataset: xr.Dataset, role: str = "image") -> Markers:

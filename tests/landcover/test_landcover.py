@@ -8,6 +8,7 @@ import pytest
 import shapely
 import torch
 import xarray as xr
+from affine import Affine
 from helpers import BANDS, as_cube, no_computing, revisits, texture, write_raster
 from scipy.stats import spearmanr
 from sklearn import metrics
@@ -20,7 +21,7 @@ from cubesr.landcover import CLASSES, UNLABELLED, fit, open_labels
 from cubesr.landcover.comparison import join_rows
 from cubesr.landcover.experiment import Experiment
 from cubesr.landcover.maps import make_map
-from cubesr.landcover.tiles import TileSplit
+from cubesr.landcover.tiles import LabelledTile, TileSplit
 
 LEFT, TOP = 400_000, 5_000_000
 QUICK = {"epochs": 2, "epoch_steps": 2, "batch": 1, "progress": False}
@@ -222,8 +223,34 @@ def test_unlabelled_pixels_teach_nothing():
     assert not logits.grad[..., 1:, :].any()
 
 
+def test_augmented_patches_keep_their_labels_on_their_pixels():
+    labels = np.random.default_rng(0).integers(2, size=(96, 96), dtype="uint8")
+    image = labels[None].astype("float32")
+    image[:, 40:50, 40:50] = np.nan
+    for patch in fit._Patches([LabelledTile(image, labels)], 64).draw(12, np.random.default_rng(0)):
+        labelled = patch.labels != UNLABELLED
+        assert (~labelled).sum() == 100
+        np.testing.assert_array_equal(patch.image[0][labelled] > 0, patch.labels[labelled])
+
+
+def test_labels_count_only_where_the_cube_and_the_reference_have_data(survey):
+    cube, reference, labels, _ = survey
+    holed = cube.where(cube.x > cube.x[7]), reference.where(reference.y < reference.y[9])
+    found = Experiment(*holed, labels, align=False).tiles[0, 0].labels
+    expected = labels.values[:128, :128].copy()
+    expected[:10] = expected[:, :32] = UNLABELLED
+    np.testing.assert_array_equal(found, expected)
+
+
+def test_labels_whose_pixels_drift_from_the_image_s_are_refused():
+    grid = Grid((2, 20_000), Grid.of(IMAGE).transform, IMAGE.rio.crs)
+    drifting = Grid(grid.shape, grid.transform * Affine.scale(1.00005, 1), grid.crs)  # a pixel off at the far end
+    with pytest.raises(InputError, match="another grid"):
+        landcover.score(*(make_map(np.zeros(grid.shape, "uint8"), CLASSES, each) for each in (grid, drifting)))
+
+
 def test_training_stops_early_and_keeps_its_best_weights(monkeypatch):
-    tiles = [fit.LabelledTile(texture(64, 64), (texture(64, 64)[0] > 0.15).astype("uint8"))]
+    tiles = [LabelledTile(texture(64, 64), (texture(64, 64)[0] > 0.15).astype("uint8"))]
 
     def trained(*mious):
         given = iter(mious)

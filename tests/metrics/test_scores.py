@@ -7,7 +7,7 @@ import pytest
 import scores as benchmark
 import xarray as xr
 from dask.callbacks import Callback
-from helpers import BANDS, as_cube, no_computing, texture, write_raster
+from helpers import BANDS, CLEAR, CLOUD, as_cube, no_computing, texture, write_raster
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import ndimage
@@ -79,18 +79,27 @@ def test_no_data_and_the_windows_that_touch_it_are_left_out(marker):
     missing[:, 40:55, 30:60] = missing[3, 10, 10] = True
     reference = image_of(np.where(missing, np.float32(marker), truth)).to_dataarray("band")
     scores = evaluate(image_of(ours), reference.rio.write_nodata(-9999)).compute()
+    missing[:] = missing.any(0)
     _, local = structural_similarity(truth, ours, data_range=1, channel_axis=0, full=True)
     whole = ndimage.minimum_filter(~missing, (1, 7, 7), mode="constant")
     assert scores.band_ssim.values == pytest.approx(local.mean((1, 2), where=whole), rel=1e-5)
     assert scores.mse == pytest.approx(np.square(ours - truth)[~missing].mean(), rel=1e-5)
-    assert scores.pixels == truth[0].size - 15 * 30
+    assert scores.pixels == truth[0].size - 15 * 30 - 1
     assert np.isfinite(scores.sam)
 
 
-def test_a_band_may_have_a_no_data_value_of_its_own():
+def test_what_an_scl_masks_is_left_out():
+    ours, truth = pair()
+    scl = np.where(np.arange(101) < 30, CLOUD, np.full((75, 101), CLEAR)).astype("uint8")
+    scores = evaluate(image_of(ours), image_of(truth).assign(scl=(("y", "x"), scl)))
+    assert float(scores.mse) == pytest.approx(mean_squared_error(ours[..., 30:], truth[..., 30:]), rel=1e-5)
+
+
+@pytest.mark.parametrize("marker", [-9999])
+def test_a_band_may_have_a_no_data_value_of_its_own(marker):
     truth = texture(20, 20)
     reference = image_of(truth.copy())
-    reference["nir"][:5] = reference["nir"].attrs["nodata"] = -9999
+    reference["nir"][:5] = reference["nir"].attrs["nodata"] = marker
     assert evaluate(image_of(truth), reference).mse == 0
 
 
@@ -150,6 +159,12 @@ def test_unclear_units_are_refused(ours, theirs, message, lazy):
         evaluate(image.chunk(), reference.chunk()).psnr.compute() if lazy else evaluate(image, reference)
 
 
+@pytest.mark.parametrize(("dtype", "ours", "theirs"), [("uint8", 1, 200), ("float32", 250, 350)])
+def test_a_difference_in_brightness_is_not_taken_for_one_in_unit(dtype, ours, theirs):
+    image, reference = (image_of(np.full((4, 8, 8), value, dtype)) for value in (ours, theirs))
+    assert evaluate(image, reference, metrics="mse").mse == (ours - theirs) ** 2
+
+
 def test_a_given_range_serves_any_unit():
     ours, truth = (np.uint16(10_000 * each) for each in pair())
     scores = evaluate(image_of(ours), image_of(truth), data_range=10_000, metrics="SSIM")
@@ -161,11 +176,11 @@ def test_a_given_range_serves_any_unit():
 @pytest.mark.parametrize(
     ("change", "options", "message"),
     [
-        (lambda r: r.assign_coords(x=r.x + 5), {}, "reproject_match"),
+        (lambda r: r.assign_coords(x=r.x + 0.5), {}, "reproject_match"),
         (lambda r: r.isel(y=slice(1, None)), {}, "reproject_match"),
         (lambda r: r.rio.write_crs(32632), {}, "reproject_match"),
         (lambda r: r.coarsen(y=4, x=4, boundary="trim").mean(), {}, "cube="),
-        (lambda r: r.rename({band: f"other {band}" for band in BANDS}), {}, "Name them alike"),
+        (lambda r: r.rename({band: band[::-1] for band in BANDS}), {}, "Name them alike"),
         (lambda r: r.expand_dims(model=2), {}, "model"),
         (lambda r: r.red.values, {}, "xarray"),
         (lambda r: None, {}, "nothing to compare"),

@@ -83,6 +83,16 @@ def test_the_input_is_the_date_that_upscale_showed(cloudy):
         evaluate(fine.drop_vars("time").drop_attrs(deep=False), cube=cloudy)
 
 
+def test_what_either_the_image_or_the_selection_hid_is_left_out(cloudy):
+    fine = cubesr.upscale(cloudy, "bicubic", target=TARGET).compute()
+    expected = fine.target_hidden.values[::4, ::4].copy()
+    expected[40:] = True
+    fine["target_hidden"] = xr.zeros_like(fine.target_hidden)
+    fine["target_hidden"][160:] = True
+    np.testing.assert_array_equal(evaluate(fine, cube=cloudy).inconsistency_map.isnull(), expected)
+    assert evaluate(fine, 500 * fine[BANDS], cube=cloudy, harmonise=True).pixels == fine.red.size
+
+
 def test_a_date_that_upscale_chose_is_not_computed_early(cloudy):
     cube = cloudy[BANDS].to_dataarray("band").isel(time=slice(1, None))
     with no_computing():
@@ -163,6 +173,18 @@ def test_another_sensors_reference_is_aligned_and_harmonised(other_sensor, with_
     assert scores.pixels > 0.95 * true.pixels
     assert evaluate(image, photo, harmonise=True, **options).psnr < scores.psnr - 3
     xr.testing.assert_identical(scores, evaluate(image, photo, align=True, harmonise=True, **options).compute())
+
+
+def test_without_a_cube_the_image_refines_the_offset(other_sensor):
+    truth, cube, photo = other_sensor
+    scores = evaluate(on_fine_grid(truth, cube), photo, align=True, harmonise=True).compute()
+    assert (scores.shift_y, scores.shift_x) == pytest.approx((2.5, -5), abs=0.02)
+
+
+def test_a_reference_is_not_harmonised_where_the_cube_has_no_data(other_sensor):
+    truth, cube, photo = other_sensor
+    holed = cube.where(cube.x > cube.x[19])
+    assert evaluate(on_fine_grid(truth, cube), photo, cube=holed, harmonise=True).pixels == 240 * (320 - 80)
 
 
 def test_invented_detail_does_not_reach_the_reference(other_sensor):

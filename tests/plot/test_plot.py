@@ -16,7 +16,7 @@ from rasterio.warp import transform
 import cubesr
 from cubesr.core.grid import Grid
 from cubesr.errors import InputError, OutputExistsError
-from cubesr.imaging.stretch import Stretch, fit_stretch, to_rgba
+from cubesr.imaging.stretch import Stretch, to_rgba
 from cubesr.plot.figure import to_data_uri
 from cubesr.plot.plots import Plots
 
@@ -103,13 +103,6 @@ def test_eight_bit_images_keep_their_look(dtype):
     assert not rgba[:, :4, 3].any()
 
 
-def test_cloud_does_not_darken_the_ground():
-    clear = texture(40, 40)[:3] / 2
-    cloudy = np.where(np.arange(40) < 12, 0.9, clear)
-    assert fit_stretch(cloudy).white < 0.4
-    assert fit_stretch(np.full((3, 4, 4), np.nan)) == Stretch(0, 1)
-
-
 def test_data_uri_holds_the_pixels():
     rgba = to_rgba(np.where(np.eye(8), np.nan, texture(8, 8)[:3]), Stretch(0, 0.3))
     np.testing.assert_array_equal(decoded(to_data_uri(rgba)), rgba)
@@ -119,6 +112,22 @@ def test_the_default_date_is_clear():
     frames = revisits(5, 16, 16)
     cover(frames, scl := clear_scl(frames), np.s_[1:4, :8])
     assert titles(Plots(as_cube(frames, scl=scl))()) == ["2023-06-15, 10 m"]
+
+
+def test_a_moment_shows_its_own_day_though_another_is_nearer():
+    cube = as_cube(revisits(2, 8, 8), days=[0, 1])
+    assert titles(Plots(cube)(time="2023-06-15T23:30")) == ["2023-06-15, 10 m"]
+
+
+def test_a_single_coarse_date_picks_the_date_of_a_fine_series(cube):
+    assert titles(Plots(repeated(cube)).compare(cube.isel(time=0))) == ["2023-06-15, 10 m", "2023-06-15, 2.5 m"]
+
+
+def test_a_large_image_is_averaged():
+    stripes = np.broadcast_to(np.tile(np.float32([0.1, 0.3]), 1000), (1, 4, 2, 2000))
+    rgba = shown(Plots(as_cube(stripes))(stretch=LINEAR))
+    assert rgba.shape == (1, 1000, 4)
+    assert (rgba[..., :3] == 102).all()
 
 
 def test_centre_is_in_degrees_or_in_the_crs(cube):

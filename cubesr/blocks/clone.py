@@ -9,6 +9,7 @@ from typing import Any
 
 import dask
 import dask.array as da
+from dask.array.utils import meta_from_array
 from dask.base import tokenize
 from dask.core import flatten
 from dask.highlevelgraph import HighLevelGraph
@@ -39,7 +40,7 @@ def clone_after(arrays: Sequence[da.Array], statistic: da.Array) -> list[da.Arra
         name = f"again-{tokenize(array.name, token)}"
         layer: Any = {(name, *key[1:]): Alias((name, *key[1:]), renamed(key)) for key in flatten(array.__dask_keys__())}
         graph = HighLevelGraph({**base.layers, name: layer}, {**base.dependencies, name: {token}})
-        return da.Array(graph, name, array.chunks, meta=array._meta)
+        return da.Array(graph, name, array.chunks, meta=meta_from_array(array))
 
     return [copy_of(array) for array in arrays]
 

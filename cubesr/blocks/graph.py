@@ -1,39 +1,48 @@
 """A small builder of Dask graphs whose tasks give several arrays at once."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import dask
 import dask.array as da
 import numpy as np
 from dask.base import tokenize
+from dask.core import flatten
 from dask.delayed import Delayed
-from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
+from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import DataNode, Task, TaskRef
 from numpy.typing import DTypeLike
 
+from cubesr.blocks.subgraph import TaskLayer, layer_name
 from cubesr.blocks.windows import Pixels
 
 Call = tuple[Any, ...]  # a function and its arguments
 
 
 class Graph:
-    """Layers of tasks on top of a cube's pixels. ``options`` is all else that the results depend on."""
+    """Layers of tasks on top of a cube's pixels. ``options`` is all else that the results depend on.
 
-    def __init__(self, pixels: Pixels, *options: object) -> None:
-        self._token = tokenize(pixels.token, *options)
+    If the results are ``repeatable``, a later call that wants few of their dates computes those in its own tasks.
+    Otherwise the scheduler computes every date, and each chunk once, which suits a network.
+    """
+
+    def __init__(self, pixels: Pixels, *options: object, repeatable: bool = False) -> None:
+        self._token, self._repeatable = tokenize(pixels.token, *options), repeatable
+        self._inputs = set(pixels.layers)
         self._layers: dict[str, Any] = {}
         self._needs: dict[str, set[str]] = {}
         for array in pixels.arrays:
             self.use(array)
-        if pixels.nodes:
-            self._layers[pixels.token], self._needs[pixels.token] = pixels.nodes, set()
+        for name, layer in pixels.layers.items():
+            self._layers[name], self._needs[name] = layer, set()
 
     def join(self, other: "Graph") -> None:
         """Let later tasks depend on another graph's."""
         self._token = tokenize(self._token, other._token)
         self._layers |= other._layers
         self._needs |= other._needs
+        self._inputs |= other._inputs
 
     def use(self, array: da.Array) -> TaskRef:
         """Let tasks depend on an array, and refer to its first chunk."""
@@ -51,8 +60,10 @@ class Graph:
         """Add a layer of calls, whose arguments may be tasks or earlier results, and refer to its results."""
         name = f"{label}-{self._token}"
         tasks = {(name, *index): Task((name, *index), *call) for index, call in calls.items()}
-        self._layers[name] = MaterializedLayer(tasks)  # which takes any annotations that are in force
-        self._needs[name] = {_layer_of(key) for task in tasks.values() for key in task.dependencies}
+        self._layers[name] = TaskLayer(tasks, label, self._repeatable)
+        needed = {layer_name(key) for task in tasks.values() for key in task.dependencies}
+        # The keys of persisted chunks are not named for the layer that holds them here.
+        self._needs[name] = needed if needed <= set(self._layers) else needed & set(self._layers) | self._inputs
         return {index: TaskRef((name, *index)) for index in calls}
 
     def array(
@@ -66,8 +77,11 @@ class Graph:
 
     def compute(self, results: Sequence[TaskRef]) -> tuple[Any, ...]:
         graph = HighLevelGraph(dict(self._layers), dict(self._needs))
-        return dask.compute(*(Delayed(result.key, graph, layer=_layer_of(result.key)) for result in results))
+        return dask.compute(*(Delayed(result.key, graph, layer=layer_name(result.key)) for result in results))
 
 
-def _layer_of(key: Hashable) -> str:
-    return str(key[0] if isinstance(key, tuple) else key)
+def count_tasks(array: da.Array) -> Counter[str]:
+    """How many tasks of each label, as given to ``Graph.add``, an array needs."""
+    labels = {name: layer.label for name, layer in array.dask.layers.items() if isinstance(layer, TaskLayer)}
+    needed = array.dask.cull(set(flatten(array.__dask_keys__()))) if labels else ()
+    return Counter(labels[name] for name in map(layer_name, needed) if name in labels)

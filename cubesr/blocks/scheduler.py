@@ -1,29 +1,47 @@
-"""Computing a write, with a progress bar, on whichever scheduler is in use."""
+"""Computing a write, with a progress bar, on whichever scheduler is in use.
+
+Left to itself, a scheduler starts on the next block before the last one is written, and moves stacks of revisits
+between workers. So each independent part of a large write becomes one task, a bundle: a block is then read, upscaled
+and written in one place, with nothing else in memory.
+"""
 
 import os
 import tempfile
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 import dask
+import dask.core
 import dask.threaded
 from dask.array import optimize
 from dask.base import get_scheduler
 from dask.callbacks import Callback
 from dask.highlevelgraph import HighLevelGraph
 from dask.system import CPU_COUNT
+from dask.task_spec import DataNode, Task, TaskRef
+from scipy.cluster.hierarchy import DisjointSet
 from tqdm.auto import tqdm
 from zarr.abc.store import Store
 from zarr.storage import LocalStore, MemoryStore
 
-from cubesr.blocks.bundles import bundled
+from cubesr.blocks.subgraph import layer_name
 from cubesr.errors import InputError
+
+# With fewer bundles for each core, the cores would idle while the last ones finish.
+_MIN_BUNDLES_PER_CORE = 2
 
 
 def _client() -> Any:
     """The ``distributed`` client that Dask would use, if any."""
     return getattr(get_scheduler(), "__self__", None)
+
+
+def uses_cluster() -> bool:
+    """Whether tasks run on the workers of a ``distributed`` client."""
+    return _client() is not None
 
 
 def cores() -> int:
@@ -52,9 +70,10 @@ def check_workers_reach(store: Store) -> None:
 
 
 def run(graph: HighLevelGraph, keys: Sequence[Any], *, here: bool, label: str | None) -> dict[Any, Any]:
-    """Compute ``keys``, and give the results of those that are one of a kind.
+    """Compute ``keys``, and give the result of each.
 
-    With ``here``, in this process whatever the scheduler. No label, no progress bar.
+    With ``here``, in this process whatever the scheduler. Without a label, or with ``TQDM_DISABLE`` set, there is
+    no progress bar.
     """
     if not keys:
         return {}
@@ -68,10 +87,12 @@ def run(graph: HighLevelGraph, keys: Sequence[Any], *, here: bool, label: str | 
     # Fusion would part tasks from their needs.
     with dask.config.set({"optimization.fuse.active": not needs}):
         tasks = optimize(graph, list(keys))
-    outputs = dict.fromkeys(keys, 1)
-    if not needs:
-        tasks, outputs = bundled(tasks, keys, cores())
-    with tqdm(desc=label, total=len(keys), unit="block", disable=label is None) as bar:
+    tasks, bundles = (tasks, {}) if needs else _bundle(tasks, keys, cores())
+    bundled = {key for members in bundles.values() for key in members}
+    outputs = {name: len(members) for name, members in bundles.items()} | {k: 1 for k in keys if k not in bundled}
+    # tqdm reads the variable only on import, and not at all in notebooks.
+    silent = label is None or os.environ.get("TQDM_DISABLE", "").lower() not in ("", "0", "false")
+    with tqdm(desc=label, total=len(keys), unit="block", disable=silent) as bar:
 
         def finished(key: Any, *_: object) -> None:
             bar.update(outputs.get(key, 0))
@@ -87,7 +108,10 @@ def run(graph: HighLevelGraph, keys: Sequence[Any], *, here: bool, label: str | 
             ):
                 own = {"pool": pool} if get is dask.threaded.get and not dask.config.get("pool", None) else {}
                 values = get(tasks, list(outputs), **own)
-    return dict(zip(outputs, values, strict=True))
+    results = dict(zip(outputs, values, strict=True))
+    for name, members in bundles.items():
+        results.update(zip(members, results.pop(name), strict=True))
+    return results
 
 
 def _on_cluster(client: Any, tasks: Any, keys: list[Any], needs: dict[Any, Any], finished: Any) -> list[Any]:
@@ -103,3 +127,45 @@ def _on_cluster(client: Any, tasks: Any, keys: list[Any], needs: dict[Any, Any],
     finally:
         client.cancel(futures)
     return [results[key] for key in keys]
+
+
+def _bundle(graph: Mapping[Any, Any], keys: Sequence[Any], cores: int) -> tuple[Any, dict[Any, list[Any]]]:
+    """The graph in bundles if there are enough of them, and which of ``keys`` each bundle gives."""
+    common = _find_common(graph)
+    parts = DisjointSet(key for key in graph if key not in common)
+    for key in parts:
+        for needed in graph[key].dependencies:
+            if needed in parts:
+                parts.merge(key, needed)
+    together = defaultdict(list)
+    for key in keys:
+        if key in parts:
+            together[parts[key]].append(key)
+    if not together or max(map(len, together.values())) * cores * _MIN_BUNDLES_PER_CORE > len(keys):
+        return graph, {}
+
+    tasks, bundles = {key: graph[key] for key in common}, {}
+    for members in together.values():
+        name = (f"bundle-{members[0][0]}", *members[0][1:])
+        inner = {key: graph[key] for key in parts.subset(members[0])}
+        needed = list({key for task in inner.values() for key in task.dependencies} - set(inner))
+        tasks[name] = Task(name, partial(_run_bundle, inner, members, needed), *map(TaskRef, needed))
+        bundles[name] = members
+    return tasks, bundles
+
+
+def _run_bundle(inner: dict[Any, Any], keys: list[Any], needed: list[Any], *values: Any) -> Any:
+    given = {key: DataNode(key, value) for key, value in zip(needed, values, strict=True)}
+    return dask.core.get(inner | given, keys)
+
+
+def _find_common(graph: Mapping[Any, Any]) -> set[Any]:
+    """Tasks that occur once, such as the weights and the chosen date, and their dependencies."""
+    counts = Counter(map(layer_name, graph))
+    waiting = [key for key in graph if counts[layer_name(key)] == 1]
+    common = set(waiting)
+    while waiting:
+        new = {key for key in graph[waiting.pop()].dependencies if key in graph} - common
+        common |= new
+        waiting += new
+    return common

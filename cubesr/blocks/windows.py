@@ -1,8 +1,8 @@
-"""How a task gets the pixels of a window, whatever the cube's chunks are."""
+"""How a task gets the pixels of a window, however the cube was made."""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from itertools import chain
+from itertools import chain, product
 from typing import Any, Protocol
 
 import dask.array as da
@@ -13,10 +13,17 @@ from dask.base import tokenize
 from dask.task_spec import DataNode, List, Task, TaskRef
 from numpy.typing import NDArray
 
+from cubesr.blocks.cache import ChunkCache
+from cubesr.blocks.evaluate import CACHE_KEY, WindowReader
+from cubesr.blocks.subgraph import Culled, Subgraph, cull_arrays
 from cubesr.core.grid import Window, shift_window
+from cubesr.core.variables import is_in_memory
 
-# Gives one variable's (y, x) pixels at one step of time, for a window agreed beforehand.
+# Gives one variable's (y, x) pixels at one step of time, for a window agreed beforehand. They must not be changed.
 Read = Callable[[str, int], NDArray[Any]]
+_SOURCE_BLOCK_PX = 1024  # a source reads margins anew, so its blocks are larger
+_DISK_CHUNK_PX = 1024
+_MAX_DEPTH = 100  # tasks in a chain, which is followed by recursion
 READER_KEY = "cubesr_reader"
 
 
@@ -51,125 +58,168 @@ def origin_in(
     return (time, y, x) if all(reader.array(name)[index].name == cube[name].data.name for name in names) else None
 
 
-class Pixels(Protocol):
+class Pixels:
     """The part of a Dask graph that feeds tasks their windows."""
 
     token: str
-    arrays: list[da.Array]  # what the tasks depend on
-    nodes: Mapping[str, Any]  # what else the graph needs
-    block_px: int  # the size of window that suits this source
+    block_px: int  # the size of window that suits the cube
+    arrays: Sequence[da.Array] = ()  # what the tasks depend on
+    layers: Mapping[str, Mapping[Any, Any]] = {}  # what else the graph needs
+    reads_all_steps = False  # or only those that a task asks for
 
     def task(self, window: Window) -> Task:
         """A task that gives the ``Read`` of a window."""
+        raise NotImplementedError
 
 
-class OnDemand:
-    """Tasks read for themselves, so dates that selection does not want are never fetched."""
+class OnDemand(Pixels):
+    """Tasks carry the cube's graph, and compute from it only the dates that they ask for."""
 
-    block_px = 1024
-
-    def __init__(self, reader: Reader) -> None:
-        self.token = f"reader-{tokenize(reader)}"
-        self.arrays: list[da.Array] = []
-        self.nodes: Mapping[str, Any] = {self.token: DataNode(self.token, reader)}
+    def __init__(self, culled: Culled, block_px: int) -> None:
+        self.block_px, self._culled = block_px, culled
+        self.token, self._name = (
+            tokenize(culled.carried.variables),
+            f"cube-{tokenize(culled.carried, len(culled.held))}",
+        )
+        # As the result of a task, the cache lasts for one computation.
+        self.layers = {
+            self._name: {self._name: DataNode(self._name, culled.carried)},
+            CACHE_KEY: {CACHE_KEY: Task(CACHE_KEY, ChunkCache)},
+        } | ({f"held-{self._name}": culled.held} if culled.held else {})
 
     def task(self, window: Window) -> Task:
-        return Task(None, _bind_reader, TaskRef(self.token), window)
+        keys: set[Any] = set()
+        for name, (steps, *sizes) in self._culled.carried.variables.values() if self._culled.held else ():
+            rows, columns = _chunks_under(window, [np.cumsum([0, *axis]) for axis in sizes])
+            keys.update(*(self._culled.held_under[name, *index] for index in product(range(len(steps)), rows, columns)))
+        held = sorted(keys, key=str)
+        inputs = TaskRef(self._name), TaskRef(CACHE_KEY), window, DataNode(None, held), List(*map(TaskRef, held))
+        return Task(None, WindowReader, *inputs)
 
 
-def _bind_reader(reader: Reader, window: Window) -> Read:
-    return reader.open(window)
-
-
-def _along(array: xr.DataArray, dim: str) -> xr.DataArray:
-    return (array if dim in array.dims else array.expand_dims(dim)).transpose(dim, "y", "x")
-
-
-class InMemory:
-    """Tasks are handed views, so dates that selection does not want are never copied."""
+class InMemory(Pixels):
+    """Tasks are handed views, so dates that they do not ask for are never copied."""
 
     block_px = 512
 
-    def __init__(self, cube: xr.Dataset, names: Sequence[str], dim: str) -> None:
-        self.values = {name: _along(cube[name], dim).values for name in names}
-        self.arrays: list[da.Array] = []
-        self.nodes: Mapping[str, Any] = {}
+    def __init__(self, values: Mapping[str, NDArray[Any]]) -> None:
+        self._values = values
         # By content, so that a write can be resumed. Dask's own naming would copy the arrays.
-        digest = xxhash.xxh3_128(repr([(n, v.shape, v.dtype) for n, v in self.values.items()]).encode())
-        for plane in chain(*self.values.values()):
+        digest = xxhash.xxh3_128(repr([(n, v.shape, v.dtype) for n, v in values.items()]).encode())
+        for plane in chain(*values.values()):
             digest.update(np.ascontiguousarray(plane).data)
         self.token = digest.hexdigest()
 
     def task(self, window: Window) -> Task:
-        return Task(None, partial(_bind_views, {name: values[:, *window] for name, values in self.values.items()}))
+        return Task(None, partial(_bind_views, {name: values[:, *window] for name, values in self._values.items()}))
 
 
 def _bind_views(views: Mapping[str, NDArray[Any]]) -> Read:
     return lambda name, step: views[name][step]
 
 
-class FromChunks:
-    """Tasks are handed all dates of the chunks that their window touches.
+class FromChunks(Pixels):
+    """Tasks depend on all dates of the chunks that their window touches, which the scheduler computes once.
 
     Chunks are cut ``margin`` pixels either side of each block's edge, so a task keeps only thin strips
     of its neighbours alive.
     """
 
-    def __init__(self, cube: xr.Dataset, names: Sequence[str], dim: str, margin: int, block_px: int) -> None:
-        self.block_px = block_px
-        self.edges = [self._edges(cube.sizes[axis], margin) for axis in ("y", "x")]
-        chunks = {"y": tuple(np.diff(self.edges[0]).tolist()), "x": tuple(np.diff(self.edges[1]).tolist())}
-        self.names = tuple(names)
-        self.arrays: list[da.Array] = []
-        for name in names:
-            array = _along(cube[name], dim)
-            array = array.chunk({dim: -1, "y": self.block_px, "x": self.block_px}).chunk(chunks)
-            self.arrays.append(array.data)
-        self.nodes: Mapping[str, Any] = {}
-        self.token = tokenize([array.name for array in self.arrays])
+    reads_all_steps = True
 
-    def _edges(self, size: int, margin: int) -> NDArray[np.int_]:
+    def __init__(self, arrays: Mapping[str, da.Array], margin: int, block_px: int) -> None:
+        self.block_px, self._names = block_px, tuple(arrays)
+        self._edges = [self._cut(size, margin) for size in next(iter(arrays.values())).shape[1:]]
+        strips = (-1, *(tuple(np.diff(edges).tolist()) for edges in self._edges))
+        self.arrays = [array.rechunk((-1, block_px, block_px)).rechunk(strips) for array in arrays.values()]
+        self.token = tokenize(self._names, [array.name for array in self.arrays])
+
+    def _cut(self, size: int, margin: int) -> NDArray[np.int_]:
         inner = np.arange(self.block_px, size, self.block_px)
         return np.unique(np.clip([0, size, *(inner - margin), *(inner + margin)], 0, size))
 
     def task(self, window: Window) -> Task:
-        rows, columns = (
-            range(np.searchsorted(edges, span.start, "right") - 1, np.searchsorted(edges, span.stop))
-            for edges, span in zip(self.edges, window, strict=True)
-        )
+        rows, columns = _chunks_under(window, self._edges)
         pieces = (
             List(*(List(*(TaskRef((array.name, 0, r, c)) for c in columns)) for r in rows)) for array in self.arrays
         )
-        top, left = int(self.edges[0][rows[0]]), int(self.edges[1][columns[0]])
-        return Task(None, _bind_pieces, self.names, List(*pieces), shift_window(window, -top, -left))
+        top, left = int(self._edges[0][rows[0]]), int(self._edges[1][columns[0]])
+        return Task(None, _bind_pieces, self._names, List(*pieces), shift_window(window, -top, -left))
+
+
+def _chunks_under(window: Window, edges: Sequence[NDArray[np.int_]]) -> list[range]:
+    """The rows and the columns of the chunks that a window touches."""
+    return [
+        range(np.searchsorted(axis, span.start, "right") - 1, np.searchsorted(axis, span.stop))
+        for axis, span in zip(edges, window, strict=True)
+    ]
 
 
 def _bind_pieces(names: Sequence[str], pieces: list[list[list[NDArray[Any]]]], inside: Window) -> Read:
     return lambda name, step: np.block([[piece[step] for piece in row] for row in pieces[names.index(name)]])[inside]
 
 
-def _reader_of(cube: xr.Dataset, names: Sequence[str]) -> Reader | None:
-    reader: Reader | None = cube.encoding.get(READER_KEY)
-    return reader and reader.behind(cube, names)
+class Mixed(Pixels):
+    """Variables that are fed in different ways, such as lazy bands and a mask in memory."""
+
+    def __init__(self, parts: Mapping[tuple[str, ...], Pixels]) -> None:
+        self.parts = parts
+        self.token = tokenize([(names, part.token) for names, part in parts.items()])
+        self.block_px = next(iter(parts.values())).block_px
+        self.layers = {name: layer for part in parts.values() for name, layer in part.layers.items()}
+        self.reads_all_steps = all(part.reads_all_steps for part in parts.values())
+        self._from_chunks = next((part for part in parts.values() if isinstance(part, FromChunks)), Pixels())
+
+    @property
+    def arrays(self) -> Sequence[da.Array]:
+        return self._from_chunks.arrays
+
+    @arrays.setter
+    def arrays(self, arrays: Sequence[da.Array]) -> None:
+        self._from_chunks.arrays = arrays
+
+    def task(self, window: Window) -> Task:
+        reads = List(*(part.task(window) for part in self.parts.values()))
+        return Task(None, _bind_parts, DataNode(None, list(self.parts)), reads)
+
+
+def _bind_parts(groups: Sequence[Sequence[str]], reads: Sequence[Read]) -> Read:
+    by_name = {name: read for names, read in zip(groups, reads, strict=True) for name in names}
+    return lambda name, step: by_name[name](name, step)
 
 
 def slice_cube(cube: xr.Dataset, names: Sequence[str], steps: Sequence[int], window: Window) -> xr.Dataset:
-    """As ``isel`` with ascending ``steps``, but still read on demand if they are a run of them."""
-    if steps[-1] - steps[0] >= len(steps):
-        return cube.isel(time=steps, y=window[0], x=window[1])
-    index = slice(int(steps[0]), int(steps[-1]) + 1), *window
-    part = cube.isel(dict(zip(("time", "y", "x"), index, strict=True)))
-    if reader := _reader_of(cube, names):
-        absolute = tuple(slice(s.start + first, s.stop + first) for s, first in zip(index, reader.origin, strict=True))
-        for name in names:
-            part[name] = part[name].copy(data=reader.array(name)[absolute])
-    return part
+    return cube.isel(time=steps, y=window[0], x=window[1])
 
 
 def pixels_of(cube: xr.Dataset, names: Sequence[str], dim: str, margin: int, block_px: int = 512) -> Pixels:
     """The cheapest way to feed ``names`` to tasks that look ``margin`` pixels beyond their block."""
-    if reader := _reader_of(cube, names):
-        return OnDemand(reader)
-    # An unchunked array may still be on disk, and then must stay there.
-    in_memory = all(cube[name].chunks is None and cube.variables[name]._in_memory for name in names)
-    return InMemory(cube, names, dim) if in_memory else FromChunks(cube, names, dim, margin, block_px)
+    arrays = {name: _steps_first(cube.variables[name], dim) for name in names}
+    loaded = {name: array for name, array in arrays.items() if not isinstance(array, da.Array)}
+    lazy = {name: array for name, array in arrays.items() if name not in loaded}
+    carried = {name: array for name, array in lazy.items() if _is_worth_carrying(array)}
+    parts: dict[tuple[str, ...], Pixels] = {}
+    if carried and (culled := cull_arrays(carried)).depth <= _MAX_DEPTH:
+        block_px = _SOURCE_BLOCK_PX if culled.carried.has_source else block_px
+        parts[*carried,] = OnDemand(culled, block_px)
+        lazy = {name: array for name, array in lazy.items() if name not in carried}
+    if lazy:
+        parts[*lazy,] = FromChunks(lazy, margin, block_px)
+    if loaded:
+        parts[*loaded,] = InMemory(loaded)
+    return Mixed(parts) if len(parts) > 1 else parts[*arrays,]
+
+
+def _steps_first(variable: xr.Variable, dim: str) -> Any:
+    """A (step, y, x) array of NumPy or Dask. What is still on disk stays there."""
+    if variable.chunks is None and not is_in_memory(variable):
+        stored = variable.encoding.get("preferred_chunks", {})
+        sides = {axis: (side := stored.get(axis, 1)) * -(-_DISK_CHUNK_PX // side) for axis in ("y", "x")}
+        variable = xr.DataArray(variable).chunk(dict.fromkeys(variable.dims, 1) | sides).variable
+    return variable.set_dims((dim, "y", "x")).data
+
+
+def _is_worth_carrying(array: da.Array) -> bool:
+    """One date leaves nothing to skip, unless a source can read exact windows of it."""
+    graph = Subgraph.of({"": array})
+    return graph.is_repeatable and (len(array) > 1 or graph.has_source)

@@ -11,7 +11,7 @@ import xarray as xr
 from dask.utils import format_bytes
 
 from cubesr.blocks.scheduler import cores
-from cubesr.blocks.windows import FromChunks, pixels_of
+from cubesr.blocks.windows import pixels_of
 from cubesr.core.area import in_pixels, part_in
 from cubesr.core.bands import with_scl
 from cubesr.core.cube import as_dataset
@@ -82,7 +82,7 @@ def dry_run(cube: xr.Dataset | xr.DataArray, model: ModelLike = "sen4x", **optio
         return [window for _, window in blocks(grid.shape, side) if area is None or part_in(area, window).area]
 
     windows = [np.prod(shape_of(pad_window(block, MARGIN_PX, grid.shape))) for block in wanted(source.block_px)]
-    dates_read = min(revisits * targets, dates) if not isinstance(source, FromChunks) else dates
+    dates_read = dates if source.reads_all_steps else min(revisits * targets, dates)
     pixels = np.prod(grid.shape) if area is None else area.area
     computed = targets * sum(np.prod(shape_of(tile)) for tile in wanted(TILE_PX)) / 1e6
     rate = _seconds_a_megapixel(found, revisits, options) + revisits * _SECONDS_A_REVISIT + _SECONDS_TO_WRITE

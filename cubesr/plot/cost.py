@@ -1,12 +1,12 @@
 """What a picture may compute, and the overviews that spare it that."""
 
-from collections import Counter
 from pathlib import Path
 
 import xarray as xr
-from dask.core import flatten
-from dask.utils import key_split
 
+from cubesr.blocks.graph import count_tasks
+from cubesr.blocks.internals import is_as_stored
+from cubesr.core.variables import is_in_memory
 from cubesr.io.writers.layout import COMPLETE
 
 # The budget of a picture: lazy pixels of a band over all its dates; tasks of these layers for each date;
@@ -14,11 +14,10 @@ from cubesr.io.writers.layout import COMPLETE
 _PIXELS = 2048**2
 _TASKS = {"upscale": 4, "fill": 9, "select": 16, "segment": 4}
 _SCANNED = 16
-_PLAIN_READING = {"original", "open_dataset", "getitem", "broadcast_to", "transpose"}
 
 
 def is_lazy(array: xr.DataArray) -> bool:
-    return array.chunks is not None or not array.variable._in_memory
+    return not is_in_memory(array.variable)
 
 
 def cost_of(array: xr.DataArray) -> float:
@@ -28,7 +27,7 @@ def cost_of(array: xr.DataArray) -> float:
     """
     if array.chunks is None:
         return is_lazy(array) * array.size / _PIXELS
-    tasks = Counter(map(key_split, array.data.dask.cull(set(flatten(array.data.__dask_keys__())))))
+    tasks = count_tasks(array.data)
     shares = (tasks[name] / (most * len(array)) for name, most in _TASKS.items())
     return max(array.size / _PIXELS, tasks["extremes"] / _SCANNED, *shares)
 
@@ -38,12 +37,8 @@ def overviews_of(image: xr.Dataset, names: list[str]) -> list[xr.Dataset]:
     store, levels = image.encoding.get("source"), image.attrs.get("multiscales")
     if not (store and levels and image.attrs.get(COMPLETE) and Path(store).is_dir()):
         return []
-    for name in names:
-        layers = list(image[name].data.dask.layers) if image[name].chunks else []
-        if {layer.partition("-")[0] for layer in layers} - _PLAIN_READING:
-            return []
-        if not any(layer.startswith(f"open_dataset-{name}-") for layer in layers):
-            return []
+    if not all(image[name].chunks and is_as_stored(image[name].data, name) for name in names):
+        return []
     root, *found = (xr.open_zarr(store, group=level["asset"].strip(".") or None) for level in levels["layout"])
     same_ground = all(root.indexes[dim].equals(image.indexes[dim]) for dim in ("y", "x"))
     same_dates = "time" not in root.coords or image["time"].isin(root["time"].values).all()

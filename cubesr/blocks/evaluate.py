@@ -1,0 +1,245 @@
+"""Computing one window of one date from a subgraph, inside a task.
+
+Tasks that slice, join or work pixel by pixel become views, which compute only the window. Any other task is run as
+Dask would run it, on whole chunks, and its result is kept for the neighbouring windows.
+"""
+
+import math
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from operator import attrgetter
+from typing import Any
+
+import numpy as np
+from dask.task_spec import Alias, GraphNode, Task
+from numpy.typing import NDArray
+
+from cubesr.blocks.cache import ChunkCache, shared_cache
+from cubesr.blocks.internals import known_lengths, operation_of, storage_chunks
+from cubesr.blocks.sources import SourceArray
+from cubesr.blocks.subgraph import Subgraph, key_of
+from cubesr.blocks.views import Box, Elementwise, Indexed, Joined, Pending, Request, Transposed, View, slices_of
+from cubesr.core.grid import Window, shape_of
+
+CACHE_KEY = "chunk-cache"
+_MB = 2**20
+_SMALL_CHUNK_BYTES = 8 * _MB  # read whole, since the neighbouring windows want the rest
+_LARGE_CHUNK_BYTES = 64 * _MB  # decoded one at a time
+# From chunks that span many dates, a window takes a run of dates of at most this length and size, and keeps two.
+_RUN_STEPS, _RUN_BYTES = 36, 330 * _MB
+
+Fetch = Callable[[Box], NDArray[Any]]
+
+
+class WindowReader:
+    """The ``Read`` of one window. ``values`` are those of the ``keys`` that the scheduler holds."""
+
+    def __init__(
+        self, graph: Subgraph, cache: ChunkCache, window: Window, keys: Sequence[Any], values: Sequence[Any]
+    ) -> None:
+        self.graph, self.cache, self.window, self._inputs = graph, cache, window, (keys, values)
+        self.held = dict(zip(keys, values, strict=True)) | {CACHE_KEY: cache}
+        self.layouts: dict[Hashable, tuple[tuple[int, ...], int]] = {}  # shape and item size of computed chunks
+        self._step_px = math.prod(shape_of(window)) * len(graph.variables)
+        run_bytes = np.clip(8 * _RUN_STEPS * self._step_px, 16 * _MB, _RUN_BYTES)
+        self._fetch_run = shared_cache(_fetch, 2.2 * run_bytes, attrgetter("nbytes"))
+        # An edit may ask for the same images for each band, as a mask by the SCL does.
+        self._fetch_image = shared_cache(_fetch, len(graph.variables) + 1)
+        self._first_asked: dict[Hashable, int] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return WindowReader, (self.graph, self.cache, self.window, *self._inputs)
+
+    def __call__(self, name: str, step: int) -> NDArray[Any]:
+        array, chunks = self.graph.variables[name]
+        evaluation, step = _Evaluation(self), range(sum(chunks[0]))[step]
+        whole = Joined(3, lambda index: evaluation.view((array, *index)), chunks.__getitem__)
+        try:
+            return Request().compute(whole, (range(step, step + 1), *(range(s.start, s.stop) for s in self.window)))[0]
+        finally:  # views refer back to their evaluation, which would keep this reader's pixels alive
+            evaluation.views.clear()
+
+    def fetch_in_runs(
+        self, key: Hashable, fetch: Fetch, box: Box, shape: Sequence[int], chunks: Sequence[int], itemsize: int
+    ) -> NDArray[Any]:
+        """``fetch(box)`` from an array that decodes many steps at once, keeping the steps around it."""
+        spanned = [axis for axis, span in enumerate(box) if len(span) == 1 and min(chunks[axis], shape[axis]) > 1]
+        if not spanned:
+            return self._fetch_image((key, box), fetch, box)
+        axis = max(spanned, key=chunks.__getitem__)
+        step, size = box[axis].start, chunks[axis]
+        steps = int(np.clip(_RUN_BYTES // (self._step_px * itemsize), 1, _RUN_STEPS))
+        first, stop = step - step % size, min(step - step % size + size, shape[axis])
+        if stop - first > steps:  # the first date that is asked for is the target, so the runs are centred on it
+            centre = self._first_asked.setdefault((key, axis, first), step)
+            start = step - (step - centre + steps // 2) % steps
+            first, stop = max(start, first), min(start + steps, stop)
+        run = (*box[:axis], range(first, stop), *box[axis + 1 :])
+        return self._fetch_run((key, run), fetch, run)[slices_of(box, run)]
+
+
+def _fetch(_: Hashable, fetch: Fetch, box: Box) -> NDArray[Any]:
+    return fetch(box)
+
+
+class _Evaluation:
+    """The views and the values of a subgraph's keys, during one read."""
+
+    def __init__(self, reader: WindowReader) -> None:
+        self.reader, self.graph = reader, reader.graph
+        self.views: dict[Any, View] = {}
+
+    def view(self, key: Any) -> View:
+        if key not in self.views:
+            known = None if key in self.reader.held else self._interpret(self.graph.find_node(key))
+            self.views[key] = known or _Computed(self, key)
+        return self.views[key]
+
+    def value(self, key: Any) -> Any:
+        held = self.reader.held
+        return held[key] if key in held else self.reader.cache.get(key, partial(self._compute, key))
+
+    def _compute(self, key: Any) -> Any:
+        if not isinstance(view := self.view(key), _Computed):
+            box = tuple(range(view.length(axis)) for axis in range(view.ndim))
+            if all(box):
+                return Request().compute(view, box)
+        node = self.graph.find_node(key)
+        # A task may run more than once, so it must not be able to change an input that is kept.
+        inputs = {needed: self.value(needed) for needed in node.dependencies}
+        return node({k: v.copy(order="K") if isinstance(v, np.ndarray) else v for k, v in inputs.items()})
+
+    def _resolve(self, argument: Any) -> Any:
+        if (key := key_of(argument)) is not None:
+            return self.value(key)
+        if isinstance(argument, GraphNode):
+            return argument({key: self.value(key) for key in argument.dependencies})
+        return argument
+
+    def _interpret(self, node: GraphNode) -> View | None:
+        """The view of what a task gives, or None if it has to be run."""
+        if isinstance(node, Alias):
+            return self.view(node.target) if isinstance(node.target, tuple) else None
+        if not isinstance(node, Task) or not (operation := operation_of(node.func)):
+            return None
+        if operation == "elementwise":
+            return self._interpret_elementwise(node)
+        first, *rest = node.args
+        rest, options = list(map(self._resolve, rest)), {n: self._resolve(v) for n, v in node.kwargs.items()}
+        if operation == "read":
+            return self._interpret_read(node.func, first, rest, options)
+        if operation == "rechunk":
+            return self._join(first.args, rest[0])
+        if operation == "shuffle":
+            (_, order), along = rest
+            axes = range(self.view(key_of(first.args[0])).ndim)
+            joined = self._join(first.args, [len(first.args) if axis == along else 1 for axis in axes])
+            return Indexed(joined, [np.argsort(order) if axis == along else slice(None) for axis in axes])
+        if not isinstance(key := key_of(first), tuple):
+            return None
+        if operation == "transpose":
+            axes = options.get("axes")
+            return axes and Transposed(self.view(key), [axis % len(axes) for axis in axes])
+        index = rest[0][1] if operation == "take" else rest[0]
+        return Indexed(self.view(key), index) if Indexed.accepts(index) else None
+
+    def _join(self, pieces: Sequence[Any], counts: Sequence[int]) -> View:
+        return Joined.of(lambda index: self.view(key_of(pieces[np.ravel_multi_index(index, counts)])), counts)
+
+    def _interpret_elementwise(self, task: Task) -> View | None:
+        keys = list(map(key_of, task.args))
+        options = [*(each for each, key in zip(task.args, keys, strict=True) if key is None), *task.kwargs.values()]
+        if any(key_of(each) or getattr(each, "dependencies", None) for each in options):
+            return None
+        if not any(keys) or any(isinstance(key, str) for key in keys):
+            return None
+        operands = [self.view(key) if key else self._resolve(each) for each, key in zip(task.args, keys, strict=True)]
+        keywords = {name: self._resolve(each) for name, each in task.kwargs.items()}
+        if any(isinstance(each, np.ndarray) and each.ndim for each in (*operands, *keywords.values())):
+            return None  # an array that Dask did not cut into chunks
+        return Elementwise(partial(task.func, **keywords), operands)
+
+    def _interpret_read(self, getter: Any, first: Any, rest: list[Any], options: dict[str, Any]) -> View | None:
+        array, (index, *more) = self._resolve(first), rest
+        if not isinstance(index, tuple) or [type(entry) for entry in index] != [slice] * len(array.shape):
+            return None
+        shape = [len(range(size)[entry]) for size, entry in zip(array.shape, index, strict=True)]
+        chunks = (1, 1, 1) if isinstance(array, SourceArray) else storage_chunks(array) or (*shape[:-2], 1, 1)
+        one_image = all(sum(size > 1 for size in sizes) <= 2 for sizes in (shape, chunks))
+        largest = max(_SMALL_CHUNK_BYTES // array.dtype.itemsize, math.prod(chunks))
+        if one_image and math.prod(shape) <= largest and not isinstance(array, SourceArray):
+            return None
+
+        def fetch(box: Box) -> NDArray[Any]:
+            return getter(array, slices_of(box), *more, **options)
+
+        return Indexed(_Stored(self.reader, key_of(first) or id(array), array, fetch, chunks), index)
+
+
+@dataclass(eq=False)
+class _Stored(View):
+    """An array outside Dask, which reads any box but decodes whole ``chunks``."""
+
+    reader: WindowReader
+    key: Hashable
+    array: Any
+    fetch: Fetch
+    chunks: Sequence[int]
+
+    def __post_init__(self) -> None:
+        self.ndim = len(self.array.shape)
+
+    def length(self, axis: int) -> int:
+        return int(self.array.shape[axis])
+
+    def plan(self, box: Box, request: Request) -> Pending:
+        itemsize = self.array.dtype.itemsize
+        fetch = partial(
+            self.reader.fetch_in_runs,
+            self.key,
+            self.fetch,
+            shape=self.array.shape,
+            chunks=self.chunks,
+            itemsize=itemsize,
+        )
+        if math.prod(self.chunks) * itemsize > _LARGE_CHUNK_BYTES:
+            return partial(fetch, box)
+        return request.plan_fetch(self.key, box, fetch)
+
+
+class _Computed(View):
+    """A chunk that can only be computed whole."""
+
+    def __init__(self, evaluation: _Evaluation, key: Any) -> None:
+        self._evaluation, self._reader, self._key = evaluation, evaluation.reader, key
+        layer = evaluation.graph.layers.get(key[0]) if isinstance(key, tuple) else None
+        self._lengths = None if layer is None else known_lengths(layer)
+
+    def _value(self) -> Any:
+        return self._evaluation.value(self._key)
+
+    def _layout(self) -> tuple[tuple[int, ...], int]:
+        if self._key not in self._reader.layouts:
+            value = np.asanyarray(self._value())
+            self._reader.layouts[self._key] = value.shape, value.itemsize
+        return self._reader.layouts[self._key]
+
+    @property
+    def ndim(self) -> int:  # type: ignore[override]
+        return len(self._layout()[0] if self._lengths is None else self._lengths)
+
+    def length(self, axis: int) -> int:
+        return (self._lengths and self._lengths[axis]) or self._layout()[0][axis]
+
+    def plan(self, box: Box, request: Request) -> Pending:
+        return partial(self._read, box)
+
+    def _read(self, box: Box) -> NDArray[Any]:
+        shape, itemsize = self._layout()
+        if sum(size > 1 for size in shape) <= 2 or self._key in self._reader.held:
+            return self._value()[slices_of(box)] if box else self._value()
+        return self._reader.fetch_in_runs(self._key, self._copy, box, shape, shape, itemsize)
+
+    def _copy(self, box: Box) -> NDArray[Any]:
+        return np.array(self._value()[slices_of(box)])

@@ -1,0 +1,135 @@
+"""A cube's Dask graph as a compact value that a task can carry."""
+
+from collections import defaultdict
+from collections.abc import Collection, Hashable, Mapping
+from dataclasses import dataclass
+from graphlib import TopologicalSorter
+from typing import Any
+
+import dask.array as da
+import numpy as np
+from dask.blockwise import Blockwise
+from dask.core import flatten
+from dask.highlevelgraph import Layer, MaterializedLayer
+from dask.task_spec import Alias, GraphNode, TaskRef
+
+from cubesr.blocks.internals import node_of
+from cubesr.blocks.sources import SourceArray
+
+_CARRIED_BYTES = 4 * 2**20  # a layer with more data than this stays with the scheduler
+
+
+def layer_name(key: Hashable) -> str:
+    return str(key[0] if isinstance(key, tuple) else key)
+
+
+def key_of(argument: Any) -> Any:
+    """The key that a task's argument refers to, or None."""
+    return argument.key if isinstance(argument, TaskRef) else argument.target if isinstance(argument, Alias) else None
+
+
+class TaskLayer(MaterializedLayer):
+    """Tasks of cubesr's own. Unless they are ``repeatable``, only the scheduler runs them, once each."""
+
+    def __init__(self, tasks: Mapping[Any, Any], label: str, repeatable: bool) -> None:
+        super().__init__(tasks)  # which takes any annotations that are in force
+        self.label, self.repeatable = label, repeatable
+
+
+@dataclass(frozen=True, repr=False)
+class Subgraph:
+    """The tasks behind some (step, y, x) arrays. Blockwise layers build a task only when it is asked for."""
+
+    layers: Mapping[str, Layer]
+    variables: Mapping[str, tuple[str, tuple[tuple[int, ...], ...]]]  # the Dask name and the chunks of each
+
+    @classmethod
+    def of(cls, arrays: Mapping[str, da.Array]) -> "Subgraph":
+        layers = {name: layer for array in arrays.values() for name, layer in array.dask.layers.items()}
+        return cls(layers, {name: (array.name, array.chunks) for name, array in arrays.items()})
+
+    def __dask_tokenize__(self) -> object:
+        return self.variables, sorted(self.layers)
+
+    def __contains__(self, key: Any) -> bool:
+        return isinstance(key, str | tuple) and self.find_layer(key) is not None
+
+    def find_layer(self, key: Any) -> str | None:
+        layer = self.layers.get(name := layer_name(key))
+        if layer is not None and (isinstance(key, tuple) if isinstance(layer, Blockwise) else key in layer):
+            return name
+        return next((n for n, layer in self.layers.items() if not isinstance(layer, Blockwise) and key in layer), None)
+
+    def find_node(self, key: Any) -> GraphNode:
+        return node_of(self.layers[self.find_layer(key) or ""], key, self)
+
+    @property
+    def is_repeatable(self) -> bool:
+        """Whether its tasks may run more than once, and on any worker."""
+        return not any(
+            (isinstance(layer, TaskLayer) and not layer.repeatable) or "resources" in (layer.annotations or {})
+            for layer in self.layers.values()
+        )
+
+    @property
+    def has_source(self) -> bool:
+        """Whether any pixels come from ``make_lazy_arrays``."""
+        nodes = (self.find_node(name) for name in self.layers if name in self)
+        return any(isinstance(getattr(node, "value", None), SourceArray) for node in nodes)
+
+
+@dataclass(frozen=True)
+class Culled:
+    """The part of a graph that its arrays need, split into what a task carries and what the scheduler holds."""
+
+    carried: Subgraph
+    held: dict[Any, Any]  # futures and chunks in memory, by key
+    held_under: dict[Any, frozenset[Any]]  # which of those each key needs
+    depth: int  # the longest chain of tasks
+
+
+def cull_arrays(arrays: Mapping[str, da.Array]) -> Culled:
+    whole = Subgraph.of(arrays)
+    layers: dict[str, Layer] = {}
+    nodes: dict[str, dict[Any, Any]] = defaultdict(dict)
+    needs: dict[Any, Collection[Any]] = {}
+    held: dict[Any, Any] = {}
+    waiting = {key for array in arrays.values() for key in flatten(array.__dask_keys__())}
+    while waiting:
+        by_layer = defaultdict(set)
+        for key in waiting:
+            by_layer[whole.find_layer(key)].add(key)
+        found: dict[Any, Collection[Any]] = {}
+        for name, keys in by_layer.items():
+            if name is None:  # futures that are arguments of a task
+                held |= {key: TaskRef(key) for key in keys}
+            elif isinstance(layer := whole.layers[name], Blockwise):
+                layers[name] = layer
+                found |= layer.cull(keys, [])[1]
+            else:
+                held |= _find_held(layer, keys)
+                tasks = {key: node_of(layer, key, whole) for key in keys if key not in held}
+                nodes[name] |= tasks
+                found |= {key: task.dependencies for key, task in tasks.items()}
+        needs |= found
+        waiting = {key for keys in found.values() for key in keys if key not in needs and key not in held}
+    for name, tasks in nodes.items():
+        layers[name] = MaterializedLayer(tasks, collection_annotations=whole.layers[name].collection_annotations)
+
+    depths, under = dict.fromkeys(held, 0), {key: frozenset([key]) for key in held}
+    for key in TopologicalSorter(needs).static_order():
+        if key not in held:
+            depths[key] = 1 + max(map(depths.__getitem__, needs[key]), default=0)
+            if held:
+                parts = {under[needed] for needed in needs[key]}
+                under[key] = parts.pop() if len(parts) == 1 else frozenset().union(*parts)
+    return Culled(Subgraph(layers, whole.variables), held, under, max(depths.values(), default=0))
+
+
+def _find_held(layer: Layer, keys: Collection[Any]) -> dict[Any, Any]:
+    """The futures among ``keys``, and their arrays if those are large together."""
+    values = {key: layer[key] for key in keys}
+    futures = {key: value for key, value in values.items() if isinstance(value, TaskRef) or key_of(value) == key}
+    data = {key: getattr(value, "value", value) for key, value in values.items()}
+    sizes = {key: value.nbytes for key, value in data.items() if isinstance(value, np.ndarray)}
+    return futures | ({key: values[key] for key in sizes} if sum(sizes.values()) > _CARRIED_BYTES else {})

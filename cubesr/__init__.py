@@ -18,11 +18,12 @@ if TYPE_CHECKING:
     from cubesr.io.writers.zarr import to_zarr
     from cubesr.metrics.scores import evaluate
     from cubesr.models.listing import list_models
-    from cubesr.revisits.select import select_revisits
+    from cubesr.revisits.select import cloud_mask, select_revisits
     from cubesr.training.train import train
 
 __all__ = [
     "accessor",
+    "cloud_mask",
     "dry_run",
     "errors",
     "evaluate",
@@ -43,6 +44,7 @@ __all__ = [
 
 # Loaded on first use, so that importing is quick and training needs no geospatial library.
 _HOMES = {
+    "cloud_mask": "revisits.select",
     "dry_run": "inference.dry_run",
     "evaluate": "metrics.scores",
     "fill_gaps": "gapfill.fill",

@@ -30,6 +30,7 @@ class SuperResolution:
     """Select revisits, upscale, fill years, score, draw, and write the result."""
 
     to_reflectance = _Method()
+    cloud_mask = _Method()
     select_revisits = _Method()
     upscale = _Method()
     dry_run = _Method()

@@ -40,14 +40,28 @@ def parse_date(value: Any) -> np.datetime64:
     return np.datetime64(first.to_datetime64(), "ns")
 
 
+def is_period(value: Any) -> bool:
+    """Whether it is a year, a month, a range or a slice, and not one day or moment."""
+    if isinstance(value, slice | pd.Period) or (isinstance(value, str) and "/" in _COMPACT.sub("", value.strip())):
+        return True
+    first, last = _extent(value)
+    return bool(last - first > pd.Timedelta(days=1))
+
+
 def utc_offset(value: Any) -> np.timedelta64:
     """How far the zone that a date was given in is ahead of UTC."""
     zoned = re.search(r":.*([+-])(\d\d):?(\d\d)$", str(value))
     return np.timedelta64(int(zoned[1] + "1") * (60 * int(zoned[2]) + int(zoned[3])) if zoned else 0, "m")
 
 
-def parse_period(period: Period) -> tuple[pd.Timestamp | None, pd.Timestamp | None]:
-    """The ends, in UTC, of ``"2023"``, ``"2023-06/2023-08-15"``, ``"2023/.."`` or a pair. Both are included."""
+def parse_period(period: Any) -> tuple[pd.Timestamp | None, pd.Timestamp | None]:
+    """The ends, in UTC, of ``"2023"``, ``"2023-06/2023-08-15"``, ``"2023/.."``, a pair or a slice. Both count."""
+    if isinstance(period, pd.Period):
+        return period.start_time, period.end_time.floor("us")
+    if isinstance(period, slice):
+        if period.step is not None:
+            raise InputError(f"{period!r} has a step. For a series of periods, pass every='MS' or the like.")
+        period = period.start, period.stop
     ends = period.split("/") if isinstance(period, str) else period if isinstance(period, tuple | list) else [period]
     if len(ends) not in (1, 2):
         raise InputError(f"{period!r} is not a period. Write it as '2023', '2023-06' or '2023-06-01/2023-08-31'.")

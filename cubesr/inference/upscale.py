@@ -10,19 +10,22 @@ from typing import TYPE_CHECKING, Literal
 import dask
 import numpy as np
 import xarray as xr
+from numpy.typing import NDArray
 
 from cubesr.blocks.graph import Call
 from cubesr.core.area import Area
 from cubesr.core.cube import UNCERTAINTY, Cube, as_dataset, restore_form
-from cubesr.core.dates import Date, parse_date
+from cubesr.core.dates import Date
 from cubesr.core.grid import Grid, Window, relative_window, scale_window, shape_of
 from cubesr.core.provenance import provenance
 from cubesr.errors import InputError, ModelError
 from cubesr.inference.tiling import mask_fine_pixels, run_tiled
-from cubesr.models import ModelSpec
-from cubesr.models.registry import Model, resolve
+from cubesr.models import Model
+from cubesr.models.registry import resolve
 from cubesr.revisits.mosaic import Stack
 from cubesr.revisits.plan import plan_selected, plan_selection
+from cubesr.revisits.targets import MAX_DAYS, TargetLike, check_any_date, list_targets, parse_target
+from cubesr.revisits.user_mask import label_mask
 
 if TYPE_CHECKING:
     from cubesr.models.registry import ModelLike
@@ -34,7 +37,10 @@ def upscale(
     cube: Cube,
     model: ModelLike = "sen4x",
     *,
-    target: Date | Sequence[Date] | None = None,
+    target: TargetLike | Sequence[TargetLike] | None = None,
+    every: str | None = None,
+    mask: xr.DataArray | NDArray[np.bool_] | None = None,
+    max_days: float | None = MAX_DAYS,
     revisits: int | None = None,
     area: Area = None,
     geometry: Date | Literal["auto", "own"] = "auto",
@@ -45,75 +51,103 @@ def upscale(
     resources: Mapping[str, float] | None = None,
     check_resolution: bool = True,
 ) -> Cube:
-    """Super-resolve a cube, showing the ground as it was on the target date. Lazy.
+    """Super-resolve a cube, showing the ground as it was on a day or in a period, with clouds filled. Lazy.
 
     Parameters
     ----------
-    cube
+    cube : xarray.Dataset or xarray.DataArray
         Reflectance (time, y, x) with the model's bands, in any form of docs/cubes.md; or the result
         of ``select_revisits``.
-    model
+    model : str, path or torch.nn.Module, default "sen4x"
         ``"sen4x"``, ``"sen4x-lite"`` or ``"bicubic"``; the path of a checkpoint; a Hugging Face repository
         as ``"hf://owner/name"``; or a torch module.
-    target
-        A day, or a list of days. By default, a clear date near the middle of the period.
-    revisits
+    target : str, date, slice or list of them, optional
+        A day, or a period: ``"2023-06"``, ``"2023"``, ``"2023-06-01/2023-08-31"`` or a slice. By default, a clear
+        date near the middle of the cube.
+    every : str, optional
+        A pandas frequency, such as ``"MS"``. It divides ``target``, or else the whole cube, into a series of periods.
+    mask : xarray.DataArray or numpy.ndarray of bool, optional
+        True where a pixel must not be used, as (time, y, x) or (y, x). It adds to :func:`cloud_mask`.
+    max_days : float or None, default 90
+        How far from the target a shown pixel may be. Ground that no such date saw is NaN.
+    revisits : int, optional
         How many dates to fuse. By default, as many as the model was trained for.
-    area
-        A polygon: GeoJSON as a file or a dict, shapely in longitude and latitude, or a GeoDataFrame. Pixels
-        outside it are NaN, and cost nothing.
-    geometry
-        Each date lies a fraction of a pixel off. With ``"auto"``, several targets are moved onto a clear date
+    area : path, dict, shapely geometry or GeoDataFrame, optional
+        Polygons; without a CRS, in longitude and latitude. Pixels outside them are NaN, and cost nothing.
+    geometry : "auto", "own" or date, default "auto"
+        Each date lies a fraction of a pixel off. With ``"auto"``, several targets are co-registered to a clear date
         near the middle one, so that the series stands still. Give a day to choose that date, or ``"own"``
         to leave each target where it was measured.
-    uncertainty
+    uncertainty : bool, default False
         Add the layer ``uncertainty``: the absolute error to expect, as a mean over the bands, in reflectance.
         It is NaN where ``target_hidden`` is set, since the model cannot know how the ground changed.
-    scale
+    scale : int, optional
         How much a torch module from elsewhere enlarges. :func:`cubesr.models.wrap` says how it is fed.
-    device
+    device : str, optional
         A torch device. By default each worker takes CUDA, else MPS, else its CPU.
-    precision
+    precision : {"auto", "float32"}, default "auto"
         ``"auto"`` runs the layers in 16 bits where the hardware has them. Either way they only predict
         a residual, which is added in float32.
-    resources
+    resources : mapping, optional
         What the network's tasks need of a ``distributed`` worker, such as ``{"GPU": 1}``.
-    check_resolution
+    check_resolution : bool, default True
         False runs a model on pixels of another size than it was trained for.
 
     Returns
     -------
-    The bands on the nested finer grid: (y, x) with a scalar ``time`` for one target, (time, y, x) for
-    a list. ``target_hidden``, ``clear_revisits`` and ``days_from_target`` describe each pixel. Ground
-    that no date saw is NaN.
+    xarray.Dataset or xarray.DataArray
+        The bands on the nested finer grid: (y, x) with a scalar ``time`` for one target, (time, y, x) for
+        a list or ``every``. ``target_hidden``, ``clear_revisits`` and ``days_from_target`` describe each pixel.
+
+    Raises
+    ------
+    InputError
+        If the cube is not georeferenced reflectance of the model's pixel size, an option is invalid, or nothing
+        can be shown within ``max_days``.
+    ModelError
+        If the model cannot be found or loaded.
+
+    Examples
+    --------
+    >>> from cubesr import demo
+    >>> fine = demo.make_cube().sr.upscale("sen4x-lite", target="2023-06")
+    >>> fine.rio.resolution()
+    (2.5, -2.5)
     """
     checkpoint = resolve(model, scale, revisits)
-    spec: ModelSpec = checkpoint.spec
-    dataset = as_dataset(cube)
+    spec, dataset = checkpoint.spec, as_dataset(cube)
     if precision not in ("auto", "float32"):
         raise InputError(f"precision={precision!r} is unknown. Use 'auto' or 'float32'.")
-    if uncertainty and not spec.config.get("error_width"):
+    if uncertainty and not spec.predicts_error:
         raise ModelError(
             f"{checkpoint.name} does not predict its error. Use 'sen4x', 'sen4x-lite' or weights from cubesr.train."
         )
-    several = np.ndim(target) > 0  # type: ignore[arg-type]
-    targets: list[Date] | None = None if target is None else list(target) if several else [target]  # type: ignore[arg-type,list-item]
-    if targets == []:
-        raise InputError("The list of targets is empty. Give at least one date.")
+    targets, several = list_targets(target)
+    several |= every is not None
     settings = (checkpoint, device and str(device), precision, uncertainty)
     options: dict[str, object] = {"precision": precision}
     if "revisit" in dataset.dims:
         plan = plan_selected(dataset, spec.bands, area=area, halo=spec.halo, key=settings)
-        _check_agrees(dataset, targets, revisits, geometry)
+        given = {"every": every is not None, "mask": mask is not None, "max_days": max_days != MAX_DAYS}
+        _check_agrees(dataset, targets, revisits, given | {"geometry": geometry not in ("auto", "own")})
     else:
         n = spec.revisits if revisits is None else revisits
-        anchor = _anchor_day(geometry, targets or [])
         plan = plan_selection(
-            dataset, spec.bands, n=n, targets=targets, geometry=anchor, area=area, halo=spec.halo, key=settings
+            dataset,
+            spec.bands,
+            n=n,
+            targets=targets,
+            every=every,
+            geometry=None if geometry == "own" else geometry,
+            mask=label_mask(mask, cube),
+            max_days=max_days,
+            area=area,
+            halo=spec.halo,
+            key=settings,
         )
-        dates = targets and np.datetime_as_string(plan.times.values, "auto").tolist()
-        options |= {"revisits": int(n), "target": dates if several or not dates else dates[0]}
-        options |= {"geometry": anchor} if anchor else {}
+        assert plan.selector is not None
+        check_any_date(plan.targets, plan.selector.times, plan.selector.max_days)
+        options |= plan.describe(int(n), several=several)
 
     if check_resolution:
         check_pixels(checkpoint, plan.grid)
@@ -149,21 +183,16 @@ def check_pixels(model: Model, grid: Grid) -> None:
         )
 
 
-def _anchor_day(geometry: Date, targets: Sequence[Date]) -> str | None:
-    dates = sorted(map(parse_date, targets))
-    if geometry == "own" or (geometry == "auto" and len(dates) < 2):
-        return None
-    return str((dates[len(dates) // 2] if geometry == "auto" else parse_date(geometry)).astype("M8[D]"))
-
-
-def _check_agrees(selection: xr.Dataset, targets: list[Date] | None, revisits: int | None, geometry: Date) -> None:
-    if geometry not in ("auto", "own"):
-        raise InputError("A selection is registered already. For geometry=, call upscale on the cube itself.")
+def _check_agrees(
+    selection: xr.Dataset, targets: list[TargetLike] | None, revisits: int | None, given: dict[str, bool]
+) -> None:
+    if options := [name for name, is_given in given.items() if is_given]:
+        raise InputError(f"A selection is made and registered already. For {options[0]}=, call upscale on the cube.")
     time = selection.get("time")
     if targets is not None and (
         time is None
         or time.chunks is not None
-        or [parse_date(t).astype("M8[D]") for t in targets] != [time.values.astype("M8[D]")]
+        or [parse_target(t, time.values[None]).ends[0] for t in targets] != [time.values.astype("M8[D]")]
     ):
         raise InputError(
             f"These revisits were not selected for target={targets}. Give the target to select_revisits, "
@@ -178,6 +207,11 @@ def _upscale_chunk(
 ) -> list[np.ndarray]:
     chunk, scale = relative_window(window, stack.window), checkpoint.spec.scale
     if not (wanted := stack.quality["clear_revisits"][chunk] > 0).any():
+        if tasks == 1:  # of a larger result, only a writer sees all chunks
+            raise InputError(
+                "The result has no valid pixel: within max_days of the target, every date is cloudy, masked or has "
+                "no data. Look at `cube.sr.cloud_mask()`; load more dates, raise max_days, or choose another target."
+            )
         nothing = np.broadcast_to(np.float32(np.nan), (1, *shape_of(scale_window(window, scale))))
         return [nothing] * (len(checkpoint.spec.bands) + uncertainty)
     from cubesr.inference.resources import share_of_cores  # only workers need torch
@@ -187,4 +221,7 @@ def _upscale_chunk(
         output = run_tiled(runner_for(checkpoint, device, precision), stack.images, chunk, wanted, uncertainty)
     if uncertainty:
         mask_fine_pixels(output[-1], stack.quality["target_hidden"][chunk])
+    if (outside := stack.outside_area(window, scale)) is not None:
+        for layer in output:
+            layer[0, outside] = np.nan
     return output

@@ -10,48 +10,46 @@ from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
 from matplotlib.ticker import PercentFormatter
 from numpy.typing import NDArray
 
-from cubesr.blocks.graph import Call, Graph
+from cubesr.blocks.graph import Graph
 from cubesr.blocks.windows import Read, pixels_of
-from cubesr.core.bands import with_scl
-from cubesr.core.cube import SNOW, as_cube, as_dataset
-from cubesr.core.dates import Date
-from cubesr.core.grid import Window
-from cubesr.core.values import shows_ground
+from cubesr.core.cube import as_dataset
+from cubesr.core.grid import Window, relative_window
 from cubesr.errors import InputError
 from cubesr.imaging.stretch import fit_stretch, to_rgba
 from cubesr.plot.figure import NO_DATA, Picture, add_legend, as_map, draw, new_picture
 from cubesr.plot.place import Place, Point, describe_part, pixel_at
 from cubesr.plot.view import Image, day_of
+from cubesr.revisits.clouds import CloudDetector
 from cubesr.revisits.frames import Frames
 from cubesr.revisits.mosaic import MARGIN_PX, Selector
-from cubesr.revisits.plan import plan_selection
-from cubesr.sensors import BANDS, SHOWS_CLOUD
+from cubesr.revisits.plan import plan_selection, prepare_cube
+from cubesr.revisits.targets import MAX_DAYS, Target, TargetLike, days_from
+from cubesr.sensors import RGB, RGBN, SENTINEL2
 
 MAX_DATES, _THUMBNAILS = 2000, 8
 _CHOSEN, _TARGET = "#0b5394", "#d55e00"
 _KINDS = {"clear": "#8fc1e3", "snow": "#c9a7e0", "cloud or shadow": "#d0d0d0"}
 
 
-def _shares(selector: Selector, read: Read, window: Window, core: Window, step: int) -> list[float]:
-    """Of each of ``_KINDS``. The rest is no data. With scene classes, no band is read."""
-    frames = Frames(selector.block(read, window))
-    if not selector.has_scl:
-        return [float(frames.clear(step, core).mean()), 0, 0]
-    classes = frames.classes(step, core)
-    snow = classes == SNOW
-    return [float(kind.mean()) for kind in (shows_ground(classes) & ~snow, snow, SHOWS_CLOUD[classes])]
-
-
-def _chosen(
-    selector: Selector, read: Read, window: Window, core: Window, target: np.datetime64
-) -> tuple[list[int], list[NDArray[np.float32]]]:
-    """The steps that the tile takes, best first, and the first ones in true colour as they were observed."""
-    block = selector.block(read, window)
-    steps = [
-        choice[0] for tile in selector.compose(block, _middle(core), target, None).choices.values() for choice in tile
+def _survey_tile(
+    selector: Selector, read: Read, window: Window, core: Window, target: Target
+) -> tuple[NDArray[np.float64], list[int], list[NDArray[np.float32]]]:
+    """Each date's share of each of ``_KINDS``; the chosen dates, best first; and the first of them as observed."""
+    block, inside = selector.block(read, window), relative_window(core, window)
+    tiles = selector.compose(block, _middle(core), target, None).choices.values()
+    steps, shares = [choice.step for choices in tiles for choice in choices], []
+    for step, time in enumerate(selector.times):
+        detector = CloudDetector(Frames(block), window, days_from(selector.times, time))
+        clear, scene = detector.clear(step), detector.scene(step)
+        snow, obscured = scene.classes == SENTINEL2.mask.snow, scene.scl_obscured
+        obscured = obscured | (scene.scl_ground & scene.valid) if scene.scl_ground.any() else obscured
+        shares.append([kind[inside].mean() for kind in (clear & ~snow, clear & snow, obscured & ~clear)])
+    frames = Frames(block)
+    images = [
+        np.where(frames.valid(step, core), [frames.band(role, step, core) for role in RGB], np.nan)
+        for step in steps[:_THUMBNAILS]
     ]
-    images = [Frames(block).image(step, core)[:3] for step in steps[:_THUMBNAILS]]
-    return steps, [np.where(image.any(0), image, np.nan) for image in images]
+    return np.array(shares), steps, images
 
 
 def _middle(core: Window) -> Window:
@@ -61,46 +59,75 @@ def _middle(core: Window) -> Window:
 
 
 def revisits(
-    cube: Image, n: int = 8, *, target: Date | None = None, centre: Point | None = None, title: str | None = None
+    cube: Image, n: int = 8, *, target: TargetLike | None = None, centre: Point | None = None, title: str | None = None
 ) -> Picture:
     """Each date's clouds, and the ``n`` dates that ``upscale`` and ``select_revisits`` take for ``target``.
 
-    Every tile of 128 px chooses for itself. This shows the one at ``centre``, by default the cube's middle.
+    Every tile of 128 px chooses for itself. This shows one of them.
+
+    Parameters
+    ----------
+    cube : xarray.Dataset or xarray.DataArray
+        Reflectance (time, y, x).
+    n : int, default 8
+        How many dates are chosen.
+    target : str, date or slice, optional
+        The day or period, as for ``upscale``.
+    centre : tuple of float, optional
+        A point in the tile. By default the cube's middle.
+    title : str, optional
+        In place of the number of dates.
+
+    Returns
+    -------
+    Picture
+
+    Raises
+    ------
+    InputError
+        If the cube is a result, or has more than 2,000 dates.
+
+    Examples
+    --------
+    >>> from cubesr import demo
+    >>> picture = demo.make_cube().sr.plot.revisits(4, target="2023-06-15")
     """
     place, dataset = Place(centre), as_dataset(cube)
     if "revisit" in dataset.dims or "model" in dataset.attrs:
         raise InputError("A result no longer has the cube's dates. Call `cube.sr.plot.revisits()` on the cube.")
-    dataset = as_cube(dataset, BANDS)
+    dataset, _ = prepare_cube(dataset, RGBN)
     if dataset.sizes["time"] > MAX_DATES:
         raise InputError(f"The cube has {dataset.sizes['time']} dates, and the limit is {MAX_DATES}. Select some.")
-    plan = plan_selection(dataset, BANDS, n=n, targets=None if target is None else [target])
+    plan = plan_selection(dataset, RGBN, n=n, targets=None if target is None else [target], max_days=MAX_DAYS)
     selector = plan.selector
     assert selector is not None
     spans = []
     for axis, at in enumerate(pixel_at(plan.grid, centre)):
         ends = selector.edges(axis)
         spans.append(slice(ends[bisect_right(ends, at) - 1], ends[bisect_right(ends, at)]))
-    core, day = (spans[0], spans[1]), plan.times.values[0]
+    core, chosen = (spans[0], spans[1]), plan.targets[0] if plan.targets else Target(plan.times.values[0])
 
     window = selector.needs(_middle(core))
-    pixels = pixels_of(dataset, with_scl(BANDS, dataset), "time", MARGIN_PX)
-    graph, tile = Graph(pixels, selector, core, day), (selector, pixels.task(window), window, core)
-    calls: dict[tuple[int, ...], Call] = {(step,): (_shares, *tile, step) for step in range(len(selector.times))}
-    tasks = [*graph.add("chosen", {(0,): (_chosen, *tile, day)}).values(), *graph.add("shares", calls).values()]
-    (steps, images), *shares = graph.compute(tasks)
+    pixels = pixels_of(dataset, selector.layers.names, "time", MARGIN_PX)
+    graph = Graph(pixels, selector, core, chosen)
+    survey = graph.add("survey", {(0,): (_survey_tile, selector, pixels.task(window), window, core, chosen)})
+    ((shares, steps, images),) = graph.compute(list(survey.values()))
 
-    heading = f"{len(steps)} of {len(shares)} dates chosen for {day_of(day)}" if title is None else title
+    heading = (
+        f"{len(steps)} of {len(shares)} dates chosen for {chosen if chosen.period else day_of(chosen.time)}"
+        if title is None
+        else title
+    )
     picture = new_picture(12, 5, heading, describe_part(plan.grid, core, place))
     layout = picture.add_gridspec(2, _THUMBNAILS, height_ratios=[1.6, 1])
-    _draw_bars(picture.add_subplot(layout[0, :]), selector.times, np.array(shares), steps, day)
+    _draw_bars(picture.add_subplot(layout[0, :]), selector.times, shares, steps, chosen.middle)
     ground, stretch = plan.grid.part(core), fit_stretch(*images)
     for rank, (step, image) in enumerate(zip(steps, images, strict=False)):
         as_map(axes := picture.add_subplot(layout[1, rank]), ground)
         axes.set(xticks=[], yticks=[], xlabel="", ylabel="")
         draw(axes, to_rgba(image, stretch), ground, f"{rank + 1}: {day_of(selector.times[step])}")
-    kinds = _KINDS if selector.has_scl else {"observed; with no scl, clouds are unknown": _KINDS["clear"]}
     legend: dict[str, Any] = {
-        name: {"facecolor": colour} for name, colour in ({"clear, and chosen": _CHOSEN} | kinds).items()
+        name: {"facecolor": colour} for name, colour in ({"clear, and chosen": _CHOSEN} | _KINDS).items()
     }
     add_legend(picture, legend | {"no data": NO_DATA})
     return picture

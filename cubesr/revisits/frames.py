@@ -1,83 +1,118 @@
-"""The dates of one window of a cube, each read at most once and only when wanted."""
+"""The dates of one window of a cube, each read at most once and only when it is needed."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
 import numpy as np
+import xarray as xr
 from numpy.typing import NDArray
 
 from cubesr.blocks.cache import shared_cache
 from cubesr.blocks.windows import Read
-from cubesr.core.cube import SCL, UNCLASSIFIED
+from cubesr.core.bands import SCL
 from cubesr.core.grid import Window, relative_window, shape_of
-from cubesr.core.nodata import valid_pixels
-from cubesr.core.values import BRIGHTEST_GROUND, check_reflectance, classes_of, shows_ground
+from cubesr.core.nodata import find_nodata, get_marker
+from cubesr.core.radiometry import BRIGHTEST_GROUND, check_reflectance
+from cubesr.core.scl import decode_scl
+from cubesr.sensors import RGBN, SENTINEL2
 
-Observation = tuple[NDArray[np.float32], NDArray[np.bool_]]  # (band, y, x) reflectance, and where it is clear
+Mask = NDArray[np.bool_]
+Plane = NDArray[np.float32]
+Observation = tuple[NDArray[np.float32], Mask]  # (band, y, x) reflectance, and where it is usable
 # Pixels that a block keeps for its next target: 16 dates of a full block, about 400 MB, and more of a smaller one.
-_KEPT_PIXELS = 16 * 1184**2
+_CACHED_PIXELS = 16 * 1184**2
+_CLOUD_BANDS, _SWIR = ("red", "blue", "nir"), ("swir16", "swir22")
+USER_MASK = "user_mask"
+
+
+@dataclass(frozen=True)
+class Layers:
+    """The variables of a cube that selection reads."""
+
+    bands: tuple[str, ...]  # to select
+    cloud_bands: tuple[str, ...] = ()  # that cloud detection compares; none switches it off
+    swir_bands: tuple[str, ...] = ()  # read only where a pixel is in doubt
+    has_scl: bool = False
+    has_mask: bool = False
+    marker: float | None = None  # the bands' declared no-data value
+
+    @classmethod
+    def of(cls, cube: xr.Dataset, bands: Sequence[str], *, detect_clouds: bool) -> "Layers":
+        detects = detect_clouds and "blue" in cube and "red" in cube
+        cloud, swir = (tuple(role for role in roles if detects and role in cube) for roles in (_CLOUD_BANDS, _SWIR))
+        return cls(tuple(bands), cloud, swir, SCL in cube, USER_MASK in cube, get_marker(cube, bands[0]))
+
+    @property
+    def image_bands(self) -> tuple[str, ...]:
+        """Those that are read together, ``bands`` first."""
+        return tuple(dict.fromkeys(self.bands + self.cloud_bands))
+
+    @property
+    def names(self) -> list[str]:
+        return list(
+            dict.fromkeys([*self.image_bands, *self.swir_bands, *[SCL] * self.has_scl, *[USER_MASK] * self.has_mask])
+        )
 
 
 class Block:
-    """What the targets of one window share: the pixels that were last read, and what registration found."""
+    """What the targets of one window share: the pixels that were last read, cloud masks and shifts."""
 
-    def __init__(self, read: Read, window: Window, bands: Sequence[str], has_scl: bool) -> None:
-        self.read, self.window, self.bands, self.has_scl = read, window, bands, has_scl
-        dates = max(_KEPT_PIXELS // math.prod(shape_of(window)), 1)
+    def __init__(self, read: Read, window: Window, layers: Layers) -> None:
+        self.read, self.window, self.layers = read, window, layers
+        dates = max(_CACHED_PIXELS // math.prod(shape_of(window)), 1)
         self.image, self.classes = shared_cache(_read_image, dates), shared_cache(_read_classes, 4 * dates)
+        self.masks: dict[str, dict[int, NDArray[np.uint8]]] = {}  # by window and time step, as bits
         self.anchors: dict[tuple[int, int], Any] = {}  # by tile
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Another worker starts with nothing remembered."""
-        return Block, (self.read, self.window, self.bands, self.has_scl)
+        """Another worker starts with empty caches."""
+        return Block, (self.read, self.window, self.layers)
 
 
-def _read_classes(step: int, read: Read) -> NDArray[np.uint8]:
-    return classes_of(read(SCL, step))
+def _read_classes(step: int, block: Block) -> NDArray[np.uint8]:
+    if block.layers.has_scl:
+        classes = decode_scl(block.read(SCL, step))
+    else:
+        classes = np.broadcast_to(np.uint8(SENTINEL2.mask.unclassified), shape_of(block.window))
+    return np.where(block.read(USER_MASK, step), 0, classes) if block.layers.has_mask else classes
 
 
-def _read_image(step: int, read: Read, bands: Sequence[str]) -> Observation:
-    image = np.stack([read(band, step) for band in bands], dtype=np.float32)
-    lowest, highest = image.min(), image.max()
-    if 0 < lowest <= highest <= BRIGHTEST_GROUND:
+def _read_image(step: int, block: Block) -> Observation:
+    bands = block.layers.image_bands
+    image = np.stack([block.read(band, step) for band in bands], dtype=np.float32)
+    if image.min() > 0 and 0.01 < image.max() <= BRIGHTEST_GROUND:
         return image, np.ones(image.shape[1:], bool)
     check_reflectance(image)
-    # Zero in every band is Sentinel-2's no-data mark, which survives a division by 10000.
-    valid = np.logical_and(valid_pixels(image), image.any(0))
-    np.copyto(image, 0, where=~valid)
-    return image, valid
+    main = [plane for band, plane in zip(bands, image, strict=True) if band in RGBN]
+    nodata = find_nodata(main or image, block.layers.marker, scale=1) | ~np.isfinite(image).all(0)
+    np.copyto(image, 0, where=nodata)
+    return image, ~nodata
 
 
 class Frames:
-    """One task's view of a block. Methods take a step of time and a window, in the cube's pixels, inside it."""
+    """One task's view of a block. Methods take a time step and a window, in the cube's pixels, inside the block."""
 
     def __init__(self, block: Block) -> None:
-        self._window, self.has_scl = block.window, block.has_scl
-        classes = self._classes = cache(lambda step: block.classes(step, block.read))
-        self._unmasked = cache(lambda step: shows_ground(classes(step)))
-        self._load: Callable[[int], Observation] = cache(lambda step: block.image(step, block.read, block.bands))
+        self.block, self.layers = block, block.layers
+        self._classes = cache(lambda step: block.classes(step, block))
+        self._image = cache(lambda step: block.image(step, block))
+        self._swir = cache(block.read)
 
     def classes(self, step: int, window: Window) -> NDArray[np.uint8]:
-        if not self.has_scl:
-            return np.full(shape_of(window), UNCLASSIFIED, np.uint8)
-        return self._classes(step)[relative_window(window, self._window)]
-
-    def unmasked(self, step: int, window: Window) -> NDArray[np.bool_]:
-        """Where the scene classes allow a clear view. This reads no band."""
-        if not self.has_scl:
-            return np.ones(shape_of(window), bool)
-        return self._unmasked(step)[relative_window(window, self._window)]
+        """The scene classification. It is unclassified without an SCL, and no-data under the user's mask."""
+        return self._classes(step)[relative_window(window, self.block.window)]
 
     def image(self, step: int, window: Window) -> NDArray[np.float32]:
-        """(band, y, x) reflectance, clouds and all; 0 where there is no data."""
-        return self._load(step)[0][:, *relative_window(window, self._window)]
+        """(band, y, x) reflectance of the bands to select, clouds and all; 0 where there is no data."""
+        return self._image(step)[0][: len(self.layers.bands), *relative_window(window, self.block.window)]
 
-    def clear(self, step: int, window: Window) -> NDArray[np.bool_]:
-        """Where every band has data and nothing is masked."""
-        clear = self.unmasked(step, window)
-        return clear & self._load(step)[1][relative_window(window, self._window)] if clear.any() else clear
+    def valid(self, step: int, window: Window) -> Mask:
+        return self._image(step)[1][relative_window(window, self.block.window)]
 
-    def observation(self, step: int, window: Window) -> Observation:
-        return self.image(step, window), self.clear(step, window)
+    def band(self, role: str, step: int, window: Window) -> Plane:
+        roles = self.layers.image_bands
+        plane = self._image(step)[0][roles.index(role)] if role in roles else self._swir(role, step)
+        return plane[relative_window(window, self.block.window)]

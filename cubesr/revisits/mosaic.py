@@ -5,7 +5,7 @@ cube's pixels, so any region comes out the same whichever task asks for it.
 """
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import product
 from typing import Any
@@ -17,15 +17,19 @@ from numpy.typing import NDArray
 from cubesr.blocks.windows import Read
 from cubesr.core.area import outside_mask, part_in
 from cubesr.core.cube import QUALITY
-from cubesr.core.grid import Window, intersect_windows, pad_window, relative_window, shape_of
-from cubesr.revisits.anchor import Anchor
-from cubesr.revisits.frames import Block, Frames
-from cubesr.revisits.tile import Choice, compose_tile
+from cubesr.core.grid import Window, intersect_windows, pad_window, relative_window, scale_window, shape_of
+from cubesr.revisits.clouds import CloudDetector
+from cubesr.revisits.composite import Anchor, Choice, Distances, compose_tile
+from cubesr.revisits.frames import Block, Frames, Layers, Mask
+from cubesr.revisits.targets import Target, days_from
 
 TILE_PX = 128
 FADE_PX = 16  # on each side of a tile's edge
 # Tiles straddle the edges of blocks, so a block with a halo reads this far beyond itself.
 MARGIN_PX = TILE_PX // 2 + FADE_PX
+# Within a period, the handicap in days of its ends against its middle, and of all dates against the cube's clearest.
+# 1.5 days weigh as much as 1% of cloud.
+_PERIOD_END_DAYS, _OTHER_DATE_DAYS = 5, 15
 _UNSEEN: dict[str, Any] = {"target_hidden": True, "clear_revisits": 0, "days_from_target": np.nan}
 
 
@@ -37,6 +41,7 @@ class Stack:
     images: NDArray[np.float32]  # (revisit, band, y, x); NaN where no date saw the ground
     quality: dict[str, NDArray[Any]]
     choices: dict[tuple[int, int], list[Choice]] = field(default_factory=dict)  # by tile row and column
+    area: shapely.Geometry | None = None  # in the cube's pixels
 
     @classmethod
     def unseen(cls, window: Window, revisits: int, bands: int) -> "Stack":
@@ -47,10 +52,32 @@ class Stack:
         }
         return cls(window, np.broadcast_to(np.float32(np.nan), (revisits, bands, *shape)), quality)
 
-    def disown(self, pixels: NDArray[np.bool_]) -> None:
-        """Mark pixels as unseen. The images stay, as context for their neighbours."""
+    def mark_unseen(self, pixels: Mask) -> None:
+        """These pixels, and those outside the area. The images stay, as context for their neighbours."""
+        pixels = pixels if self.area is None else pixels | outside_mask(self.area, self.window)
         for name, layer in self.quality.items():
             layer[pixels] = _UNSEEN[name]
+
+    def outside_area(self, window: Window, scale: int) -> Mask | None:
+        """The pixels of ``window``, on a grid ``scale`` times finer, that the area does not touch, if any."""
+        ys, xs = window
+        if self.area is None or self.area.contains(shapely.box(xs.start, ys.start, xs.stop, ys.stop)):
+            return None
+        return outside_mask(shapely.transform(self.area, lambda points: scale * points), scale_window(window, scale))
+
+    def fine_layer(self, name: str, window: Window, scale: int) -> NDArray[Any]:
+        """A quality layer as (1, y, x), on a grid ``scale`` times finer."""
+        layer, outside = (
+            self.quality[name][None, *relative_window(window, self.window)],
+            self.outside_area(window, scale),
+        )
+        even = np.array_equal(layer, np.broadcast_to(first := layer[0, 0, 0], layer.shape), equal_nan=True)
+        if even and outside is None:
+            return np.broadcast_to(first, (1, *shape_of(scale_window(window, scale))))
+        fine = layer.repeat(scale, 2).repeat(scale, 1)
+        if outside is not None:
+            fine[0, outside] = _UNSEEN[name]
+        return fine
 
 
 @dataclass(frozen=True)
@@ -59,9 +86,9 @@ class Selector:
 
     shape: tuple[int, int]
     times: NDArray[np.datetime64]
-    bands: Sequence[str]
-    has_scl: bool
-    n: int
+    layers: Layers
+    n: int = 1
+    max_days: float = np.inf
     geometry: np.datetime64 | None = None  # a day near the anchors, if the targets share one geometry
     halo: int = 0
 
@@ -86,43 +113,66 @@ class Selector:
         return pad_window(cores, FADE_PX, self.shape)
 
     def block(self, read: Read, window: Window) -> Block:
-        return Block(read, window, self.bands, self.has_scl)
+        return Block(read, window, self.layers)
 
-    def _days_from(self, date: np.datetime64) -> NDArray[np.float64]:
-        return (self.times.astype("M8[D]") - date.astype("M8[D]")).astype(np.float64)
+    def distances(self, target: Target) -> Distances:
+        gap, (first, last) = target.days_outside(self.times), target.ends
+        off_centre = np.abs(days_from(self.times, target.middle)) / max((last - first).astype(float) / 2, 1)
+        own = _PERIOD_END_DAYS * off_centre
+        if target.preferred is not None:
+            own = np.where(np.arange(len(own)) == target.preferred, 0, own + _OTHER_DATE_DAYS)
+        donor = np.where((gap > 0) & (gap <= self.max_days), gap, np.inf)
+        return Distances(days_from(self.times, target.time), gap, np.where(gap, np.inf, own), donor)
 
-    def compose(self, block: Block, region: Window, target: np.datetime64, area: shapely.Geometry | None) -> Stack:
-        """``area`` is in the cube's pixels. Tiles further from it than the halo are left out."""
-        frames, days = Frames(block), self._days_from(target)
-        on_target = sorted(np.flatnonzero(days == 0).tolist(), key=lambda step: abs(self.times[step] - target))
-        stack = Stack(
-            region,
-            np.full((self.n, len(self.bands), *shape_of(region)), 0, np.float32),  # np.zeros gets no huge pages
-            {name: np.zeros(shape_of(region), dtype) for name, (dtype, _) in QUALITY.items()},
-        )
+    def _windows(self, region: Window) -> Iterator[tuple[tuple[int, int], Window, Window]]:
         for index, core in self._tiles(region).items():
-            window = pad_window(core, FADE_PX, self.shape)
+            yield index, core, pad_window(core, FADE_PX, self.shape)
+
+    def find_hidden(self, block: Block, region: Window, step: int) -> Mask:
+        """The pixels of one date, as (1, y, x), that any tile would hide."""
+        frames, hidden = Frames(block), np.zeros((1, *shape_of(region)), bool)
+        for _, _, window in self._windows(region):
+            clear = CloudDetector(frames, window, days_from(self.times, self.times[step])).clear(step)
+            shared = intersect_windows(window, region)
+            hidden[0, *relative_window(shared, region)] |= ~clear[relative_window(shared, window)]
+        return hidden
+
+    def compose(self, block: Block, region: Window, target: Target, area: shapely.Geometry | None) -> Stack:
+        """``area`` is in the cube's pixels. Tiles further from it than the halo are left out."""
+        frames, distances, shape = Frames(block), self.distances(target), shape_of(region)
+        images = np.full((self.n, len(self.layers.bands), *shape), 0, np.float32)  # np.zeros gets no huge pages
+        quality = {name: np.zeros(shape, dtype) for name, (dtype, _) in QUALITY.items()}
+        stack, missing_weight = Stack(region, images, quality, area=area), np.zeros(shape, np.float32)
+        for index, core, window in self._windows(region):
             if area is not None and part_in(area, window, self.halo + 1).is_empty:
                 continue
+            detector = CloudDetector(frames, window, days_from(self.times, target.middle))
             if self.geometry is not None and index not in block.anchors:
-                block.anchors[index] = Anchor(frames, window, self._days_from(self.geometry))
-            if (tile := compose_tile(frames, window, days, on_target, self.n, block.anchors.get(index))) is None:
-                continue
+                block.anchors[index] = Anchor(detector, np.abs(days_from(self.times, self.geometry)))
+            tile = compose_tile(detector, distances, self.n, block.anchors.get(index))
             shared, owned = intersect_windows(window, region), intersect_windows(core, region)
+            there, here = relative_window(shared, region), relative_window(shared, window)
             weight = np.outer(*(self._fade(axis, core[axis], shared[axis]) for axis in (0, 1)))
-            for total, revisit in zip(stack.images, tile.stack, strict=True):
-                total[:, *relative_window(shared, region)] += revisit[:, *relative_window(shared, window)] * weight
-            for name in ("clear_revisits", "days_from_target"):
-                stack.quality[name][relative_window(owned, region)] = tile.quality[name][relative_window(owned, window)]
-            stack.quality["target_hidden"][relative_window(shared, region)] |= tile.quality["target_hidden"][
-                relative_window(shared, window)
-            ]
+            if tile is None:
+                missing_weight[there] += weight
+                continue
+            if not (seen := tile.views[here] > 0).all():
+                missing_weight[there] += weight * ~seen
+                weight *= seen
+            for total, revisit in zip(images, tile.stack, strict=True):
+                total[:, *there] += revisit[:, *here] * weight
+            quality["target_hidden"][there] |= (distances.gap > 0)[tile.steps[here]] & seen
+            there, here = relative_window(owned, region), relative_window(owned, window)
+            quality["clear_revisits"][there] = tile.views[here]
+            quality["days_from_target"][there] = distances.offset[tile.steps[here]]
             stack.choices[index] = tile.choices
         if not stack.choices:
-            return Stack.unseen(region, self.n, len(self.bands))
-        if (unseen := stack.quality["clear_revisits"] == 0).any():
-            np.copyto(stack.images, np.nan, where=unseen)
-        stack.disown(unseen if area is None else unseen | outside_mask(area, region))
+            return Stack.unseen(region, self.n, len(self.layers.bands))
+        unseen = quality["clear_revisits"] == 0
+        if missing_weight.any() or unseen.any():
+            # Where one of two tiles has nothing to show, the other has the whole say.
+            images /= np.where(unseen, np.nan, 1 - missing_weight)
+        stack.mark_unseen(unseen)
         return stack
 
     def _fade(self, axis: int, core: slice, span: slice) -> NDArray[np.float32]:

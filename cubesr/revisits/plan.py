@@ -1,10 +1,9 @@
 """The Dask tasks that give a stack of revisits for each block of a cube."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
 
-import dask.array as da
 import numpy as np
 import shapely
 import xarray as xr
@@ -12,21 +11,32 @@ from dask.task_spec import List, Task, TaskRef
 
 from cubesr.blocks.graph import Call, Graph
 from cubesr.blocks.windows import Pixels, Read, pixels_of
-from cubesr.core.area import Area, in_pixels, outside_mask, part_in
-from cubesr.core.bands import with_scl
-from cubesr.core.cube import QUALITY, SCL, as_cube, check_bands
-from cubesr.core.dates import Date, parse_date, utc_offset
-from cubesr.core.grid import Grid, Window, blocks, chunks_of, pad_window, relative_window, spans
+from cubesr.core.area import Area, in_pixels, part_in
+from cubesr.core.cube import QUALITY, as_cube, check_bands
+from cubesr.core.dates import Date, parse_date
+from cubesr.core.grid import Grid, Window, blocks, chunks_of, pad_window, spans
 from cubesr.core.nodata import valid_pixels
-from cubesr.core.values import check_reflectance
+from cubesr.core.radiometry import check_reflectance
 from cubesr.errors import InputError
-from cubesr.revisits.frames import Frames
+from cubesr.revisits.clouds import CloudDetector
+from cubesr.revisits.frames import Frames, Layers
 from cubesr.revisits.mosaic import MARGIN_PX, Selector, Stack
-from cubesr.revisits.ranking import clear_middle_date
+from cubesr.revisits.ranking import find_clearest
+from cubesr.revisits.targets import (
+    Target,
+    TargetLike,
+    check_in_reach,
+    check_max_days,
+    days_from,
+    parse_target,
+    split_periods,
+)
+from cubesr.revisits.user_mask import MaskLike, assign_mask
 
 MAX_REVISITS = 64
-MAX_DAYS_OUTSIDE = 90
 _SAMPLE_PX = 256
+# For the default date, the ends of the cube's period weigh as much as a tenth of cloud.
+_CUBE_END_DAYS = 15
 _NO_DATE = np.datetime64("2000-01-01", "ns")
 
 
@@ -42,6 +52,7 @@ class Plan:
     area: shapely.Geometry | None  # in pixels
     selector: Selector | None = None
     has_dates: bool = True  # or else ``times`` only holds a place
+    targets: list[Target] = field(default_factory=list)  # empty if the date is left to be found
 
     def over_chunks(self, chunk_px: int) -> dict[tuple[int, ...], tuple[TaskRef, Window]]:
         """The window of each chunk of a result, and the stack that holds it."""
@@ -51,6 +62,15 @@ class Plan:
             for target in range(self.times.size)
             for (row, column), window in blocks(self.grid.shape, chunk_px)
         }
+
+    def describe(self, revisits: int, *, several: bool) -> dict[str, object]:
+        """The options, as a result records them."""
+        assert self.selector is not None
+        targets, max_days = list(map(str, self.targets)), self.selector.max_days
+        options: dict[str, object] = {"revisits": revisits, "target": targets if several else next(iter(targets), None)}
+        options |= {"max_days": max_days if np.isfinite(max_days) else None}
+        options |= {"geometry": str(self.selector.geometry)} if self.selector.geometry is not None else {}
+        return options | ({"mask": True} if self.selector.layers.has_mask else {})
 
     def compute_stacks(self) -> tuple[Stack, ...]:
         return self.graph.compute(list(self.stacks.values()))
@@ -68,7 +88,7 @@ class Plan:
         layers = {}
         for name, (dtype, meaning) in QUALITY.items():
             calls: dict[tuple[int, ...], Call] = {
-                index: (_quality_layer, stack, name, window, scale)
+                index: (Stack.fine_layer, stack, name, window, scale)
                 for index, (stack, window) in self.over_chunks(chunk_px).items()
             }
             data = self.graph.array(name, calls, self.chunks(chunk_px, scale), dtype)
@@ -76,11 +96,13 @@ class Plan:
         return layers
 
 
-def _quality_layer(stack: Stack, name: str, window: Window, scale: int) -> np.ndarray:
-    layer = stack.quality[name][None, *relative_window(window, stack.window)]
-    if np.array_equal(layer, np.broadcast_to(first := layer[0, 0, 0], layer.shape), equal_nan=True):
-        return np.broadcast_to(first, (1, scale * layer.shape[1], scale * layer.shape[2]))
-    return layer.repeat(scale, 2).repeat(scale, 1)
+def prepare_cube(
+    cube: xr.Dataset, bands: Sequence[str], *, day: np.datetime64 = _NO_DATE, mask: MaskLike = None
+) -> tuple[xr.Dataset, bool]:
+    """The cube as selection reads it, and whether it has dates. One image needs none, and is given ``day``."""
+    if undated := "time" not in cube.coords and cube.sizes.get("time", 1) == 1:
+        cube = cube.assign_coords(time=[day] if "time" in cube.dims else day)
+    return assign_mask(as_cube(cube, bands), mask), not undated
 
 
 def plan_selection(
@@ -88,36 +110,42 @@ def plan_selection(
     bands: Sequence[str],
     *,
     n: int,
-    targets: Sequence[Date] | None,
-    geometry: Date | None = None,
+    targets: Sequence[TargetLike] | None,
+    every: str | None = None,
+    geometry: Date | Literal["auto"] | None = None,
+    mask: MaskLike = None,
+    max_days: float | None = None,
+    detect_clouds: bool = True,
     area: Area = None,
     halo: int = 0,
     key: object = None,
 ) -> Plan:
-    """Select from a time series. ``key`` is what else the caller's tasks will depend on."""
+    """Select from a time series. ``key`` is what else the caller's tasks will depend on.
+
+    Without ``detect_clouds`` only the SCL masks, as it must for values that are not reflectance.
+    """
     if isinstance(n, bool) or not isinstance(n, int | np.integer) or not 1 <= n <= MAX_REVISITS:
         raise InputError(f"The number of revisits is {n!r}. Give a whole number from 1 to {MAX_REVISITS}.")
-    lone = "time" not in cube.coords and cube.sizes.get("time", 1) == 1 and len(targets or ()) < 2
-    if lone:  # one image needs no date, and takes the target's
-        day = parse_date(targets[0]) if targets else _NO_DATE
-        cube = cube.assign_coords(time=[day] if "time" in cube.dims else day)
-    cube = as_cube(cube, bands)
-    grid, times = Grid.of(cube), cube["time"].values.astype("M8[ns]")
-    anchored = None if geometry is None else parse_date(geometry)
-    selector = Selector(grid.shape, times, bands, SCL in cube, min(int(n), len(times)), anchored, halo)
-    pixels = pixels_of(cube, with_scl(bands, cube), "time", MARGIN_PX)
-    dates = None if targets is None else [_checked_target(target, times) for target in targets]
-    if anchored is not None:
-        _checked_target(anchored, times)
+    day = parse_target(targets[0], np.array([_NO_DATE])).time if targets and "time" not in cube.coords else _NO_DATE
+    cube, has_dates = prepare_cube(cube, bands, day=day, mask=mask)
+    if not has_dates and (every or len(targets or ()) > 1):
+        raise InputError("The image has no dates, so it cannot make a series. Set one: `cube.expand_dims(time=[day])`.")
+    grid, times, limit = Grid.of(cube), cube["time"].values.astype("M8[ns]"), check_max_days(max_days)
+    wanted = [parse_target(target, times) for target in targets or ()]
+    for target in wanted:
+        check_in_reach(target, times, 0 if max_days is None else limit)
+    wanted = wanted if every is None else split_periods(every, wanted, times)
+    layers = Layers.of(cube, bands, detect_clouds=detect_clouds)
+    anchor = _find_anchor_day(geometry, wanted, times)
+    selector = Selector(grid.shape, times, layers, min(int(n), len(times)), limit, anchor, halo)
+    pixels = pixels_of(cube, layers.names, "time", MARGIN_PX)
     polygon = None if area is None else in_pixels(area, grid)
-    graph = Graph(pixels, selector, dates, polygon and polygon.wkb, key)
+    graph = Graph(pixels, selector, wanted, polygon and polygon.wkb, key)
 
-    known: Sequence[Any]
-    values: Any
-    if dates is None:
-        known, values = _plan_default_target(graph, pixels, selector)
-    else:
-        known, values = dates, np.array(dates)
+    settled = _plan_clearest_dates(graph, pixels, selector, wanted)
+    values: Any = np.array([target.time for target in wanted], "M8[ns]")
+    if not wanted:
+        values = graph.array("time", {(0,): (_time_of, settled[0])}, [[1]], "M8[ns]")
     regions = list(_regions(grid, pixels.block_px, halo, polygon))
     opening: dict[tuple[int, ...], Call] = {
         index: (selector.block, pixels.task(needed := selector.needs(region)), needed)
@@ -125,17 +153,26 @@ def plan_selection(
         if part is None or part.area
     }
     # Several targets share a block, as a result of its own. For one, it would only outlive its use.
-    shared = graph.add("block", opening) if len(known) > 1 else {i: Task(None, *call) for i, call in opening.items()}
+    shared = graph.add("block", opening) if len(settled) > 1 else {i: Task(None, *call) for i, call in opening.items()}
     calls: dict[tuple[int, ...], Call] = {
         (number, *index): (selector.compose, shared[index], region, target, part)
         if index in shared
         else (Stack.unseen, region, selector.n, len(bands))
         for index, region, part in regions
-        for number, target in enumerate(known)
+        for number, target in enumerate(settled)
     }
-    stacks = graph.add("select", calls)
-    has_dates = bool(targets) or not lone
-    return Plan(graph, grid, pixels.block_px, stacks, xr.Variable("time", values), polygon, selector, has_dates)
+    stacks, time = graph.add("select", calls), xr.Variable("time", values)
+    return Plan(graph, grid, pixels.block_px, stacks, time, polygon, selector, has_dates or bool(wanted), wanted)
+
+
+def _find_anchor_day(geometry: Date | None, targets: Sequence[Target], times: np.ndarray) -> np.datetime64 | None:
+    if geometry == "auto":
+        middles = sorted(target.middle for target in targets)
+        return np.clip(middles[len(middles) // 2], *times[[0, -1]].astype("M8[D]")) if len(middles) > 1 else None
+    if geometry is None:
+        return None
+    check_in_reach(day := Target(parse_date(geometry)), times, 0)
+    return day.middle
 
 
 def _regions(
@@ -149,36 +186,43 @@ def _regions(
         yield index, pad_window(block, halo, grid.shape), part
 
 
-def _checked_target(target: Date, times: np.ndarray) -> np.datetime64:
-    date, slack = parse_date(target), np.timedelta64(MAX_DAYS_OUTSIDE, "D")
-    if not times.min() - slack <= date <= times.max() + slack:
-        first, last, asked = (np.datetime_as_string(time, "D") for time in (times.min(), times.max(), date))
-        raise InputError(
-            f"The target {asked} is more than {MAX_DAYS_OUTSIDE} days outside the cube's period, {first} to {last}. "
-            "Choose a target in that period, or load a cube with dates around the target."
-        )
-    # A day in another zone straddles two of UTC, and its image may be in either.
-    zone, day = utc_offset(target), date.astype("M8[D]")
-    on_local_day = times[(times + zone).astype("M8[D]") == (date + zone).astype("M8[D]")]
-    return on_local_day[0] if len(on_local_day) and day not in times.astype("M8[D]") else date
+def _plan_clearest_dates(graph: Graph, pixels: Pixels, selector: Selector, targets: Sequence[Target]) -> list[Any]:
+    """The targets, or tasks that complete them from up to nine windows spread over the cube.
 
-
-def _plan_default_target(graph: Graph, pixels: Pixels, selector: Selector) -> tuple[list[TaskRef], da.Array]:
-    """Judge the dates on up to nine windows spread over the cube."""
+    With no target, that finds the date to show. For a period it finds the date that all tiles are to prefer.
+    """
 
     def spread(size: int) -> list[slice]:
         pieces = spans(size, _SAMPLE_PX)
         return [pieces[index] for index in sorted({len(pieces) * sixth // 6 for sixth in (1, 3, 5)})]
 
     windows = [(ys, xs) for ys in spread(selector.shape[0]) for xs in spread(selector.shape[1])]
-    reads = List(*map(pixels.task, windows))
-    (target,) = graph.add("target", {(0,): (_default_target, selector, reads, windows)}).values()
-    return [target], graph.array("time", {(0,): (np.atleast_1d, target)}, [[1]], "M8[ns]")
+    has_tiles = len(selector.edges(0)) > 2 or len(selector.edges(1)) > 2
+    calls: dict[tuple[int, ...], Call] = {
+        (number,): (_find_clearest_date, selector, List(*map(pixels.task, windows)), windows, target)
+        for number, target in enumerate(targets or [None])
+        if target is None or (has_tiles and target.period and np.sum(target.days_outside(selector.times) == 0) > 1)
+    }
+    found = graph.add("target", calls) if calls else {}
+    return [found.get((number,), target) for number, target in enumerate(targets or [None])]
 
 
-def _default_target(selector: Selector, reads: list[Read], windows: list[Window]) -> np.datetime64:
-    samples = [(Frames(selector.block(read, window)), window) for read, window in zip(reads, windows, strict=True)]
-    return clear_middle_date(selector.times, samples)
+def _find_clearest_date(selector: Selector, reads: list[Read], windows: list[Window], period: Target | None) -> Target:
+    times = selector.times
+    days = (
+        days_from(times, period.middle) if period else (times - times[0] - np.ptp(times) / 2) / np.timedelta64(1, "D")
+    )
+    detectors = [
+        CloudDetector(Frames(selector.block(read, window)), window, days)
+        for read, window in zip(reads, windows, strict=True)
+    ]
+    if period:
+        return replace(period, preferred=find_clearest(detectors, selector.distances(period).own, avoid_snow=False))
+    return Target(times[find_clearest(detectors, _CUBE_END_DAYS * np.abs(days) / max(days[-1], 1), avoid_snow=True)])
+
+
+def _time_of(target: Target) -> np.ndarray:
+    return np.array([target.time], "M8[ns]")
 
 
 def plan_selected(selection: xr.Dataset, bands: Sequence[str], *, area: Area, halo: int, key: object) -> Plan:
@@ -204,7 +248,7 @@ def plan_selected(selection: xr.Dataset, bands: Sequence[str], *, area: Area, ha
 def _gather(read: Read, region: Window, bands: Sequence[str], revisits: int, area: shapely.Geometry | None) -> Stack:
     images = np.array([[read(band, revisit) for band in bands] for revisit in range(revisits)], np.float32)
     check_reflectance(images)
-    stack = Stack(region, images, {name: read(name, 0).astype(dtype) for name, (dtype, _) in QUALITY.items()})
-    missing = ~valid_pixels(images[0])
-    stack.disown(missing if area is None else missing | outside_mask(area, region))
+    quality = {name: read(name, 0).astype(dtype) for name, (dtype, _) in QUALITY.items()}
+    stack = Stack(region, images, quality, area=area)
+    stack.mark_unseen(~valid_pixels(images[0]))
     return stack

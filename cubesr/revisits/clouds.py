@@ -1,0 +1,265 @@
+"""Multi-temporal detection of cloud, haze and shadow in one tile.
+
+A date is compared with the nearest clear views before it and after it. Cloud is brighter and whiter than both, and
+shadow is darker than both. A change on the ground either lasts, so that one side agrees with it, or has sharp edges.
+A date's mask depends only on the cube, never on the target.
+"""
+
+from collections.abc import Callable, Iterator
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cubesr.core.grid import Window, shape_of
+from cubesr.imaging.morphology import Regions, connected_to, dilate, erode, opening
+from cubesr.revisits.frames import Frames, Mask, Observation, Plane
+from cubesr.revisits.scene import BRIGHT, Scene, local_mean, to_cells, to_pixels
+from cubesr.sensors import SENTINEL2
+
+# How far a reference may lie, and how many dates are read for it on each side.
+_REFERENCE_DAYS, _REFERENCE_DATES = 120, 8
+# The rise of blue and of HOT that is cloud. Level-2A's correction leaves clear dates up to about 0.02 apart in blue.
+_CLOUD_RISE = 0.035, 0.015
+_FRINGE_RISE, _AEROSOL_RISE = (0.015, 0.005), 0.015
+# The share of sunlight that is left in a shadow, and in its fringe. Wet soil keeps about 0.6 of dry soil's.
+_SHADOW_SHARE, _SHADOW_SHARE_NEAR_CLOUD, _FRINGE_SHARE = 0.55, 0.7, 0.8
+# Smaller regions are left alone unless they are plainly cloud, or the tile has other cloud.
+_LEAST_CELLS = 36
+_SHADOW_REACH_CELLS, _FRINGE_CELLS, _BUFFER_PX = 24, 12, 3
+
+
+class _Reference(NamedTuple):
+    """For each cell, the clearer of its two nearest views on one side of a date, or NaN."""
+
+    blue: Plane
+    hot: Plane
+    sunlight: Plane
+    red: Plane
+    views: list[tuple[Scene, Mask]]
+
+    @classmethod
+    def merge(cls, before: "_Reference", after: "_Reference") -> "_Reference":
+        """The envelope of both sides."""
+        return cls(
+            np.fmax(before.blue, after.blue),
+            np.fmax(before.hot, after.hot),
+            np.fmin(before.sunlight, after.sunlight),
+            np.fmin(before.red, after.red),
+            before.views + after.views,
+        )
+
+    def mean(self, feature: Callable[[Scene], Plane]) -> Plane:
+        """Of a feature over the views; 0 where there is none."""
+        total = sum((feature(scene) * cells for scene, cells in self.views), np.zeros_like(self.blue))
+        return total / np.maximum(sum(cells.astype(np.float32) for _, cells in self.views), 1)
+
+
+class CloudDetector:
+    """The clear pixels of each date in one window. ``days`` is each time step's day, counted from any origin.
+
+    The side that faces day 0 is consulted first. It is usually read anyway, and often settles a date alone.
+    """
+
+    def __init__(self, frames: Frames, window: Window, days: NDArray[np.float64]) -> None:
+        self.frames, self.window, self._days = frames, window, days
+        self.scene: Callable[[int], Scene] = cache(lambda step: Scene(frames, window, step))
+        self._references: dict[tuple[int, int], _Reference] = {}
+        self._packed = frames.block.masks.setdefault(str(window), {})
+        self.clear: Callable[[int], Mask] = cache(self._unpack)
+        self.haze: Callable[[int], float] = cache(self._haze)
+
+    def _unpack(self, step: int) -> Mask:
+        """Where a date has data and shows the ground. The block keeps the mask for its other targets."""
+        if (packed := self._packed.get(step)) is not None:
+            return np.unpackbits(packed, 1, shape_of(self.window)[1]).view(bool)
+        scene = self.scene(step)
+        clear = scene.maybe_clear & scene.valid if scene.maybe_clear.any() else scene.maybe_clear
+        if self.frames.layers.cloud_bands and clear.any():
+            clear = clear & ~self._obscured(step)
+        self._packed[step] = np.packbits(clear, 1)
+        return clear
+
+    def observation(self, step: int) -> Observation:
+        return self.frames.image(step, self.window), self.clear(step)
+
+    def _haze(self, step: int) -> float:
+        """The haze that is too thin to mask: 0 for none, and 1 for as much as would be masked."""
+        if not (self.frames.layers.cloud_bands and self.clear(step).any()):
+            return 0.0
+        cells, scene, rises = to_cells(self.clear(step), np.logical_and), self.scene(step), []
+        for side in self._sides(step):
+            if (compared := cells & np.isfinite(side.blue)).any():
+                blue, hot = (np.median(rise[compared]) for rise in (scene.blue - side.blue, scene.hot - side.hot))
+                rises.append(min(blue / _CLOUD_RISE[0], hot / _CLOUD_RISE[1]))
+        return float(np.clip(1.5 * min(rises, default=0) - 0.5, 0, 1))
+
+    def _neighbours(self, step: int, direction: int) -> Iterator[Scene]:
+        """The dates on one side, nearest first, without those that the SCL calls mostly hidden."""
+        seen, found = self.scene(step).maybe_clear, 0
+        for other in range(step + direction, len(self._days) if direction > 0 else -1, direction):
+            if found == _REFERENCE_DATES or abs(self._days[other] - self._days[step]) > _REFERENCE_DAYS:
+                return
+            if 2 * np.count_nonzero(self.scene(other).maybe_clear & seen) > np.count_nonzero(seen):
+                found += 1
+                yield self.scene(other)
+
+    def _sides(self, step: int) -> Iterator[_Reference]:
+        for direction in (-1, 1) if self._days[step] > 0 else (1, -1):
+            if (step, direction) not in self._references:
+                self._references[step, direction] = self._reference(step, direction)
+            yield self._references[step, direction]
+
+    def _reference(self, step: int, direction: int) -> _Reference:
+        own = self.scene(step).blue
+        blue = hot = sunlight = red = np.full_like(own, np.nan)
+        count, views = np.isnan(own) * np.uint8(2), []
+        for scene in self._neighbours(step, direction):
+            if (cells := scene.usable & (count < 2)).any():
+                nothing = 0 if cells.all() else np.where(cells, np.float32(0), np.float32(np.nan))
+                blue, hot = np.fmin(blue, scene.blue + nothing), np.fmin(hot, scene.hot + nothing)
+                sunlight = np.fmax(sunlight, lit := scene.sunlight + nothing)
+                red = np.where(lit == sunlight, scene.red, red)
+                count += cells
+                views.append((scene, cells))
+            if np.count_nonzero(count < 2) <= 0.1 * count.size:
+                break
+        return _Reference(blue, hot, sunlight, red, views)
+
+    def _obscured(self, step: int) -> Mask:
+        """Cloud and shadow, in pixels."""
+        scene, sides = self.scene(step), []
+        for side in self._sides(step):
+            sides.append(side)
+            if not (scene.scl_obscured.any() or scene.opaque.any() or _may_differ(scene, side)):
+                return scene.scl_obscured
+        reference, both_sides = _Reference.merge(*sides), np.isfinite(sides[0].blue + sides[1].blue)
+        obscured = scene.scl_obscured & ~_lasting_patches(scene, reference)
+        flagged = to_cells(obscured, np.logical_or)
+        cloud, bright_ground = _find_clouds(scene, reference, both_sides)
+        cloud |= self._clouds_without_reference(step, reference, flagged)
+        near_cloud = dilate(opening(cloud | flagged, 1), _SHADOW_REACH_CELLS)
+        found = cloud | flagged | _find_shadows(scene, reference, both_sides, near_cloud)
+        found = (found | _find_fringes(scene, reference, found, bright_ground)) & ~flagged
+        if not found.any():
+            return obscured
+        # Narrow gaps between clouds are rarely clear.
+        found |= dilate(found, 4) & ~opening(~(found | flagged), 4) & ~flagged
+        return obscured | dilate(to_pixels(found, obscured.shape), _BUFFER_PX)
+
+    def _clouds_without_reference(self, step: int, reference: _Reference, flagged: Mask) -> Mask:
+        """Where no other date is clear, opaque regions are cloud, unless they are salt or ice, which last."""
+        scene = self.scene(step)
+        if not (opaque := scene.opaque & np.isnan(reference.blue)).any():
+            return opaque
+        regions = Regions(opaque)
+        classified = to_cells(scene.scl_ground & (scene.classes != SENTINEL2.mask.unclassified), np.logical_and)
+        ground = regions.mean(classified) > 0.5
+        for direction in (-1, 1):
+            for other in self._neighbours(step, direction):
+                ground |= regions.mean(np.abs(other.blue - scene.blue) < 0.1 * scene.blue) > 0.8
+        return regions.select(~ground | (regions.mean(flagged) > 0.15))
+
+
+def _is_brighter(scene: Scene, reference: _Reference, blue: float, hot: float) -> Mask:
+    rise = scene.blue - reference.blue
+    return (rise > blue) & (scene.hot - reference.hot > np.clip(0.25 * rise, hot, 0.05))
+
+
+def _is_darker(scene: Scene, reference: _Reference, share: float | NDArray[np.float64]) -> Mask:
+    """A harvest or mowing brightens red, and a flood leaves less near infrared than blue. Shadow does neither."""
+    darker = (scene.sunlight < share * reference.sunlight) & (reference.sunlight - scene.sunlight > 0.03)
+    return darker & (scene.red < 0.9 * reference.red + 0.005) & (scene.sunlight > 0.005)
+
+
+def _may_differ(scene: Scene, side: _Reference) -> bool:
+    """False if this side alone proves that neither cloud nor shadow will be found."""
+    unknown = np.isnan(side.blue) & np.isfinite(scene.blue)
+    suspects = _is_brighter(scene, side, *_CLOUD_RISE), _is_darker(scene, side, _SHADOW_SHARE)
+    return any(erode(suspect | unknown, 1).any() for suspect in suspects)
+
+
+def _lasting_patches(scene: Scene, reference: _Reference) -> Mask:
+    """The SCL's doubtful pixels that are as bright, or as dark, on other dates: roofs and ponds."""
+    if not scene.doubtful.any():
+        return scene.doubtful
+    known = np.isfinite(reference.blue + scene.blue)
+    patches = Regions(to_cells(scene.doubtful, np.logical_or))
+    blue, usual_blue, sunlight, usual_sunlight = (
+        patches.mean(np.where(known, values, 0))
+        for values in (scene.blue, reference.blue, scene.sunlight, reference.sunlight)
+    )
+    roof = (patches.mean(scene.blue > BRIGHT) > 0) & (usual_blue > 0.7 * blue)
+    pond = (blue + sunlight < 0.1) & (np.abs(blue - usual_blue) < 0.02) & (usual_sunlight - sunlight < 0.02)
+    lasting = patches.select((roof | pond) & (patches.mean(known) > 0.8))
+    return scene.doubtful & to_pixels(lasting, scene.doubtful.shape)
+
+
+def _find_clouds(scene: Scene, reference: _Reference, both_sides: Mask) -> tuple[Mask, Mask]:
+    """The cells that are brighter than on other dates: those that are cloud, and those that are snow or roofs."""
+    rise = np.nan_to_num(scene.blue - reference.blue)
+    # Snow and roofs vary too much between dates for a rise to tell. Over them, cloud is known by its looks.
+    brighter = np.where(reference.blue > BRIGHT, scene.opaque, _is_brighter(scene, reference, *_CLOUD_RISE))
+    if not (brighter := opening(brighter, 1)).any():
+        return brighter, brighter
+    # Haze only fades the ground's detail. Snow and roofs add to it, or keep it although they are far brighter.
+    adds_detail = scene.blue_detail > 1.3 * reference.mean(lambda view: view.blue_detail) + 0.025 * rise
+    detail, usual = scene.nir_detail, reference.mean(lambda view: view.nir_detail)
+    keeps_detail = (local_mean(np.nan_to_num(scene.blue)) > BRIGHT) & (detail > 0.7 * usual + 0.001)
+    cloud = scene.clouds_among(brighter, adds_detail | keeps_detail)
+    # No roof comes and goes between two dates.
+    cloud |= scene.large_and_blank(brighter & both_sides & (rise > 0.15))
+    cloud &= ~scene.snow
+    regions = Regions(cloud)
+    # Haze raises HOT by about half as much as blue, and pale soil by a fifth.
+    white = regions.mean(np.nan_to_num(scene.hot - reference.hot)) > 0.33 * regions.mean(rise).clip(max=0.2)
+    cloud = regions.select(white | (regions.mean(scene.opaque) > 0.5))
+    sure = cloud & regions.select((regions.areas >= _LEAST_CELLS) | (regions.mean(scene.soft_edges) > 0.3))
+    return cloud & dilate(sure, _FRINGE_CELLS), brighter & ~cloud
+
+
+def _find_shadows(scene: Scene, reference: _Reference, both_sides: Mask, near_cloud: Mask) -> Mask:
+    share = np.where(near_cloud, _SHADOW_SHARE_NEAR_CLOUD, _SHADOW_SHARE)
+    if not (darker := opening(_is_darker(scene, reference, share), 1)).any():
+        return darker
+    regions = Regions(grown := dilate(darker, 1))
+    lost, usual = (
+        regions.mean(np.where(darker, values, 0)) / regions.mean(darker).clip(1e-6)
+        for values in (reference.sunlight - scene.sunlight, reference.sunlight)
+    )
+    # A ploughed or watered field ends in a sharp edge, and a shadow in a penumbra.
+    outline = grown & ~erode(darker, 1)
+    sharp = regions.mean((scene.nir_edges - scene.nir_detail) * outline) > 0.015 * lost * regions.mean(outline)
+    brief, beside = regions.mean(both_sides) > 0.5, regions.mean(near_cloud) > 0.5
+    deep = lost > np.where(beside, 0.45, 0.55) * usual
+    shadow = np.where(brief, deep | ~sharp, (deep | beside) & ~sharp & (regions.mean(scene.burnt) < 0.5))
+    return darker & regions.select(shadow & (beside | (regions.areas >= 2 * _LEAST_CELLS)))
+
+
+def _find_fringes(scene: Scene, reference: _Reference, found: Mask, bright_ground: Mask) -> Mask:
+    """Fainter haze and shade that adjoin what was ``found``."""
+    rest = ~found & np.isfinite(scene.blue + reference.blue)
+    if not (found.any() and rest.any()):
+        return found
+    # Where most of the tile is hidden, or much of it hazy, what is left is probably under the same veil.
+    rise = scene.blue - reference.blue
+    veiled = found.mean() > 0.5 or (found & (np.abs(rise - 0.05) < 0.03)).mean() > 0.15
+    aerosol = 0 if veiled else float(np.clip(np.median(rise[rest]), 0, _AEROSOL_RISE))
+    hazy = _is_brighter(scene, reference, _FRINGE_RISE[0] + aerosol, _FRINGE_RISE[1] + aerosol / 2)
+    faint = (hazy & (reference.blue <= BRIGHT)) | _is_darker(scene, reference, _FRINGE_SHARE)
+    if found.mean() > 0.1:
+        faint |= _has_lost_structure(scene, reference)
+    near = dilate(found, _FRINGE_CELLS * (1 + veiled))
+    if veiled and np.count_nonzero(faint & rest) > 0.25 * np.count_nonzero(rest):
+        return near
+    return connected_to(found, opening(faint | found, 1) & near & rest & ~bright_ground)
+
+
+def _has_lost_structure(scene: Scene, reference: _Reference) -> Mask:
+    """Thin cloud in the shadow of another leaves the brightness as it was, but not the ground's pattern."""
+    expected, seen = np.zeros((2, *scene.blue.shape), bool)
+    for view, cells in reference.views:
+        expected |= cells & (view.contrast > 0.008)
+        seen |= local_mean(local_mean(scene.pattern * view.pattern)) > 0.45 * scene.contrast * view.contrast
+    return expected & ~seen

@@ -1,0 +1,199 @@
+"""What one date of a tile tells about its clouds, without the other dates.
+
+Features are on cells of 2 x 2 pixels. That averages out noise and small shifts, and takes a quarter of the time.
+"""
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy import ndimage
+
+from cubesr.core.grid import Window
+from cubesr.imaging.morphology import Regions, connected_to, dilate, erode, opening
+from cubesr.revisits.frames import Frames, Mask, Plane
+from cubesr.sensors import SENTINEL2
+
+_CLASSES = SENTINEL2.mask
+_GROUND, _OBSCURED = (np.isin(np.arange(256), codes) for codes in (_CLASSES.ground, _CLASSES.cloud + _CLASSES.shadow))
+# The SCL takes bright roofs for cloud and dark ponds for shadow. Patches up to this size are checked in the bands.
+_DOUBTFUL_PIXELS, _DOUBTFUL_SHARE = 1600, 0.25
+# Blue reflectance that vegetation, soil and water do not reach.
+BRIGHT = 0.22
+# Blue less this much red is about the same for crops, stubble and soil, and rises under haze: the haze-optimised
+# transform (HOT) of Zhang et al. (2002).
+_CLEAR_LINE_SLOPE = 0.55
+# Mean absolute Laplacian over mean gradient. Ground has edges as sharp as the optics allow, and gives 0.35 to 0.5.
+# Cloud gives 0.15 to 0.3.
+_SHARP_RATIO, _SOFT_RATIO = 0.35, 0.3
+_TEXTURE_CELLS = 7
+
+
+def to_cells(plane: NDArray[Any], combine: np.ufunc = np.add) -> NDArray[Any]:
+    """Reduce each cell of 2 x 2 pixels. An odd last row or column counts twice."""
+    if plane.shape[0] % 2 or plane.shape[1] % 2:
+        plane = np.pad(plane, [(0, size % 2) for size in plane.shape], "edge")
+    rows = combine(plane[::2], plane[1::2])
+    return combine(rows[:, ::2], rows[:, 1::2])
+
+
+def to_pixels(cells: Mask, shape: tuple[int, ...]) -> Mask:
+    return cells.repeat(2, 1).repeat(2, 0)[: shape[0], : shape[1]]
+
+
+def local_mean(cells: Plane) -> Plane:
+    return ndimage.uniform_filter(cells, _TEXTURE_CELLS)
+
+
+class Scene:
+    """Each feature is computed, and each band read, on first use. Features are NaN where there is no data."""
+
+    def __init__(self, frames: Frames, window: Window, step: int) -> None:
+        self._frames, self._at = frames, (step, window)
+        self.classes = frames.classes(step, window)
+        self.scl_ground: Mask = _GROUND.take(self.classes) if frames.layers.has_scl else self.classes > 0
+
+    @cached_property
+    def scl_obscured(self) -> Mask:
+        """The pixels that the SCL calls cloud or shadow."""
+        return ~self.scl_ground if self.scl_ground.all() else _OBSCURED.take(self.classes)
+
+    @cached_property
+    def doubtful(self) -> Mask:
+        """The small patches of ``scl_obscured``, which may be ground."""
+        if not self.scl_obscured.any():
+            return self.scl_obscured
+        patches = Regions(self.scl_obscured)
+        return patches.select(patches.areas <= min(_DOUBTFUL_PIXELS, _DOUBTFUL_SHARE * self.classes.size))
+
+    @cached_property
+    def maybe_clear(self) -> Mask:
+        """The pixels that the SCL does not rule out. This reads no band."""
+        return self.scl_ground | self.doubtful if self._frames.layers.cloud_bands else self.scl_ground
+
+    @property
+    def valid(self) -> Mask:
+        return self._frames.valid(*self._at)
+
+    @cached_property
+    def _no_data(self) -> Mask | None:
+        return None if self.valid.all() else ~to_cells(self.valid, np.logical_and)
+
+    def _cells(self, role: str) -> Plane:
+        cells = to_cells(self._frames.band(role, *self._at)) * np.float32(0.25)
+        return cells if self._no_data is None else np.where(self._no_data, np.nan, cells)
+
+    @cached_property
+    def blue(self) -> Plane:
+        return self._cells("blue")
+
+    @cached_property
+    def red(self) -> Plane:
+        return self._cells("red")
+
+    @cached_property
+    def hot(self) -> Plane:
+        return self.blue - _CLEAR_LINE_SLOPE * self.red
+
+    @cached_property
+    def sunlight(self) -> Plane:
+        """Near infrared less blue. Shadow scales it down, and haze, which adds to both, hardly changes it."""
+        return self._cells("nir") - self.blue if "nir" in self._frames.layers.cloud_bands else 0 * self.blue
+
+    @cached_property
+    def snow(self) -> Mask:
+        """Bright, and dark in the shortwave infrared, where cloud is not. Without that band, nowhere."""
+        if "swir16" not in self._frames.layers.swir_bands:
+            return np.zeros(self.blue.shape, bool)
+        return (self.blue > BRIGHT) & (self._cells("swir16") < np.minimum(0.35 * self.blue, 0.25))
+
+    @cached_property
+    def burnt(self) -> Mask:
+        """A negative normalised burn ratio, which shadow does not give. Without the band for it, nowhere."""
+        if "swir22" not in self._frames.layers.swir_bands:
+            return np.zeros(self.blue.shape, bool)
+        return self._cells("swir22") > self.sunlight + self.blue
+
+    def _derivatives(self, role: str) -> tuple[Plane, Plane]:
+        """The mean absolute Laplacian and gradient of each cell, from the full pixels."""
+        padded = np.pad(self._frames.band(role, *self._at), 1, "edge")
+        north, south, west, east = padded[:-2, 1:-1], padded[2:, 1:-1], padded[1:-1, :-2], padded[1:-1, 2:]
+        laplacian = np.abs(padded[1:-1, 1:-1] - 0.25 * (north + south + west + east))
+        gradient = 0.5 * np.sqrt(np.square(north - south) + np.square(west - east))
+        weight = np.float32(0.25) if self._no_data is None else ~dilate(self._no_data, 1) * np.float32(0.25)
+        return to_cells(laplacian) * weight, to_cells(gradient) * weight
+
+    @cached_property
+    def _blue_derivatives(self) -> tuple[Plane, Plane]:
+        return self._derivatives("blue")
+
+    @cached_property
+    def blue_detail(self) -> Plane:
+        """The local mean of the absolute Laplacian."""
+        return local_mean(self._blue_derivatives[0])
+
+    @cached_property
+    def nir_edges(self) -> Plane:
+        """The absolute Laplacian of each cell."""
+        return self._derivatives("nir" if "nir" in self._frames.layers.cloud_bands else "red")[0]
+
+    @cached_property
+    def nir_detail(self) -> Plane:
+        return local_mean(self.nir_edges)
+
+    @cached_property
+    def pattern(self) -> Plane:
+        """Brightness less that of the nearest cells; 0 near no data."""
+        brightness = self.sunlight + self.blue + self.red
+        return np.nan_to_num(brightness - ndimage.convolve(brightness, np.full((3, 3), 1 / 9, np.float32)))
+
+    @cached_property
+    def contrast(self) -> Plane:
+        """The local root mean square of ``pattern``."""
+        return np.sqrt(local_mean(local_mean(np.square(self.pattern))).clip(0))
+
+    @cached_property
+    def _blue_gradient(self) -> Plane:
+        return local_mean(self._blue_derivatives[1])
+
+    @cached_property
+    def soft_edges(self) -> Mask:
+        return (self.blue_detail < _SOFT_RATIO * self._blue_gradient) & (self._blue_gradient > 0.01)
+
+    def clouds_among(self, bright: Mask, textured: Mask) -> Mask:
+        """Which ``bright`` cells are cloud, and not snow or roofs.
+
+        ``textured`` is where there is enough fine detail to be ground. Each region is judged by whether its edges are
+        mostly sharp or soft. Of one that is ground, only the parts around soft edges are cloud.
+        """
+        sharp, soft = textured & (self.blue_detail > _SHARP_RATIO * self._blue_gradient), self.soft_edges
+        regions = Regions(bright)
+        obscured = regions.mean(to_cells(self.scl_obscured, np.logical_or)) > 0.15
+        cloud = regions.select(obscured | (regions.mean(sharp) < np.maximum(regions.mean(soft), 0.2)))
+        rest = bright & ~cloud & ~sharp
+        return cloud | connected_to(opening(rest & soft, 3), rest)
+
+    def large_and_blank(self, bright: Mask) -> Mask:
+        """The regions of ``bright`` of several hectares that have no detail inside."""
+        inside, regions = erode(bright, 1), Regions(bright)
+        detail, level = (regions.mean(np.where(inside, each, 0)) for each in (self._blue_derivatives[0], self.blue))
+        return regions.select((regions.areas >= 80) & (detail < 0.015 * level))
+
+    @cached_property
+    def opaque(self) -> Mask:
+        """The cells that look like thick cloud: bright, white, and without the ground's edges."""
+        bright = self.blue > BRIGHT
+        if not bright.any() or not (bright := opening(bright & (self.blue > 0.8 * self.red), 1)).any():
+            return bright
+        return self.clouds_among(bright, self.blue_detail > 0.025 * self.blue) & ~self.snow
+
+    @cached_property
+    def usable(self) -> Mask:
+        """The cells that other dates may be compared with."""
+        hidden = np.isnan(self.blue)
+        if not self.maybe_clear.all():
+            hidden |= dilate(~to_cells(self.maybe_clear, np.logical_and), 2)
+        if self.opaque.any():
+            hidden |= dilate(self.opaque & ~to_cells(self.classes == _CLASSES.snow, np.logical_and), 2)
+        return ~hidden

@@ -141,7 +141,7 @@ class CloudDetector:
         cloud |= self._clouds_without_reference(step, reference, flagged)
         near_cloud = dilate(opening(cloud | flagged, 1), _SHADOW_REACH_CELLS)
         found = cloud | flagged | _find_shadows(scene, reference, both_sides, near_cloud)
-        found = (found | _find_fringes(scene, reference, found, bright_ground)) & ~flagged
+        found = (found | _find_fringes(scene, reference, found, flagged, bright_ground)) & ~flagged
         if not found.any():
             return obscured
         # Narrow gaps between clouds are rarely clear.
@@ -206,11 +206,14 @@ def _find_clouds(scene: Scene, reference: _Reference, both_sides: Mask) -> tuple
     # Haze only fades the ground's detail. Snow and roofs add to it, or keep it although they are far brighter.
     adds_detail = scene.blue_detail > 1.3 * reference.mean(lambda view: view.blue_detail) + 0.025 * rise
     detail, usual = scene.nir_detail, reference.mean(lambda view: view.nir_detail)
-    keeps_detail = (local_mean(np.nan_to_num(scene.blue)) > BRIGHT) & (detail > 0.7 * usual + 0.001)
+    keeps_detail = ((local_mean(rise) > 0.12) | (reference.blue > BRIGHT)) & (detail > 0.7 * usual + 0.001)
     cloud = scene.clouds_among(brighter, adds_detail | keeps_detail)
     # No roof comes and goes between two dates.
     cloud |= scene.large_and_blank(brighter & both_sides & (rise > 0.15))
     cloud &= ~scene.snow
+    if (cloud & scene.scl_snow).any():  # the SCL is right about snow through which the ground's pattern shows in full
+        pattern = reference.mean(lambda view: view.pattern)
+        cloud &= ~scene.scl_snow | (local_mean(scene.pattern * pattern, 13) <= 0.7 * local_mean(pattern**2, 13))
     regions = Regions(cloud)
     # Haze raises HOT by about half as much as blue, and pale soil by a fifth.
     white = regions.mean(np.nan_to_num(scene.hot - reference.hot)) > 0.33 * regions.mean(rise).clip(max=0.2)
@@ -237,7 +240,7 @@ def _find_shadows(scene: Scene, reference: _Reference, both_sides: Mask, near_cl
     return darker & regions.select(shadow & (beside | (regions.areas >= 2 * _LEAST_CELLS)))
 
 
-def _find_fringes(scene: Scene, reference: _Reference, found: Mask, bright_ground: Mask) -> Mask:
+def _find_fringes(scene: Scene, reference: _Reference, found: Mask, flagged: Mask, bright_ground: Mask) -> Mask:
     """Fainter haze and shade that adjoin what was ``found``."""
     rest = ~found & np.isfinite(scene.blue + reference.blue)
     if not (found.any() and rest.any()):
@@ -248,18 +251,21 @@ def _find_fringes(scene: Scene, reference: _Reference, found: Mask, bright_groun
     aerosol = 0 if veiled else float(np.clip(np.median(rise[rest]), 0, _AEROSOL_RISE))
     hazy = _is_brighter(scene, reference, _FRINGE_RISE[0] + aerosol, _FRINGE_RISE[1] + aerosol / 2)
     faint = (hazy & (reference.blue <= BRIGHT)) | _is_darker(scene, reference, _FRINGE_SHARE)
-    if found.mean() > 0.1:
-        faint |= _has_lost_structure(scene, reference)
+    if (found & ~flagged).mean() > 0.1:
+        faint |= _has_lost_structure(scene, reference, ~dilate(found, 1))
     near = dilate(found, _FRINGE_CELLS * (1 + veiled))
     if veiled and np.count_nonzero(faint & rest) > 0.25 * np.count_nonzero(rest):
         return near
     return connected_to(found, opening(faint | found, 1) & near & rest & ~bright_ground)
 
 
-def _has_lost_structure(scene: Scene, reference: _Reference) -> Mask:
+def _has_lost_structure(scene: Scene, reference: _Reference, outside: Mask) -> Mask:
     """Thin cloud in the shadow of another leaves the brightness as it was, but not the ground's pattern."""
-    expected, seen = np.zeros((2, *scene.blue.shape), bool)
+    own, (expected, seen) = scene.pattern * outside, np.zeros((2, *outside.shape), bool)
+    variance = local_mean(own * own, 13)
     for view, cells in reference.views:
-        expected |= cells & (view.contrast > 0.008)
-        seen |= local_mean(local_mean(scene.pattern * view.pattern)) > 0.45 * scene.contrast * view.contrast
+        other = view.pattern * outside
+        usual = local_mean(other * other, 13)
+        expected |= cells & (usual > 0.007**2)
+        seen |= local_mean(own * other, 13) > 0.45 * np.sqrt(np.abs(variance * usual))
     return expected & ~seen

@@ -27,7 +27,6 @@ _CLEAR_LINE_SLOPE = 0.55
 # Mean absolute Laplacian over mean gradient. Ground has edges as sharp as the optics allow, and gives 0.35 to 0.5.
 # Cloud gives 0.15 to 0.3.
 _SHARP_RATIO, _SOFT_RATIO = 0.35, 0.3
-_TEXTURE_CELLS = 7
 
 
 def to_cells(plane: NDArray[Any], combine: np.ufunc = np.add) -> NDArray[Any]:
@@ -42,8 +41,8 @@ def to_pixels(cells: Mask, shape: tuple[int, ...]) -> Mask:
     return cells.repeat(2, 1).repeat(2, 0)[: shape[0], : shape[1]]
 
 
-def local_mean(cells: Plane) -> Plane:
-    return ndimage.uniform_filter(cells, _TEXTURE_CELLS)
+def local_mean(cells: Plane, side: int = 7) -> Plane:
+    return ndimage.uniform_filter(cells, side)
 
 
 class Scene:
@@ -58,6 +57,11 @@ class Scene:
     def scl_obscured(self) -> Mask:
         """The pixels that the SCL calls cloud or shadow."""
         return ~self.scl_ground if self.scl_ground.all() else _OBSCURED.take(self.classes)
+
+    @cached_property
+    def scl_snow(self) -> Mask:
+        """The cells that the SCL calls snow."""
+        return to_cells(self.classes == _CLASSES.snow, np.logical_and)
 
     @cached_property
     def doubtful(self) -> Mask:
@@ -149,11 +153,6 @@ class Scene:
         return np.nan_to_num(brightness - ndimage.convolve(brightness, np.full((3, 3), 1 / 9, np.float32)))
 
     @cached_property
-    def contrast(self) -> Plane:
-        """The local root mean square of ``pattern``."""
-        return np.sqrt(local_mean(local_mean(np.square(self.pattern))).clip(0))
-
-    @cached_property
     def _blue_gradient(self) -> Plane:
         return local_mean(self._blue_derivatives[1])
 
@@ -167,7 +166,8 @@ class Scene:
         ``textured`` is where there is enough fine detail to be ground. Each region is judged by whether its edges are
         mostly sharp or soft. Of one that is ground, only the parts around soft edges are cloud.
         """
-        sharp, soft = textured & (self.blue_detail > _SHARP_RATIO * self._blue_gradient), self.soft_edges
+        soft = self.soft_edges
+        sharp = textured & ((self.blue_detail > _SHARP_RATIO * self._blue_gradient) | (self.scl_snow & ~soft))
         regions = Regions(bright)
         obscured = regions.mean(to_cells(self.scl_obscured, np.logical_or)) > 0.15
         cloud = regions.select(obscured | (regions.mean(sharp) < np.maximum(regions.mean(soft), 0.2)))
@@ -195,5 +195,5 @@ class Scene:
         if not self.maybe_clear.all():
             hidden |= dilate(~to_cells(self.maybe_clear, np.logical_and), 2)
         if self.opaque.any():
-            hidden |= dilate(self.opaque & ~to_cells(self.classes == _CLASSES.snow, np.logical_and), 2)
+            hidden |= dilate(self.opaque & ~self.scl_snow, 2)
         return ~hidden

@@ -6,7 +6,7 @@ import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
 
-from cubesr.core.axes import with_our_axes
+from cubesr.core.axes import rename_axes
 from cubesr.errors import InputError
 from cubesr.revisits.frames import USER_MASK
 
@@ -20,7 +20,7 @@ def label_mask(mask: xr.DataArray | NDArray[Any] | None, cube: xr.Dataset | xr.D
         return mask
     if not hasattr(mask, "dtype"):
         raise InputError(f"mask= must be one boolean array, such as `cube.cloud > 0`, not a {type(mask).__name__}.")
-    cube = with_our_axes(cube)  # type: ignore[type-var]
+    cube = rename_axes(cube)  # type: ignore[type-var]
     dims = [dim for dim in _AXES if dim in cube.dims][-mask.ndim :] if mask.ndim > 1 else ["time"]
     if mask.shape != tuple(cube.sizes.get(dim) for dim in dims):
         raise InputError(f"The mask's shape {mask.shape} is not the (time, y, x) or (y, x) of {dict(cube.sizes)}.")
@@ -34,7 +34,7 @@ def assign_mask(cube: xr.Dataset, mask: MaskLike) -> xr.Dataset:
     if mask.dtype.kind not in "biu":
         raise InputError(f"The mask holds {mask.dtype}, and must be true or false. Pass such as `mask > 0.5`.")
     mask = mask.squeeze([dim for dim in mask.dims if dim == "band" and mask.sizes[dim] == 1], drop=True)
-    mask = with_our_axes(mask) if mask.ndim > 1 else mask
+    mask = rename_axes(mask) if mask.ndim > 1 else mask
     if other := set(mask.dims) - set(_AXES):
         raise InputError(f"The mask has the dimensions {other} beside {_AXES}. Reduce them, as with `mask.any(...)`.")
     if (crs := mask.rio.crs if mask.ndim > 1 else None) and crs != cube.rio.crs:

@@ -163,7 +163,7 @@ def test_registration(shift, cloudy):
 
 
 def test_unrelated_or_even_images_are_not_shifted():
-    frames = np.stack([texture(64, 64), texture(64, 64, seed=1), np.full((4, 64, 64), 0.2, "float32")])
+    frames = np.stack([texture(64, 64), texture(64, 64, seed=1), np.full((4, 64, 64), 0.14, "float32")])
     best = select(as_cube(frames))
     assert not best.tile_shift_x.any()
     assert not best.tile_shift_y.any()
@@ -177,7 +177,7 @@ def test_translate_matches_a_fourier_shift(shift):
 
 def test_no_step_where_tiles_choose_differently():
     frames = np.full((3, 4, 16, 640), 0.2, "float32")
-    frames[2] += 0.05
+    frames[2, [0, 3]] += 0.05
     scl = clear_scl(frames)
     cover(frames, scl, np.s_[0, :, :])
     cover(frames, scl, np.s_[1, :, 320:])

@@ -20,7 +20,7 @@ from cubesr.cli import main
 from cubesr.errors import InputError
 from cubesr.inference.runner import Runner
 from cubesr.io.readers import daily as reader
-from cubesr.revisits import anchor, mosaic, tile
+from cubesr.revisits import composite, mosaic
 
 MONTHS = [str((pd.Timestamp(TARGET) + pd.Timedelta(days=30 * month)).date()) for month in range(12)]
 
@@ -81,12 +81,12 @@ def test_a_date_upscaled_later_can_join_the_geometry():
 def test_twelve_targets_share_reads_and_registration(tmp_path, monkeypatch, scheduler):
     cube = cubesr.open_sentinel2([item(tmp_path, f"d{day}", texture(24, 24), day=day) for day in range(0, 340, 10)])
     reads = count_calls(monkeypatch, reader, "read_file", lambda scene, name, *_: (scene.id, name))
-    matches = [count_calls(monkeypatch, module, "find_shift") for module in (anchor, tile)]
+    matches = count_calls(monkeypatch, composite, "find_shift")
     with dask.config.set(scheduler=scheduler):
         cube.sr.upscale("bicubic", target=MONTHS, revisits=8).sr.to_zarr(tmp_path / "a.zarr")
     assert len(reads) == 34 * 5
     assert reads.total() <= 1.15 * len(reads)  # each target by itself would read 2.8 times as much
-    assert sum(calls.total() for calls in matches) < 1.5 * 34  # and would register 84 times
+    assert matches.total() < 1.5 * 34  # and would register 84 times
 
 
 def utm(*corners):

@@ -45,7 +45,7 @@ _COLUMNS = {
     ],
     "Cost": [("parameters", "Parameters", ",.0f"), ("patch_ms", "ms for 64 px", ".1f")],
 }
-# A class whose name holds one of these words is render_map in its colour.
+# A class whose name holds one of these words is drawn in its colour.
 _USUAL_COLOURS = {
     "build": "#d62728",
     "sealed": "#555555",

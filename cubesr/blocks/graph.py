@@ -14,6 +14,7 @@ from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import DataNode, Task, TaskRef
 from numpy.typing import DTypeLike
 
+from cubesr.blocks.clone import clone_after
 from cubesr.blocks.subgraph import TaskLayer, layer_name
 from cubesr.blocks.windows import Pixels
 
@@ -78,6 +79,17 @@ class Graph:
     def compute(self, results: Sequence[TaskRef]) -> tuple[Any, ...]:
         graph = HighLevelGraph(dict(self._layers), dict(self._needs))
         return dask.compute(*(Delayed(result.key, graph, layer=layer_name(result.key)) for result in results))
+
+
+def recompute_after(sources: Sequence[Pixels], statistic: da.Array) -> None:
+    """Have the scheduler compute the chunks of ``sources`` a second time, once a one-chunk ``statistic`` is known.
+
+    Sharing the chunks of the pass that made the statistic would keep every one in memory until then.
+    """
+    if arrays := [array for source in sources for array in source.arrays]:
+        copies = iter(clone_after(arrays, statistic))
+        for source in sources:
+            source.arrays = [next(copies) for _ in source.arrays]
 
 
 def count_tasks(array: da.Array) -> Counter[str]:

@@ -12,8 +12,7 @@ import xarray as xr
 from dask.task_spec import List, TaskRef
 from numpy.typing import DTypeLike
 
-from cubesr.blocks.clone import clone_after
-from cubesr.blocks.graph import Call, Graph
+from cubesr.blocks.graph import Call, Graph, recompute_after
 from cubesr.blocks.images import Image
 from cubesr.blocks.windows import Read, pixels_of
 from cubesr.core.grid import Window, blocks, intersect_windows, pad_window, relative_window, scale_window, spans
@@ -120,10 +119,8 @@ def _add_loading(
     sources = [
         pixels_of(s.layers, list(map(str, s.layers)), "time", 0, step * n) for s, n in zip(scenes, scales, strict=True)
     ]
-    if after and (arrays := [array for source in sources for array in source.arrays]):
-        copies = iter(clone_after(arrays, after[-1]))
-        for source in sources:
-            source.arrays = [next(copies) for _ in source.arrays]
+    if after:
+        recompute_after(sources, after[-1])
     decoders = [scene.decode for scene in scenes]
     graph = Graph(sources[0], options, decoders, step, [value.name for value in after])
     for source in sources[1:]:

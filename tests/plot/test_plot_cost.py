@@ -81,7 +81,7 @@ def test_dates_are_bounded(work):
 def test_years_of_a_lazy_city_cost_a_block_each(work, monkeypatch):
     def counted(stacks, read, core, year, tasks, job):
         work["filled"] += 1
-        return [np.ones((1, *shape_of(job.inside(core))), kind) for kind in 4 * ["f4"] + ["u2"]]
+        return [np.ones((1, *shape_of(job.clip_to_archive(core))), kind) for kind in 4 * ["f4"] + ["u2"]]
 
     monkeypatch.setattr(fill, "fill_block", counted)
     cube = city(work, 2).isel(x=slice(2500), y=slice(2500)).assign_coords(time=np.array(["2021", "2022"], "M8[ns]"))

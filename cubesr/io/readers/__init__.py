@@ -1,1 +1,8 @@
-"""Sentinel-2 and high-resolution archives, from STAC or files."""
+"""One reader under ``open_sentinel2`` and ``open_archive``.
+
+1. Find: ``search`` gives STAC items, and ``local`` gives files.
+2. Describe: ``stac``, ``rasters``, ``safe`` and ``netcdf`` turn their format into the records of ``scene``.
+3. Arrange: ``grids`` chooses the cube's grid, and ``mosaic`` makes a lazy cube of each day's scenes.
+4. Read, in tasks: ``daily`` composites reflectance, with ``assets`` and ``offset``; ``averaging`` averages
+   high-resolution images. Every file is opened through ``access``.
+"""

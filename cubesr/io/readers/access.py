@@ -1,22 +1,33 @@
-"""Reading raster files, wherever they are: signing, retries, and errors that hold no secret."""
+"""Opening files wherever they are: GDAL settings, signing, connection limits, retries, and errors without secrets."""
 
 import os
 import re
+import sys
+import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
+from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
-import rasterio
 from odc.geo.geobox import GeoBox
 from odc.loader import RioDriver
 
-from cubesr.core.secrets import redact, redact_logs
+from cubesr.core.secrets import Sealed, hide_tokens, redact, redact_logs, seal
 from cubesr.errors import CubesrError, ReadError
 
 Result = TypeVar("Result")
+Settings = Sealed | None  # the user's GDAL options, which may hold keys
+
 # Seconds before each further attempt at a remote file. Within one attempt GDAL retries a request twice.
-RETRY_DELAYS = (0.2, 0.5, 1, 2, 5, 10, 30)
+RETRY_DELAYS = (0.2, 0.5, 1, 2, 5, 10, 30, 60, 120)
+_RETRIES_IF_REFUSED = 2  # enough for GDAL to forget the failure, and for a new signature
+_RETRIES_IF_FAULTY = 7  # the longest delays are for a rate limit only
+_MISSING = re.compile(r"HTTP response code: 404|key does not exist|NoSuchKey|NotFoundError")
+_REFUSED = re.compile(r"HTTP response code: 40[013]|AWS_SECRET_ACCESS_KEY|Access ?Denied|Access Key Id", re.IGNORECASE)
+_RATE_LIMITED = re.compile(r"code: ?429")
+
 _CLOUD_DEFAULTS = {
     "GDAL_DISABLE_READDIR_ON_OPEN": "EMPTY_DIR",
     "GDAL_HTTP_MAX_RETRY": "2",
@@ -25,19 +36,53 @@ _CLOUD_DEFAULTS = {
     "GDAL_HTTP_LOW_SPEED_LIMIT": "1",
     "GDAL_HTTP_LOW_SPEED_TIME": "120",
 }
-# GDAL remembers a failure as it does a success. With this setting it forgets after one more use.
-_FORGET = {"CPL_VSIL_CURL_NON_CACHED": "/vsi"}
-# These end a read after three attempts: enough for GDAL to forget, and for a new signature.
-_FOR_GOOD = re.compile(r"HTTP response code: 40[0134]|AWS_SECRET_ACCESS_KEY|Access Denied|key does not exist")
-_COPERNICUS_S3 = {"AWS_S3_ENDPOINT": "eodata.dataspace.copernicus.eu", "AWS_VIRTUAL_HOSTING": "FALSE"}
+# GDAL caches a failure as it does a success. With this option it forgets after one more use.
+_UNCACHED = {"CPL_VSIL_CURL_NON_CACHED": "/vsi"}
+_ANONYMOUS = {"AWS_NO_SIGN_REQUEST": "YES"}
+_BUCKET_DEFAULTS = {
+    "s3://eodata/": {"AWS_S3_ENDPOINT": "eodata.dataspace.copernicus.eu", "AWS_VIRTUAL_HOSTING": "FALSE"},
+    "s3://deafrica-": _ANONYMOUS | {"AWS_REGION": "af-south-1", "AWS_S3_ENDPOINT": "s3.af-south-1.amazonaws.com"},
+    "s3://e84-earth-search-sentinel-data/": _ANONYMOUS | {"AWS_REGION": "us-west-2"},
+    "s3://sentinel-cogs/": _ANONYMOUS | {"AWS_REGION": "us-west-2"},
+    "s3://maxar-opendata/": _ANONYMOUS | {"AWS_REGION": "us-west-2"},
+}
+_SECRET_OPTION = re.compile(r"(AWS|AZURE|GDAL|GS)_\w*(KEY|TOKEN|BEARER|PWD|HEADERS|COOKIE)", re.IGNORECASE)
 _PLANETARY_COMPUTER = re.compile(r"(sentinel2l2a\w*|naipeuwest)\.blob\.core\.windows\.net")
-_IN_ZIP = re.compile(r"/vsizip/\{(?!/vsi)(.+)\}/")  # of a local one
+_COPERNICUS = re.compile(r"s3://eodata/|https://[\w.]+\.dataspace\.copernicus\.eu/")
+_COPERNICUS_CONNECTIONS = 4  # of one account
+_IN_LOCAL_ZIP = re.compile(r"/vsizip/\{(?!/vsi)(.+)\}/")
 _ANY_GRID = GeoBox.from_bbox((0, 0, 1, 1), resolution=1)  # odc asks for one, and does not use it
 
+_copernicus_slots = threading.BoundedSemaphore(_COPERNICUS_CONNECTIONS)
 redact_logs()
 
 
-def signed(href: str) -> str:
+class MissingFileError(ReadError):
+    """The file is not there, as opposed to out of reach or damaged."""
+
+
+def is_remote(href: str) -> bool:
+    return "://" in href or (href.startswith("/vsi") and not _IN_LOCAL_ZIP.match(href))
+
+
+def strip_token(href: str) -> str:
+    """A local path keeps its question marks."""
+    return redact(href) if is_remote(href) else href
+
+
+def fingerprint_file(href: str) -> object:
+    """What tells this file from another, and from an earlier state of itself, but not from a new signature."""
+    if is_remote(href) or not (path := _locate_on_disk(href)).is_file():
+        return strip_token(href)
+    status = path.stat()
+    return href, status.st_size, status.st_mtime_ns
+
+
+def _locate_on_disk(href: str) -> Path:
+    return Path(zipped[1] if (zipped := _IN_LOCAL_ZIP.match(href)) else href)
+
+
+def sign_href(href: str) -> str:
     """Planetary Computer's tokens last 45 minutes, so its files are signed anew for each read."""
     if not _PLANETARY_COMPUTER.fullmatch(urlsplit(href).hostname or ""):
         return href
@@ -46,64 +91,85 @@ def signed(href: str) -> str:
     return str(planetary_computer.sign_url(href.partition("?")[0]))
 
 
-def is_remote(href: str) -> bool:
-    return "://" in href or (href.startswith("/vsi") and not _IN_ZIP.match(href))
-
-
-def fingerprint(href: str) -> object:
-    """What tells this file from another, and from an earlier state of itself, but not from a new signature."""
-    path = zipped[1] if (zipped := _IN_ZIP.match(href)) else href
-    if is_remote(href) or not os.path.isfile(path):  # noqa: PTH113
-        return redact(href)
-    status = os.stat(path)  # noqa: PTH116
-    return href, status.st_size, status.st_mtime_ns
-
-
-def configured_settings() -> dict[str, Any]:
+def capture_settings() -> Settings:
     """What the user set with ``configure_rio`` or ``rasterio.Env``, to be taken along to the workers.
 
     Where that is nothing, odc gives defaults of its own, which would retry each request for minutes.
     """
-    captured = RioDriver().capture_env()
-    return {} if set(captured) <= set(_CLOUD_DEFAULTS) and captured.get("GDAL_HTTP_MAX_RETRY") == "10" else captured
+    options = RioDriver().capture_env()
+    return (
+        None if set(options) <= set(_CLOUD_DEFAULTS) and options.get("GDAL_HTTP_MAX_RETRY") == "10" else seal(options)
+    )
 
 
-def gdal_settings(href: str, configured: Mapping[str, Any]) -> dict[str, Any]:
-    """Our defaults for a file, under whatever the user set in the environment or with ``configure_rio``."""
+def build_gdal_options(href: str, settings: Settings) -> dict[str, Any]:
+    """Our defaults for a file, under whatever the user set in the environment or in ``settings``."""
+    configured: dict[str, Any] = (settings and settings.reveal()) or {}
     if not is_remote(href):  # a local file may keep its grid or its mask in files beside it
-        return dict(configured) | {"GDAL_DISABLE_READDIR_ON_OPEN": "TRUE"}
-    defaults = _CLOUD_DEFAULTS | (_COPERNICUS_S3 if href.startswith("s3://eodata/") else {})
-    return {key: value for key, value in defaults.items() if key not in os.environ} | dict(configured)
+        return configured | {"GDAL_DISABLE_READDIR_ON_OPEN": "TRUE"}
+    bucket = next((options for prefix, options in _BUCKET_DEFAULTS.items() if href.startswith(prefix)), {})
+    defaults = {key: value for key, value in (_CLOUD_DEFAULTS | bucket).items() if key not in os.environ}
+    return defaults | configured
 
 
-def with_raster(use: Callable[[Any], Result], href: str, configured: Mapping[str, Any], what: str) -> Result:
-    """``attempt`` to call ``use`` with the file as rasterio opens it."""
-
-    def read(address: str, _: object) -> Result:
-        with rasterio.open(address) as file:
-            return use(file)
-
-    return attempt(read, href, configured, what)
-
-
-def attempt(read: Callable[[str, Any], Result], href: str, configured: Mapping[str, Any], what: str) -> Result:
-    """Call ``read`` with the signed address and odc's context, until it works or cannot."""
-    driver, settings = RioDriver(), gdal_settings(href, configured)
-    for number, delay in enumerate((*RETRY_DELAYS * is_remote(href), None)):
-        try:
-            with driver.restore_env(settings, driver.new_load(_ANY_GRID)) as context:
-                return read(signed(href), context)
-        except CubesrError:
-            raise
-        except Exception as error:  # GDAL, HTTP and token errors share no base class
-            problem = redact(str(error.__cause__ or error))
-        if delay is None or (number >= 2 and _FOR_GOOD.search(problem)):
+def read_with_retries(read: Callable[[str, Any], Result], href: str, settings: Settings, what: str) -> Result:
+    """Call ``read`` with the signed address and odc's context until it works, or raise a ``ReadError``."""
+    driver, options, problems = RioDriver(), build_gdal_options(href, settings), list[str]()
+    for retries, delay in enumerate((*RETRY_DELAYS, None)):
+        with ExitStack() as scope:
+            try:
+                address = sign_href(href)
+                scope.enter_context(hide_tokens(address, _list_secrets(options)))
+                with _limit_connections(href), driver.restore_env(options, driver.new_load(_ANY_GRID)) as context:
+                    return read(address, context)
+            except CubesrError:
+                raise
+            except Exception as error:  # GDAL's, zarr's and the token service's errors share no base class
+                problems.append(redact(f"{type(error).__name__}: {error.__cause__ or error}"))
+        if delay is None or not is_remote(href) or retries >= _count_retries(problems):
             break
         time.sleep(delay)
-        settings |= _FORGET
+        options |= _UNCACHED
+        if href.startswith("s3://") and not _COPERNICUS.match(href) and sum(map(_is_refusal, problems)) == 2:
+            options |= _ANONYMOUS  # a public bucket needs no keys, and refuses those of another service
     # Raised out here so that the first error, whose text may hold a token, is not attached.
-    keys = " Copernicus needs S3 keys in AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY." * href.startswith("s3://eodata/")
-    raise ReadError(
-        f"Could not read {what} from {redact(href)} ({problem}). "
-        f"Check access to it and try again, or leave it out.{keys}"
+    missing = all(map(_MISSING.search, problems)) if is_remote(href) else not _locate_on_disk(href).exists()
+    raise (MissingFileError if missing else ReadError)(
+        f"Could not read {what} from {strip_token(href)} ({problems[0]}). {_advise(href, settings)}"
     )
+
+
+def _is_refusal(problem: str) -> bool:
+    return bool(_REFUSED.search(problem))
+
+
+def _count_retries(problems: list[str]) -> int:
+    if _MISSING.search(problems[-1]) or _is_refusal(problems[-1]):
+        return _RETRIES_IF_REFUSED
+    return len(RETRY_DELAYS) if any(map(_RATE_LIMITED.search, problems)) else _RETRIES_IF_FAULTY
+
+
+def _advise(href: str, settings: Settings) -> str:
+    advice = "Check access to it and try again, or leave it out with exclude=."
+    if href.startswith("s3://eodata/"):
+        advice += " Copernicus needs S3 keys in AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
+    if settings and settings.reveal() is None:
+        advice += " A pickled cube keeps no GDAL settings or keys: open it again."
+    return advice
+
+
+def _list_secrets(options: dict[str, Any]) -> Iterator[str]:
+    for name, value in (os.environ | options | (options.get("_aws") or {})).items():
+        if _SECRET_OPTION.match(name):
+            yield from str(value).split()
+
+
+def _limit_connections(href: str) -> AbstractContextManager[Any]:
+    """Copernicus counts the connections of an account, so a cluster's workers share one semaphore."""
+    if not _COPERNICUS.match(href):
+        return nullcontext()
+    if distributed := sys.modules.get("distributed"):
+        with suppress(ValueError):  # not on a worker
+            scheduler = distributed.get_worker().scheduler
+            return distributed.Semaphore(_COPERNICUS_CONNECTIONS, "cubesr-copernicus", scheduler)
+    return _copernicus_slots

@@ -1,140 +1,217 @@
-"""Daily mosaics of reflectance, for any window."""
+"""Daily composites of satellite reflectance, in which a pixel comes from the first scene that has it."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+import threading
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from datetime import date, timedelta
 from functools import cached_property, partial
 from typing import Any
 
-import dask.array as da
+import cachetools
 import numpy as np
-import xarray as xr
 from numpy.typing import NDArray
 from odc.geo.geobox import GeoBox
+from rasterio.enums import Resampling
 
-from cubesr.blocks.windows import Read, origin_in
-from cubesr.core.cube import SCL, UNCLASSIFIED
-from cubesr.core.grid import Window, blocks_under, intersect_windows, relative_window, shape_of, shift_window
-from cubesr.core.radiometry import reflectance_of
-from cubesr.io.readers.assets import read_file, read_sample
-from cubesr.io.readers.grids import window_of
-from cubesr.io.readers.offset import judge
+from cubesr.blocks.cache import shared_cache
+from cubesr.core.bands import SCL
+from cubesr.core.grid import Window, shape_of
+from cubesr.core.radiometry import decode_band
+from cubesr.core.vectors import LON_LAT
+from cubesr.errors import ReadError
+from cubesr.io.readers.access import MissingFileError
+from cubesr.io.readers.assets import read_file, read_grid, resample_onto
+from cubesr.io.readers.grids import find_aligned_window
+from cubesr.io.readers.mosaic import Mosaic
+from cubesr.io.readers.offset import OffsetJudge, UnknownOffsetError
 from cubesr.io.readers.scene import Scene
+from cubesr.sensors import RGBN, SENTINEL2
 
-# GDAL approximates a warp anew for each window, so scenes of another zone are warped in fixed cells.
-_WARP_CELL_PX = 512
+_OWNING_BAND = "red"  # a pixel takes all its bands and its class from the first scene that has this one
+_CACHE_BYTES = 64 * 2**20  # of stored windows that another band's read will want
+_CACHED_FACTS = 4096  # about files and scenes
+_WITNESSES = 3  # scenes of other days that are tried, to tell one missing file from a missing source
 
 
-@dataclass(frozen=True)
-class SceneReader:
-    """The pixels behind a cube from ``open_sentinel2``, or behind a slice of one."""
+def group_by_solar_day(scenes: Sequence[Scene], grid: GeoBox) -> list[list[Scene]]:
+    """Each day's scenes, best first. Other processings of a scene become its twins."""
+    longitude = grid.extent.centroid.to_crs(LON_LAT).coords[0][0]
+    days: dict[date, list[Scene]] = defaultdict(list)
 
-    days: Sequence[Sequence[Scene]]
-    times: NDArray[np.datetime64]
-    grid: GeoBox
-    chunk_px: int
-    token: str
-    configured: Mapping[str, Any] = field(repr=False)  # GDAL settings, which may hold keys
-    origin: tuple[int, int, int] = (0, 0, 0)  # of the slice, in (time, y, x)
-    _judged: dict[tuple[str, int], tuple[float, float]] = field(default_factory=dict, repr=False)
+    def rank_scene(scene: Scene) -> tuple[Any, ...]:
+        native = scene.crs is not None and grid.crs == scene.crs
+        return native, not scene.is_doubtful, SCL in scene.assets, scene.baseline or 0, scene.generated, scene.id
 
-    def __dask_tokenize__(self) -> object:
-        return self.token, self.origin
+    for scene in sorted(scenes, key=rank_scene, reverse=True):
+        day = days[(scene.time + timedelta(hours=longitude / 15)).date()]
+        if (at := next((at for at, better in enumerate(day) if _is_twin(scene, better)), None)) is None:
+            day.append(scene)
+        else:
+            day[at] = replace(day[at], twins=(*day[at].twins, scene))
+    return [days[day] for day in sorted(days)]
 
-    def array(self, name: str) -> da.Array:
-        """One variable of the whole cube."""
-        variable = _Variable(self, name)
-        chunks, meta = (1, self.chunk_px, self.chunk_px), np.empty((0, 0, 0), variable.dtype)
-        array: da.Array = da.from_array(variable, chunks, name=f"{name}-{self.token}", meta=meta, fancy=False)
-        return array
 
-    def behind(self, cube: xr.Dataset, names: Sequence[str]) -> "SceneReader | None":
-        origin = origin_in(self, self.times, self.grid, cube, names)
-        return origin and replace(self, origin=origin)
+def _is_twin(scene: Scene, better: Scene) -> bool:
+    """The same pass over the same tile. One that shows other ground is the pass's second half."""
+    return (
+        (better.tile, better.geobox) == (scene.tile, scene.geobox)
+        and abs(better.time - scene.time) < timedelta(minutes=30)
+        and scene.footprint.difference(better.footprint).area <= 0.002 * scene.footprint.area
+    )
 
-    def open(self, window: Window) -> Read:
-        return partial(self.read, window)
 
-    def read(self, window: Window, name: str, step: int) -> NDArray[Any]:
-        """A day's mosaic. A pixel belongs, in all bands and the SCL, to the first scene that has red there."""
-        window = shift_window(window, *self.origin[1:])
-        scenes = [scene for scene in self.days[step + self.origin[0]] if self._touches(scene, window)]
-        mosaic = np.zeros(shape_of(window), np.uint8) if name == SCL else np.full(shape_of(window), np.nan, np.float32)
-        settled, filled = np.zeros((2, *mosaic.shape), bool)
+@dataclass(frozen=True, eq=False, repr=False)
+class ReflectanceMosaic(Mosaic):
+    """Bands as float32 reflectance with NaN for no data, and the SCL as uint8 with 0."""
+
+    has_offset: bool | None  # of the scenes that nothing else settles
+
+    def read(self, name: str, step: int, window: Window) -> NDArray[Any]:
+        scenes = self.find_scenes(step, window)
+        if len(scenes) == 1:
+            return self._read_pass(scenes[0], name, window)
+        composite = np.full(shape_of(window), _get_fill(name))
+        owned, filled = np.zeros((2, *composite.shape), bool)
         for scene in scenes:
-            stored = self._stored(scene, name, window)
-            if len(scenes) == 1 and (name == SCL or stored.any()):
-                return stored if name == SCL else self._reflectance(scene, name, stored)
-            owned = (self._stored(scene, "red", window) if len(scenes) > 1 and name != "red" else stored) != 0
-            take = ~settled & (owned | (~filled & (stored != 0)))
-            if take.any():
-                np.copyto(mosaic, stored if name == SCL else self._reflectance(scene, name, stored), where=take)
-            settled |= owned
+            owning = self._read_pass(scene, _OWNING_BAND, window, keep=True)
+            values = owning if name == _OWNING_BAND else self._read_pass(scene, name, window)
+            take = ~owned & (_has_data(owning) | (~filled & _has_data(values)))
+            np.copyto(composite, values, where=take)
+            owned |= _has_data(owning)
             filled |= take
-            if settled.all():
+            if owned.all():
                 break
-        return mosaic
+        return composite
 
-    @cached_property
-    def _extents(self) -> dict[GeoBox, Window]:
-        """Where each tile lies on the grid."""
-        tiles = {scene.geobox for day in self.days for scene in day if scene.geobox}
-        return {tile: window_of(tile, self.grid) for tile in tiles}
+    def _read_pass(self, scene: Scene, role: str, window: Window, keep: bool = False) -> NDArray[Any]:
+        """From the scene or else a twin. A scene that is gone, or whose offset nothing tells, is left out."""
+        *preferred, last = scene, *scene.twins
+        # All bands come from one processing, since processings differ by up to a pixel in position.
+        versions = (
+            version for version in (*preferred, last) if role == SCL or version is last or self._is_intact(version)
+        )
+        errors: list[Exception] = []
+        for version in versions if (scene, role) not in self._left_out else ():
+            try:
+                return self._read_scene(version, role, window, keep)
+            except (ReadError, UnknownOffsetError) as error:
+                errors.append(error)
+        for problem in errors:
+            if not self._can_leave_out(scene, problem):
+                raise problem
+        if errors:
+            self._left_out.add((scene, role))
+            warnings.warn(f"{scene.id} is left out, and other dates are used. {errors[0]}", stacklevel=1)
+        return np.full(shape_of(window), _get_fill(role))
 
-    def _touches(self, scene: Scene, window: Window) -> bool:
-        return scene.geobox is None or all(shape_of(intersect_windows(self._extents[scene.geobox], window)))
+    def _can_leave_out(self, scene: Scene, problem: Exception) -> bool:
+        """Only for a lasting fault of this scene alone. An outage must never become a hole."""
+        if isinstance(problem, MissingFileError):
+            return any(map(self._is_intact, self._list_neighbours(scene)[:_WITNESSES]))
+        return isinstance(problem, UnknownOffsetError) and bool(self._judge.list_references(scene))
 
-    def _stored(self, scene: Scene, name: str, window: Window) -> NDArray[Any]:
-        if name not in scene.assets:  # no SCL, so nothing is known against the pixels
-            return np.where(self._stored(scene, "red", window) != 0, UNCLASSIFIED, 0).astype(np.uint8)
-        if self.grid.crs == scene.crs:
-            if name == SCL and (own := scene.assets[SCL].geobox) and own.crs == scene.crs and own.axis_aligned:
-                return self._classes(scene, own, self.grid[window])
-            return read_file(scene, name, self.grid[window], self.configured)
-        stored = np.zeros(shape_of(window), np.uint8 if name == SCL else np.float32)
-        for _, cell in blocks_under(window, self.grid.shape.yx, _WARP_CELL_PX):
-            shared, warped = intersect_windows(cell, window), read_file(scene, name, self.grid[cell], self.configured)
-            stored[relative_window(shared, window)] = warped[relative_window(shared, cell)]
-        return stored
-
-    def _classes(self, scene: Scene, own: GeoBox, wanted: GeoBox) -> NDArray[np.uint8]:
-        """The SCL read on its own coarser grid and repeated, which is quicker than a warp."""
+    def _read_scene(self, scene: Scene, role: str, window: Window, keep: bool) -> NDArray[Any]:
+        if role not in scene.assets:  # no SCL, so nothing is known against the pixels
+            has_data = _has_data(self._read_scene(scene, _OWNING_BAND, window, keep=True))
+            return has_data * np.uint8(SENTINEL2.mask.unclassified)
+        if self.grid.crs != scene.crs:
+            return self.join_cells(
+                window, lambda cell: self._resample(scene, role, self.grid[cell], keep), _get_fill(role).dtype
+            )
+        wanted, own = self.grid[window], scene.assets[role].geobox
+        if not (role == SCL and own and own.crs == scene.crs and own.axis_aligned):
+            return self._resample(scene, role, wanted, keep)
+        # Reading the SCL on its own coarser grid and repeating it is quicker than a warp.
         around = own.enclosing(wanted.extent)
-        t = around.transform
-        rows = ((wanted.coords["y"].values - t.f) / t.e).astype(int)
-        columns = ((wanted.coords["x"].values - t.c) / t.a).astype(int)
-        return read_file(scene, SCL, around, self.configured).take(columns, 1).take(rows, 0)
+        rows = ((wanted.coords["y"].values - around.transform.f) / around.transform.e).astype(int)
+        columns = ((wanted.coords["x"].values - around.transform.c) / around.transform.a).astype(int)
+        return self._resample(scene, role, around, keep).take(columns, 1).take(rows, 0)
 
-    def _reflectance(self, scene: Scene, name: str, stored: NDArray[np.float32]) -> NDArray[np.float32]:
-        asset = scene.assets[name]
+    def _resample(self, scene: Scene, role: str, grid: GeoBox, keep: bool) -> NDArray[Any]:
+        """No-data is found on the file's own pixels, before any warp."""
+        own = scene.assets[role].geobox
+        if own is None or not find_aligned_window(grid, own):
+            own = self._read_grid((scene, role))
+        resampling = Resampling.nearest if role == SCL else Resampling.cubic
+        return resample_onto(
+            grid, own, lambda part: self._decode(scene, role, own[part], keep), _get_fill(role), resampling
+        )
+
+    def _decode(self, scene: Scene, role: str, grid: GeoBox, keep: bool) -> NDArray[Any]:
+        asset = scene.assets[role]
+        if role == SCL:
+            stored = read_file(scene, role, grid, self.settings)
+            return asset.to_classes(np.where(stored == asset.nodata, 0, stored) if asset.nodata else stored)
+        stored = self._read_stored(scene, role, grid, keep)
+
+        def read_others() -> list[NDArray[np.float32]]:
+            return [self._read_stored(scene, other, grid, keep=True) for other in RGBN if other != role]
+
         scale, offset = asset.scale, asset.offset
         if scale is None or offset is None:
-            if not stored.any():
-                return np.full_like(stored, np.nan)
-            if (key := (scene.assets["red"].href, scene.assets["red"].index)) not in self._judged:
-                self._judged[key] = judge(scene, partial(read_sample, scene, configured=self.configured))
-            scale, offset = scale or self._judged[key][0], self._judged[key][1] if offset is None else offset
-        values = reflectance_of(stored, scale, offset)
-        values[stored == 0] = np.nan
-        return values
+            if not (stored > 0).any() and not any((other > 0).any() for other in read_others()):
+                return np.full_like(stored, np.nan)  # an empty scene cannot be judged
+            judged = self._judge.find_radiometry(scene)
+            scale, offset = scale or judged[0], judged[1] if offset is None else offset
+        return decode_band(stored, scale, offset, asset.nodata, read_others)
+
+    def _read_stored(self, scene: Scene, role: str, grid: GeoBox, keep: bool) -> NDArray[np.float32]:
+        """A window with a zero is kept too, since the other bands will ask for it if they have one."""
+        (cache, lock), key = self._stored_windows, (scene, role, grid)
+        with lock:
+            stored = cache.get(key)
+        if stored is None:
+            stored = read_file(scene, role, grid, self.settings)
+            if stored.nbytes <= _CACHE_BYTES and (keep or not stored.all()):
+                with lock:
+                    cache[key] = stored
+        return stored
+
+    def _list_neighbours(self, scene: Scene) -> list[Scene]:
+        """The scenes of other days on the same ground: those of its tile first, and the nearest in time."""
+        others = [
+            other
+            for day in self.days
+            for other in day
+            if abs(other.time - scene.time) > timedelta(hours=12) and other.footprint.intersects(scene.footprint)
+        ]
+        return sorted(others, key=lambda other: (other.geobox != scene.geobox, abs(other.time - scene.time)))
+
+    @cached_property
+    def _is_intact(self) -> Callable[[Scene], bool]:
+        """Whether the files of all its bands open."""
+
+        def open_bands(scene: Scene) -> bool:
+            try:
+                return all(self._read_grid((scene, role)) is not None for role in scene.bands)
+            except ReadError:
+                return False
+
+        return shared_cache(open_bands, _CACHED_FACTS)
+
+    @cached_property
+    def _read_grid(self) -> Callable[[tuple[Scene, str]], GeoBox]:
+        return shared_cache(lambda asset: read_grid(*asset, self.settings), _CACHED_FACTS)
+
+    @cached_property
+    def _judge(self) -> OffsetJudge:
+        sample = partial(read_file, settings=self.settings, sample=True)
+        return OffsetJudge(sample, self._read_grid, self._list_neighbours, self.has_offset)
+
+    @cached_property
+    def _stored_windows(self) -> tuple[dict[Any, NDArray[np.float32]], threading.Lock]:
+        return cachetools.LRUCache(_CACHE_BYTES, lambda window: window.nbytes), threading.Lock()
+
+    @cached_property
+    def _left_out(self) -> set[tuple[Scene, str]]:
+        return set()
 
 
-class _Variable:
-    """One variable as an array that Dask can slice."""
+def _get_fill(role: str) -> Any:
+    return np.uint8(0) if role == SCL else np.float32(np.nan)
 
-    ndim = 3
 
-    def __init__(self, reader: SceneReader, name: str) -> None:
-        self.reader, self.name = reader, name
-        self.shape = (len(reader.days), *reader.grid.shape.yx)
-        self.dtype = np.dtype(np.uint8 if name == SCL else np.float32)
-
-    def __getitem__(self, index: tuple[int | slice, ...]) -> NDArray[Any]:
-        index = (*index, slice(None), slice(None))[:3]
-        steps, rows, columns = (np.arange(size)[part] for size, part in zip(self.shape, index, strict=True))
-        shape = steps.shape + rows.shape + columns.shape
-        if 0 in shape:
-            return np.empty(shape, self.dtype)
-        window = slice(int(rows.min()), int(rows.max()) + 1), slice(int(columns.min()), int(columns.max()) + 1)
-        images = np.stack([self.reader.read(window, self.name, int(step)) for step in steps.flat])
-        strides = (part.step if isinstance(part, slice) else None for part in index[1:])
-        return images[:, *(slice(None, None, stride) for stride in strides)].reshape(shape)
+def _has_data(values: NDArray[Any]) -> NDArray[np.bool_]:
+    return values != 0 if values.dtype == np.uint8 else ~np.isnan(values)

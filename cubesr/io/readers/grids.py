@@ -1,21 +1,116 @@
-"""Arranging scenes: one grid, and one ordered list of scenes a day."""
+"""Choosing the grid of a cube, and placing one grid on another."""
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
-from datetime import date, timedelta
+from collections.abc import Iterable, Sequence
 
+import numpy as np
 import shapely
 from affine import Affine
-from odc.geo import CRS, BoundingBox, CRSError, Geometry
+from odc.geo import CRS, CRSError, Geometry
 from odc.geo.geobox import GeoBox
 
 from cubesr.core.area import check_side, reproject_outline
-from cubesr.core.grid import Window, shape_of
+from cubesr.core.grid import Grid, Window, shape_of
 from cubesr.core.vectors import LON_LAT
 from cubesr.errors import InputError, SourceError
 from cubesr.io.readers.scene import Scene
-from cubesr.sensors import PIXEL_M
+
+_DEFAULT_SCALE = 4  # of an archive's grid to its cube's
+
+
+def choose_native_grid(scenes: Sequence[Scene], bbox: Geometry | None, crs: str | int | None, pixel_m: float) -> GeoBox:
+    """The pixels that cover the area, on the grid of the scenes that see most of it."""
+    area = reproject_outline(bbox, LON_LAT).geom if bbox else shapely.union_all([scene.footprint for scene in scenes])
+    by_crs: dict[CRS, list[Scene]] = defaultdict(list)
+    for scene in scenes:
+        if scene.crs:
+            by_crs[CRS(scene.crs)].append(scene)
+    if crs is None and not by_crs:
+        raise SourceError(f"No item, such as {scenes[0].id}, gives its CRS in proj:code or proj:epsg. Pass crs=.")
+
+    def rank_crs(candidate: CRS) -> tuple[float, bool, str]:
+        seen = shapely.union_all([scene.footprint for scene in by_crs[candidate]]).intersection(area)
+        home = candidate.valid_region is not None and candidate.valid_region.geom.contains(area.centroid)
+        return round(seen.area / area.area, 2), home, str(candidate)
+
+    chosen = max(by_crs, key=rank_crs) if crs is None else _parse_crs(crs)
+    if crs is None and not _is_metric(chosen):
+        chosen = CRS.utm(*area.centroid.coords[0])
+    if chosen.units[0] != "metre":
+        raise InputError(f"The CRS {chosen} is not in metres, so it has no {pixel_m:g} m grid. Pass crs= a UTM zone.")
+    if bbox is None and all(scene.geobox for scene in scenes):
+        outlines = [grid.extent for grid in _list_grids(scenes)]
+    else:
+        outlines = [bbox or Geometry(area, LON_LAT)]
+    origin = next((grid.transform for grid in _list_grids(by_crs[chosen])), Affine.identity())
+    grid = _cover_outlines(outlines, origin, pixel_m, chosen)
+    if bbox is None:
+        check_side(max(grid.shape) * pixel_m / 1000)
+    return grid
+
+
+def choose_finest_grid(scenes: Sequence[Scene], bbox: Geometry | None, pixel_m: float | None) -> GeoBox:
+    """On the finest image's pixels, or in its UTM zone if they are not upright squares in metres."""
+
+    def make_metric(grid: GeoBox) -> GeoBox:
+        upright = grid.axis_aligned and _is_metric(grid.crs)  # type: ignore[arg-type]
+        return grid if upright else grid.to_crs(CRS.utm(grid.footprint(LON_LAT)))
+
+    grids = _list_grids(scenes)
+    finest = min(map(make_metric, grids), key=lambda grid: abs(grid.transform.a))
+    pixel_m = pixel_m or round(abs(finest.transform.a), 9)
+    outlines = [bbox] if bbox else [grid.extent for grid in grids]
+    grid = _cover_outlines(outlines, finest.transform, pixel_m, finest.crs)  # type: ignore[arg-type]
+    check_side(max(grid.shape) * pixel_m / 1000)
+    return grid
+
+
+def nest_grid(coarse: Grid, pixel_m: float | None) -> GeoBox:
+    """The grid of ``pixel_m`` that splits the pixels of a cube's."""
+    if not coarse.crs.is_projected:
+        raise InputError(f"like= is in {coarse.crs}, whose pixels have no size in metres. Give a cube in a UTM zone.")
+    coarse_m = abs(coarse.transform.a)
+    scale = _DEFAULT_SCALE if pixel_m is None else coarse_m / pixel_m
+    if abs(scale - round(scale)) > 1e-3 * scale:
+        nearest = coarse_m / max(round(scale), 1)
+        raise InputError(f"Pixels of {pixel_m} m do not nest in the cube's of {coarse_m:g} m. Use {nearest:g}.")
+    return coarse.finer(round(scale)).geobox
+
+
+def enclose_grid(other: GeoBox, grid: GeoBox, margin: int = 2) -> Window:
+    """The pixels of ``grid`` around the ground of ``other``. They may lie beyond the grid's edge."""
+    left, top, right, bottom = grid.project(other.extent.segmented(other.extent.boundary.length / 64)).boundingbox
+    return _round_outwards(top, bottom, margin), _round_outwards(left, right, margin)
+
+
+def find_aligned_window(other: GeoBox, grid: GeoBox) -> Window | None:
+    """``other`` as pixels of ``grid``, if it lies on them to within a hundredth of one."""
+    relative = np.array((~grid.transform * other.transform)[:6])
+    column, row = round(relative[2]), round(relative[5])
+    error_px = np.abs(relative - [1, 0, column, 0, 1, row]) * np.tile([other.width, other.height, 1], 2)
+    if error_px.max() < 0.01 and grid.crs == other.crs:
+        return np.s_[row : row + other.height, column : column + other.width]
+    return None
+
+
+def _list_grids(scenes: Iterable[Scene]) -> list[GeoBox]:
+    return list(dict.fromkeys(scene.geobox for scene in scenes if scene.geobox))
+
+
+def _cover_outlines(outlines: Iterable[Geometry], origin: Affine, pixel_m: float, crs: CRS) -> GeoBox:
+    """The fewest north-up pixels that hold all the outlines, with a pixel corner where ``origin`` has one."""
+    lattice = Affine(pixel_m, 0, origin.c, 0, -pixel_m, origin.f)
+    west, south, east, north = shapely.total_bounds([reproject_outline(outline, crs).geom for outline in outlines])
+    (left, top), (right, bottom) = ~lattice * (west, north), ~lattice * (east, south)
+    rows, columns = _round_outwards(top, bottom, 0), _round_outwards(left, right, 0)
+    height, width = shape_of((rows, columns))
+    return GeoBox((max(height, 1), max(width, 1)), lattice * Affine.translation(columns.start, rows.start), crs)
+
+
+def _round_outwards(start: float, stop: float, margin: int) -> slice:
+    slack = 1e-4  # of a pixel
+    return slice(math.floor(start + slack) - margin, math.ceil(stop - slack) + margin)
 
 
 def _parse_crs(crs: str | int) -> CRS:
@@ -25,83 +120,6 @@ def _parse_crs(crs: str | int) -> CRS:
         raise InputError(f"crs={crs!r} is not a CRS. Write it as in 'EPSG:32631'.") from None
 
 
-def is_metric(crs: CRS) -> bool:
+def _is_metric(crs: CRS) -> bool:
     """Web Mercator's metres are not the ground's."""
     return crs.units[0] == "metre" and crs.epsg != 3857
-
-
-def native_grid(scenes: Sequence[Scene], bbox: Geometry | None, crs: str | int | None) -> GeoBox:
-    """The 10 m pixels that cover the area, on the grid of the scenes that see most of it."""
-    area = reproject_outline(bbox, LON_LAT).geom if bbox else shapely.union_all([scene.footprint for scene in scenes])
-    by_crs: dict[CRS, list[Scene]] = defaultdict(list)
-    for scene in scenes:
-        if scene.crs:
-            by_crs[CRS(scene.crs)].append(scene)
-    if crs is None and not by_crs:
-        raise SourceError(f"No item, such as {scenes[0].id}, gives its CRS in proj:code or proj:epsg. Pass crs=.")
-
-    def merit(candidate: CRS) -> tuple[float, bool, str]:
-        seen = shapely.union_all([scene.footprint for scene in by_crs[candidate]]).intersection(area)
-        home = candidate.valid_region is not None and candidate.valid_region.geom.contains(area.centroid)
-        return round(seen.area / area.area, 2), home, str(candidate)
-
-    chosen = max(by_crs, key=merit) if crs is None else _parse_crs(crs)
-    if crs is None and not is_metric(chosen):
-        chosen = CRS.utm(*area.centroid.coords[0])
-    if chosen.units[0] != "metre":
-        raise InputError(f"The CRS {chosen} is not in metres, so it has no 10 m grid. Pass crs= a UTM zone.")
-    if bbox is None and all(scene.geobox for scene in scenes):
-        outlines = [box.extent for box in {scene.geobox for scene in scenes} if box]
-    else:
-        outlines = [bbox or Geometry(area, LON_LAT)]
-    boxes = [reproject_outline(outline, chosen).boundingbox for outline in outlines]
-    x0, y0 = next(((s.geobox.transform.c, s.geobox.transform.f) for s in by_crs[chosen] if s.geobox), (0, 0))
-    grid = covering(boxes, Affine(PIXEL_M, 0, x0, 0, -PIXEL_M, y0), chosen)
-    if bbox is None:
-        check_side(max(grid.shape) * PIXEL_M / 1000)
-    return grid
-
-
-def covering(boxes: Sequence[BoundingBox], lattice: Affine, crs: CRS) -> GeoBox:
-    """The fewest pixels of a north-up ``lattice`` that hold all the boxes."""
-    left, top = ~lattice * (min(box.left for box in boxes), max(box.top for box in boxes))
-    right, bottom = ~lattice * (max(box.right for box in boxes), min(box.bottom for box in boxes))
-    rows, columns = _whole_pixels(top, bottom, 0), _whole_pixels(left, right, 0)
-    height, width = shape_of((rows, columns))
-    return GeoBox((max(height, 1), max(width, 1)), lattice * Affine.translation(columns.start, rows.start), crs)
-
-
-def window_of(tile: GeoBox, grid: GeoBox, margin: int = 2) -> Window:
-    """The pixels of ``grid`` around the ground of ``tile``. They may lie beyond the grid's edge."""
-    left, top, right, bottom = grid.project(tile.extent.segmented(tile.extent.boundary.length / 64)).boundingbox
-    return _whole_pixels(top, bottom, margin), _whole_pixels(left, right, margin)
-
-
-def _whole_pixels(start: float, stop: float, margin: int) -> slice:
-    slack = 1e-4  # of a pixel, for rounding
-    return slice(math.floor(start + slack) - margin, math.ceil(stop - slack) + margin)
-
-
-def by_solar_day(scenes: Sequence[Scene], grid: GeoBox) -> list[list[Scene]]:
-    """Each day's scenes, in the order in which they fill the mosaic, without reprocessed duplicates."""
-    longitude = grid.extent.centroid.to_crs(LON_LAT).coords[0][0]
-    days: dict[date, list[Scene]] = defaultdict(list)
-
-    def merit(scene: Scene) -> tuple[bool, float, bool, str, str]:
-        native = scene.crs is not None and grid.crs == scene.crs
-        return native, scene.baseline or 0, scene.assets["red"].offset is not None, scene.generated, scene.id
-
-    for scene in sorted(scenes, key=merit, reverse=True):
-        day = days[(scene.time + timedelta(hours=longitude / 15)).date()]
-        if not any(_supersedes(better, scene) for better in day):
-            day.append(scene)
-    return [days[day] for day in sorted(days)]
-
-
-def _supersedes(better: Scene, other: Scene) -> bool:
-    """The same pass over the same tile. One that shows other ground is its second half, and stays."""
-    return (
-        (better.tile, better.geobox) == (other.tile, other.geobox)
-        and abs(better.time - other.time) < timedelta(minutes=30)
-        and other.footprint.difference(better.footprint).area <= 0.002 * other.footprint.area
-    )

@@ -1,4 +1,4 @@
-"""Imagery that comes as files and not as STAC: finding the files, their grids and their dates."""
+"""Imagery that comes as files and not as STAC: finding the files and their dates."""
 
 import glob
 import os
@@ -9,14 +9,12 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
-from odc.geo.geobox import GeoBox
 
-from cubesr.core.dates import Date
-from cubesr.core.grid import Grid
+from cubesr.core.dates import Date, parse_date
 from cubesr.core.secrets import redact
 from cubesr.errors import SourceError
-from cubesr.io.readers.access import is_remote
-from cubesr.io.readers.search import PROVIDERS, ROOTS
+from cubesr.io.readers.access import is_remote, strip_token
+from cubesr.io.readers.search import PROVIDERS, ROOTS, Query
 
 MAX_FILES = 20_000
 IMAGES = (".tif", ".tiff", ".jp2")
@@ -25,6 +23,7 @@ _ON_REQUEST = (".vrt", ".img", ".jpg", ".jpeg", ".png")
 _DAY = re.compile(
     r"(?<!\d)((?:19|20)\d\d)([-_.]?)(0[1-9]|1[0-2])\2([0-3]\d)(?:T([01]\d|2[0-3]):?([0-5]\d):?([0-5]\d)|\d{6,7})?(?!\d)"
 )
+_YEAR = re.compile(r"(?<!\d)(19[3-9]\d|20\d\d)(?!\d)")
 BandOrder = Sequence[str | None]  # a file's bands from first to last; None for one that is not wanted
 Dates = Date | int | Mapping[Any, Date | int]
 
@@ -43,7 +42,7 @@ def find_files(source: Any, kinds: tuple[str, ...] = IMAGES) -> list[str] | None
             files.append(place)
         elif place in PROVIDERS or _is_stac(path):
             return None
-        elif found := sorted(islice(_matches(path, kinds), MAX_FILES + 1)):
+        elif found := sorted(islice(_match_files(path, kinds), MAX_FILES + 1)):
             files += map(os.path.abspath, found)
         else:
             raise SourceError(
@@ -66,50 +65,35 @@ def _is_json(path: Path) -> bool:
         return file.read(64).lstrip().startswith((b"{", b"["))
 
 
-def _matches(path: Path, kinds: tuple[str, ...]) -> Iterator[Path]:
-    def wanted(entry: Path, suffixes: tuple[str, ...]) -> bool:
+def _match_files(path: Path, kinds: tuple[str, ...]) -> Iterator[Path]:
+    def is_wanted(entry: Path, suffixes: tuple[str, ...]) -> bool:
         if entry.is_dir():
             return ".zip" in kinds and (entry / "GRANULE").is_dir()
-        return entry.suffix.lower() in suffixes and not entry.name.startswith(".")
+        return entry.suffix.lower() in suffixes and not entry.name.startswith(".") and not _is_side_file(entry)
 
-    def inside(folder: Path) -> Iterator[Path]:
+    def search_folder(folder: Path) -> Iterator[Path]:
         for entry in folder.iterdir():
-            if wanted(entry, kinds):
+            if is_wanted(entry, kinds):
                 yield entry
             elif entry.is_dir() and not entry.is_symlink():
-                yield from inside(entry)
+                yield from search_folder(entry)
 
-    if path.is_file() or (path.is_dir() and wanted(path, kinds)):
+    if path.is_file() or (path.is_dir() and is_wanted(path, kinds)):
         yield path
     elif path.is_dir():
-        yield from inside(path)
+        yield from search_folder(path)
     else:
         matched = [Path(name) for name in glob.iglob(str(path), recursive=True)]  # noqa: PTH207
-        named = [entry for entry in matched if wanted(entry, kinds + _ON_REQUEST)]
-        yield from named or (file for folder in matched if folder.is_dir() for file in inside(folder))
+        named = [entry for entry in matched if is_wanted(entry, kinds + _ON_REQUEST)]
+        yield from named or (file for folder in matched if folder.is_dir() for file in search_folder(folder))
 
 
-def path_of(href: str) -> Path:
-    """For its names, without any token."""
-    return Path(redact(href) if is_remote(href) else href)
+def _is_side_file(path: Path) -> bool:
+    """The quality layers beside a COG of ours, or a file that is still being written."""
+    return path.name.endswith(".quality.tif") or any(folder.suffix == ".cubesr-partial" for folder in path.parents)
 
 
-def grid_of(file: Any, name: str) -> GeoBox:
-    if file.subdatasets and not file.count:
-        raise SourceError(f"{name} holds several rasters. Open Sentinel-2 in NetCDF or SAFE with open_sentinel2.")
-    if not file.crs or file.transform.is_identity:
-        raise SourceError(f"{name} is not georeferenced. Orthorectify it, or keep its world and .prj files by it.")
-    return Grid(file.shape, file.transform, file.crs).geobox
-
-
-def date_tag(file: Any) -> str:
-    """TIFFTAG_DATETIME is left alone: it tells when the file was made."""
-    tags = {key.upper(): value for key, value in (file.tags() | file.tags(ns="IMAGERY")).items()}
-    keys = ("ACQUISITIONDATETIME", "ACQUISITION_DATE", "PRODUCT_START_TIME", "SENSING_TIME")
-    return next((tags[key] for key in keys if key in tags), "")
-
-
-def day_in(text: str) -> pd.Timestamp | None:
+def parse_day(text: str) -> pd.Timestamp | None:
     """The first date in ``text`` that is written year first, with its time of day if it has one."""
     for year, _, month, day, *clock in _DAY.findall(text):
         moment = f"{year}-{month}-{day} {':'.join(part or '00' for part in clock)}"
@@ -118,16 +102,34 @@ def day_in(text: str) -> pd.Timestamp | None:
     return None
 
 
-def date_lookup(dates: Dates | None) -> Callable[[str], Any]:
-    """The date that the user gave a file, by its path or else its name."""
-    if not isinstance(dates, Mapping):
-        return lambda href: dates
-    given = {Path(key).name: date for key, date in dates.items()}
-    given |= {os.path.abspath(Path(key).expanduser()): date for key, date in dates.items()}  # noqa: PTH100
-    return lambda href: given.get(href, given.get(path_of(href).name))
+def parse_day_or_year(text: str) -> pd.Timestamp | None:
+    """The first date in ``text``; else 1 July of its only year."""
+    years = set(_YEAR.findall(text))
+    return parse_day(text) or (pd.Timestamp(int(years.pop()), 7, 1) if len(years) == 1 else None)
 
 
-def undated(name: str) -> SourceError:
+def make_date_lookup(dates: Dates | None, *, years: bool = False) -> Callable[[str], pd.Timestamp | None]:
+    """A function for the date that the user gave a file, by its path or else its name. ``years`` allows a year."""
+    given = dict(dates) if isinstance(dates, Mapping) else {}
+    by_name = {Path(key).name: date for key, date in given.items()}
+    by_path = {os.path.abspath(Path(key).expanduser()): date for key, date in given.items()}  # noqa: PTH100
+
+    def look_up(href: str) -> pd.Timestamp | None:
+        date = by_path.get(href, by_name.get(Path(strip_token(href)).name)) if isinstance(dates, Mapping) else dates
+        if years and re.fullmatch(r"\d{4}", str(date).strip()):
+            return pd.Timestamp(int(str(date)), 7, 1)
+        return None if date is None else pd.Timestamp(parse_date(str(date)))
+
+    return look_up
+
+
+def exclude_files(files: Sequence[str], query: Query) -> list[str]:
+    """Without those that the query excludes by name, which may be too damaged to open."""
+    paths = {href: Path(strip_token(href)) for href in files}
+    return [href for href, path in paths.items() if not query.excludes(path.name, f"{path.parent.name}/{path.name}")]
+
+
+def make_undated_error(name: str) -> SourceError:
     return SourceError(
         f"When was {name} taken? Its metadata, its name and its folder's name give no single date. Put one in its "
         "name, year first, or pass dates='2021-06-15' (--dates) for all files or "

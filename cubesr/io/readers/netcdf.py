@@ -1,50 +1,49 @@
-"""Sentinel-2 scenes from NetCDF files that hold a variable a band."""
+"""Sentinel-2 in chunked arrays: NetCDF files that hold a variable a band, and the bands of EOPF's Zarr products."""
 
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
 import xarray as xr
+import zarr
 from numpy.typing import NDArray
+from odc.geo.geobox import GeoBox
 
 from cubesr.core.bands import SCL, find_bands
-from cubesr.core.dates import parse_date
 from cubesr.core.grid import Grid, Window
+from cubesr.core.nodata import MARKER_ATTRS, get_marker
 from cubesr.core.provenance import ITEMS
 from cubesr.core.radiometry import packing_in
-from cubesr.core.variables import MARKER_ATTRS
 from cubesr.core.vectors import LON_LAT
 from cubesr.errors import SourceError
-from cubesr.io.readers.access import attempt, fingerprint
-from cubesr.io.readers.local import day_in, undated
-from cubesr.io.readers.scene import Asset, Scene, scene_of, stored_as
+from cubesr.io.readers.access import fingerprint_file, read_with_retries
+from cubesr.io.readers.local import make_undated_error, parse_day
+from cubesr.io.readers.scene import Asset, Scene, with_packing
+from cubesr.sensors import SENTINEL2
 
 SUFFIXES = (".nc", ".nc4")
 _AXES = {"lon": "x", "longitude": "x", "lat": "y", "latitude": "y"}
 
 
-def scenes_of_netcdf(href: str, date: Any, scale: float | None) -> list[Scene]:
-    """One a time step. ``date`` is for a file that has no time."""
-    name, bands = Path(href).name, attempt(lambda *_: _opened(href, fingerprint(href)), href, {}, Path(href).name)
-    if "time" in bands.coords:
-        times = list(bands.indexes["time"])
-    elif time := day_in(name) if date is None else pd.Timestamp(parse_date(str(date))):
-        times = [time]
-    else:
-        raise undated(name)
+def parse_netcdf(href: str, date: pd.Timestamp | None, scale: float | None) -> list[Scene]:
+    """One scene a time step. ``date`` is for a file that has no time."""
+    name = Path(href).name
+    bands = read_with_retries(lambda *_: _open_bands(href, fingerprint_file(href)), href, None, name)
+    times = list(bands.indexes["time"]) if "time" in bands.coords else [date or parse_day(name)]
+    if None in times:
+        raise make_undated_error(name)
     geobox, assets = Grid.of(bands).geobox, {}
-    for band, values in bands.items():
-        asset = Asset(href, None, 0.0 if ITEMS in bands.attrs else None, geobox)
-        factor, offset = packing_in(values.attrs)
-        assets[str(band)] = asset if band == SCL else stored_as(asset, name, str(values.dtype), factor, offset, scale)
+    for role in (role for role in (*SENTINEL2.roles, SCL) if role in bands):
+        asset = Asset(href, geobox, offset=0.0 if ITEMS in bands.attrs else None, nodata=get_marker(bands, role))
+        packing = str(bands[role].dtype), *packing_in(bands[role].attrs)
+        assets[role] = asset if role == SCL else with_packing(asset, name, *packing, scale)
     return [
-        scene_of(
+        Scene(
             f"{name}#{step}",
             time,
-            {band: replace(a, index=step + 1) for band, a in assets.items()},
+            {role: replace(asset, index=step + 1) for role, asset in assets.items()},
             tile=f"{href}#{step}",
             engine="xarray",
         )
@@ -52,16 +51,27 @@ def scenes_of_netcdf(href: str, date: Any, scale: float | None) -> list[Scene]:
     ]
 
 
-def read_netcdf(href: str, band: str, index: int, window: Window) -> NDArray[Any]:
-    variable = _opened(href, fingerprint(href))[band]
-    part = variable.variable.isel(time=index - 1, y=window[0], x=window[1], missing_dims="ignore")
+def read_netcdf(href: str, role: str, index: int, window: Window, fill: float) -> NDArray[np.float32]:
+    """Stored values, with ``fill`` for each of the file's no-data values."""
+    variable = _open_bands(href, fingerprint_file(href))[role].variable
+    part = variable.isel(time=index - 1, y=window[0], x=window[1], missing_dims="ignore")
     values = part.compute().transpose("y", "x").values
     markers = [variable.attrs[key] for key in MARKER_ATTRS if key in variable.attrs]
-    return np.where(np.isin(values, markers), 0, values)
+    return np.where(np.isin(values, markers), np.float32(fill), values).astype(np.float32, copy=False)
+
+
+@lru_cache(256)
+def read_eopf_grid(href: str, crs: str | None) -> GeoBox:
+    """EOPF's items give no transform: the coordinates lie beside each band's array."""
+    if crs is None:
+        raise SourceError("An item of Zarr arrays must give its CRS in proj:code or proj:epsg. Add it to the item.")
+    group = href.rstrip("/").rpartition("/")[0]
+    coordinates = {axis: np.asarray(zarr.open_array(f"{group}/{axis}", mode="r")[:]) for axis in ("y", "x")}
+    return Grid.of(xr.Dataset(coords=coordinates).rio.write_crs(crs)).geobox
 
 
 @lru_cache(32)
-def _opened(href: str, _state: object) -> xr.Dataset:
+def _open_bands(href: str, _state: object) -> xr.Dataset:
     """The stored numbers of our bands, unread, with the dimensions named as a cube's."""
     file, name = xr.open_dataset(href, mask_and_scale=False, cache=False), Path(href).name
     file = file.set_coords([key for key, values in file.items() if values.size == 1])  # such as the CRS

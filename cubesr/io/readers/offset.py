@@ -1,39 +1,124 @@
-"""Telling from a scene's pixels how they are stored, where its metadata cannot."""
+"""Telling the scale and ESA's +1000 offset from a scene's pixels, where its metadata cannot."""
 
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from odc.geo.geobox import GeoBox
 
-from cubesr.core.cube import SCL, VEGETATION
-from cubesr.core.radiometry import BOA_OFFSET, BOA_SCALE
-from cubesr.core.values import HIGHEST_REFLECTANCE, white_for
-from cubesr.errors import SourceError
+from cubesr.blocks.cache import shared_cache
+from cubesr.core.bands import SCL
+from cubesr.core.nodata import find_nodata
+from cubesr.core.radiometry import HIGHEST_REFLECTANCE, guess_white
+from cubesr.errors import ReadError, SourceError
 from cubesr.io.readers.scene import Scene
+from cubesr.sensors import SENTINEL2
 
+_BANDS = ("red", "blue", "nir")
+_SAMPLE_PX = 512
 _ENOUGH_PIXELS = 50
+_REFERENCES = 4  # neighbouring dates to compare with
+_CACHED_SCENES = 4096
+# How far the same clear ground may differ between dates, in each of _BANDS. Under half of the offset.
+_SAME_GROUND = (0.03, 0.03, 0.045)
 
 
-def judge(scene: Scene, sample: Callable[[str], NDArray[Any]]) -> tuple[float, float]:
-    """The scale and the offset. ``sample`` gives a band's stored values over the whole scene, with 0 for no data."""
-    asset, red, nir = scene.assets["red"], sample("red"), sample("nir")
-    seen = (red != 0) & (nir != 0)
-    scale = asset.scale or _scale_of(np.maximum(red, nir)[seen], scene)
-    if asset.offset is not None:
-        return scale, asset.offset
-    plants = np.empty(0)
-    if SCL in scene.assets:
-        plants = np.minimum(red, sample("blue"))[seen & (sample(SCL) == VEGETATION)]
-    present = carries_offset(red[seen] * scale, nir[seen] * scale, plants * scale)
-    if present is None:
-        raise SourceError(
-            f"Neither the metadata nor the pixels of {scene.id} tell whether its values carry ESA's +1000 offset. "
-            "Pass has_offset=True or False (--has-offset, --no-has-offset) for all scenes, or "
-            f"has_offset={{{scene.id!r}: ...}} for this one. ESA's own files carry it from baseline 04.00 on, and "
-            "harmonised ones never. At Earth Search, collection='sentinel-2-c1-l2a' leaves no doubt."
-        )
-    return scale, BOA_OFFSET * present
+class UnknownOffsetError(SourceError):
+    """Nothing tells whether a scene carries the offset."""
+
+
+class OffsetJudge:
+    """Judges each scene once, on an overview of all of it, so that the verdict does not depend on the window."""
+
+    def __init__(
+        self,
+        read_sample: Callable[[Scene, str, GeoBox], NDArray[np.float32]],
+        read_grid: Callable[[tuple[Scene, str]], GeoBox],
+        list_neighbours: Callable[[Scene], Sequence[Scene]],
+        has_offset: bool | None,
+    ) -> None:
+        self._read_sample, self._read_grid, self._list_neighbours = read_sample, read_grid, list_neighbours
+        self._has_offset = has_offset
+        self._judge_alone = shared_cache(self._judge_by_own_pixels, _CACHED_SCENES)
+        self._judge = shared_cache(self._judge_by_all_evidence, _CACHED_SCENES)
+
+    def find_radiometry(self, scene: Scene) -> tuple[float, float]:
+        """The scale and the offset: by the scene's own pixels, else its neighbours', else the user's word."""
+        scale, offset = self._judge(scene)
+        if offset is None:
+            raise UnknownOffsetError(
+                f"Neither the metadata nor the pixels of {scene.id} tell whether its values carry ESA's +1000 offset. "
+                "Pass has_offset=True or False (--has-offset, --no-has-offset) for all such scenes, or "
+                f"has_offset={{{scene.id!r}: ...}} for this one. ESA's own files carry it from baseline 04.00 on, and "
+                "harmonised ones never."
+            )
+        return scale, offset
+
+    def list_references(self, scene: Scene) -> list[tuple[Scene, float, float]]:
+        """The nearest scenes that are settled by their metadata or their own pixels, with their scale and offset."""
+        references = []
+        for rank, other in enumerate(self._list_neighbours(scene)):
+            # Doubtful neighbours must be read to be of use, so few are tried, and none if the user has answered.
+            if not other.is_doubtful or (rank < 2 * _REFERENCES and self._has_offset is None):
+                with suppress(ReadError, SourceError):
+                    scale, offset = self._judge_alone(other)
+                    references += [] if offset is None else [(other, scale, offset)]
+            if len(references) == _REFERENCES:
+                break
+        return references
+
+    def _judge_by_all_evidence(self, scene: Scene) -> tuple[float, float | None]:
+        scale, offset = self._judge_alone(scene)
+        if offset is None:
+            offset = self._judge_by_neighbours(scene, scale)
+        if self._has_offset is None or not scene.is_doubtful:
+            return scale, offset
+        if offset is not None and bool(offset) != self._has_offset:
+            warnings.warn(
+                f"has_offset={self._has_offset} is not applied to {scene.id}, whose pixels show otherwise.",
+                stacklevel=1,
+            )
+        return scale, SENTINEL2.offset * self._has_offset if offset is None else offset
+
+    def _judge_by_own_pixels(self, scene: Scene) -> tuple[float, float | None]:
+        scale, offset = scene.assets["red"].scale, None if scene.is_doubtful else scene.assets["red"].offset
+        if scale is not None and offset is not None:
+            return scale, offset
+        (red, blue, nir), classes = self._sample_scene(scene, self._choose_sample_grid(scene))
+        seen = (red != 0) & (nir != 0) & ~np.isnan(red)
+        scale = scale or _guess_scale(np.maximum(red, nir)[seen], scene)
+        if offset is not None:
+            return scale, offset
+        plants = np.minimum(red, blue)[seen & (classes == SENTINEL2.mask.vegetation)]
+        present = carries_offset(red[seen] * scale, nir[seen] * scale, plants * scale)
+        return scale, None if present is None else SENTINEL2.offset * present
+
+    def _judge_by_neighbours(self, scene: Scene, scale: float) -> float | None:
+        if not (references := self.list_references(scene)):
+            return None
+        grid, verdicts = self._choose_sample_grid(scene), set()
+        values = mask_clouds(*self._sample_scene(scene, grid)) * scale
+        for other, other_scale, other_offset in references:
+            with suppress(ReadError):
+                reference = mask_clouds(*self._sample_scene(other, grid)) * other_scale + other_offset
+                verdicts.add(compare_ground(values, reference))
+        verdicts.discard(None)
+        return SENTINEL2.offset * bool(verdicts.pop()) if len(verdicts) == 1 else None
+
+    def _choose_sample_grid(self, scene: Scene) -> GeoBox:
+        own = scene.geobox or self._read_grid((scene, "red"))
+        return own.zoom_to(min(_SAMPLE_PX, max(own.shape)))
+
+    def _sample_scene(self, scene: Scene, grid: GeoBox) -> tuple[NDArray[np.float32], NDArray[np.uint8]]:
+        """The stored values of ``_BANDS`` with NaN for no data, and the classes."""
+        stored = np.stack([self._read_sample(scene, role, grid) for role in _BANDS])
+        stored[:, find_nodata(stored, scene.assets["red"].nodata)] = np.nan
+        if SCL not in scene.assets:
+            return stored, np.full(grid.shape.yx, SENTINEL2.mask.unclassified, np.uint8)
+        return stored, scene.assets[SCL].to_classes(self._read_sample(scene, SCL, grid))
 
 
 def carries_offset(red: NDArray[Any], nir: NDArray[Any], plants: NDArray[Any]) -> bool | None:
@@ -58,12 +143,30 @@ def carries_offset(red: NDArray[Any], nir: NDArray[Any], plants: NDArray[Any]) -
     return False if dark else None
 
 
-def _scale_of(values: NDArray[Any], scene: Scene) -> float:
+def mask_clouds(image: NDArray[Any], classes: NDArray[np.uint8]) -> NDArray[Any]:
+    """(band, y, x) with NaN wherever the classes show no ground, or snow."""
+    return np.where(np.isin(classes, SENTINEL2.mask.ground) & (classes != SENTINEL2.mask.snow), image, np.nan)
+
+
+def compare_ground(values: NDArray[Any], reference: NDArray[Any]) -> bool | None:
+    """Whether scaled ``values`` carry the offset, by another date's reflectance. Both are red, blue and nir.
+
+    The offset lifts every band and pixel alike. Haze lifts blue and dark ground most, and so fits neither answer.
+    """
+    difference = (values - reference).reshape(len(_BANDS), -1)
+    difference = difference[:, np.isfinite(difference).all(0)].T
+    for present in (False, True) if len(difference) >= _ENOUGH_PIXELS else ():
+        if (np.abs(difference + SENTINEL2.offset * present) < _SAME_GROUND).all(1).mean() > 0.5:
+            return present
+    return None
+
+
+def _guess_scale(values: NDArray[Any], scene: Scene) -> float:
     """Files hold reflectance or ESA's numbers."""
-    if values.size and white_for(np.median(values)) == 1 and values.max() <= HIGHEST_REFLECTANCE:
+    if values.size and guess_white(np.median(values)) == 1 and values.max() <= HIGHEST_REFLECTANCE:
         return 1.0
     if values.size and values.max() > 255 and np.percentile(values, 99) < 20_000:
-        return BOA_SCALE
+        return SENTINEL2.scale
     raise SourceError(
         f"The values of {scene.id}, up to {values.max(initial=0):g}, are neither reflectance nor reflectance x 10000. "
         "Pass scale= (--reflectance-scale) the factor that gives reflectance, such as 0.01 for percent."

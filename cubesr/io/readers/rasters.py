@@ -1,172 +1,234 @@
-"""Sentinel-2 scenes from GeoTIFF or JPEG 2000 files that hold one band each, or several."""
+"""Scenes from GeoTIFF and JPEG 2000 files: Sentinel-2 with one band a file or several, and high-resolution images."""
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
 from cubesr.core.bands import LEVEL_2A_BANDS, SCL, band_named, find_bands
-from cubesr.core.dates import parse_date
-from cubesr.core.radiometry import BOA_SCALE, baseline_of, radiometry_of
+from cubesr.core.radiometry import baseline_of, radiometry_of
 from cubesr.errors import SourceError
-from cubesr.io.readers.access import with_raster
-from cubesr.io.readers.local import BandOrder, Dates, date_lookup, date_tag, day_in, grid_of, path_of, undated
-from cubesr.io.readers.scene import Asset, Scene, level_1c, scene_of, stored_as
-from cubesr.sensors import BANDS
+from cubesr.io.readers.access import Settings, strip_token
+from cubesr.io.readers.assets import Header, read_header
+from cubesr.io.readers.local import BandOrder, Dates, make_date_lookup, make_undated_error, parse_day, parse_day_or_year
+from cubesr.io.readers.scene import Asset, Scene, make_level_1c_error, with_packing
+from cubesr.io.readers.search import PARALLEL_REQUESTS
+from cubesr.sensors import RGB, RGBN, SENTINEL2
 
-_NUMBER = re.compile(r"(?<![a-z0-9])(?:b(?:0?\d|1[0-2]|8a)|scl)(?![a-z0-9])")
+_BAND_NUMBER = re.compile(r"(?<![a-z0-9])(?:b(?:0?\d|1[0-2]|8a)|scl)(?![a-z0-9])")
 _COLOUR = re.compile(r"(?<![a-z0-9])(?:red(?!.edge)|green|blue|nir(?!.narrow))(?![a-z0-9])")
 _RESOLUTION = re.compile(r"(?<![a-z0-9])r?[126]0m(?![a-z0-9])")
 _TILE = re.compile(r"(?<![A-Z0-9])T?(\d\d[C-X][A-Z]{2})(?![A-Z0-9])")
 _LEVEL_1C = re.compile(r"(?<![A-Za-z])(MSI)?L1C(?![A-Za-z])|/T\d\d[A-Z]{3}_\d{8}T\d{6}_B\w\w\.jp2$")
+# MAJA writes reflectance with (FRE) and without (SRE) the correction for slopes, and a cloud mask (CLM).
+_MAJA = re.compile(r"_(FRE|SRE)_B\w+$|_(CLM)_R1$")
+# Pléiades Neo splits its bands into an RGB file and one of near infrared, red edge and deep blue.
+_PLEIADES_NEO = re.compile(r"(?<=_)(RGB|NED)(?=_R\d+C\d+$)")
+
+
+def read_headers(hrefs: Sequence[str], settings: Settings) -> list[Header]:
+    with ThreadPoolExecutor(PARALLEL_REQUESTS) as pool:
+        return list(pool.map(lambda href: read_header(href, settings, Path(strip_token(href)).name), hrefs))
 
 
 @dataclass(frozen=True)
-class _File:
+class _BandFile:
     path: Path
     stem: str  # the path less the band's name: what the files of one scene share
     assets: Mapping[str, Asset]
     time: pd.Timestamp | None  # by its own tags or name
 
 
-def scenes_of_rasters(
-    hrefs: Sequence[str],
-    bands: BandOrder | None,
-    dates: Dates | None,
-    scale: float | None,
-    configured: Mapping[str, Any],
+def parse_sentinel2_rasters(
+    headers: Sequence[Header], order: BandOrder | None, dates: Dates | None, scale: float | None
 ) -> list[Scene]:
     """Files that hold none of our bands, such as other bands and previews, are passed over."""
-
-    def inspect(href: str) -> _File:
-        return with_raster(lambda file: _inspect(file, href, bands, scale), href, configured, path_of(href).name)
-
-    groups: dict[str, list[_File]] = defaultdict(list)
-    with ThreadPoolExecutor(8) as pool:
-        for file in pool.map(inspect, hrefs):
-            if file.assets:
-                groups[file.stem].append(file)
-    given = date_lookup(dates)
-    scenes, masks, seen = [], [], dict[object, _File]()
+    groups: dict[str, list[_BandFile]] = defaultdict(list)
+    paths, get_date = {header.path for header in headers}, make_date_lookup(dates)
+    for header in headers:
+        corrected = header.path.with_name(header.path.name.replace("_SRE_B", "_FRE_B"))
+        if (corrected == header.path or corrected not in paths) and (file := _parse_file(header, order, scale)).assets:
+            groups[file.stem].append(file)
+    scenes, masks, seen = [], [], dict[object, _BandFile]()
     for files in groups.values():
         first = next((file for file in files if "red" in file.assets), files[0])
-        told = next((day for file in files for a in file.assets.values() if (day := given(a.href)) is not None), None)
-        folders = (day_in(folder.name) for folder in first.path.parents[:2])
-        time = first.time or next(filter(None, folders), None) if told is None else pd.Timestamp(parse_date(str(told)))
-        if time is None:
-            raise undated(first.path.name)
-        layers = sorted((pair for file in files for pair in file.assets.items()), key=lambda pair: -_pixel(pair[1]))
-        if set(assets := dict(layers)) == {SCL}:
-            masks.append((time, assets[SCL]))
+        given = [get_date(asset.href) for file in files for asset in file.assets.values()]
+        in_folders = [parse_day(folder.name) for folder in first.path.parents[:2]]
+        if (time := next(filter(None, [*given, first.time, *in_folders]), None)) is None:
+            raise make_undated_error(first.path.name)
+        # Of a band that comes at several resolutions, the finest is listed last, and wins.
+        found = dict(
+            sorted((pair for file in files for pair in file.assets.items()), key=lambda pair: -_measure_pixel(pair[1]))
+        )
+        assets = {role: found[role] for role in (*SENTINEL2.roles, SCL) if role in found}
+        if set(assets) == {SCL}:
+            masks.append(Scene(first.path.name, time, assets))
             continue
         place = f"{first.path.parent.name}/{first.path.name}"
-        tile = (_TILE.findall(place) or [None])[-1]
-        scene = scene_of(first.path.name if first.time else place, time, assets, baseline=baseline_of({}, place))
-        other = seen.setdefault((time, tile, scene.geobox), first)
+        # Two files may be the halves of a pass, so each is a tile of its own, and neither is a twin.
+        scene = Scene(
+            first.path.name if first.time else place, time, assets, tile=first.stem, baseline=baseline_of({}, place)
+        )
+        other = seen.setdefault((time, tuple(_TILE.findall(place)[-1:]), scene.geobox), first)
         if other is not first and not time == first.time == other.time:
             raise SourceError(
                 f"{other.path} and {first.path} would show the same ground on {time:%F}. Give each its own date, "
                 f"in its name or with dates={{{first.path.name!r}: '2021-06-15', ...}}."
             )
-        scenes.append(replace(scene, tile=first.stem))  # two files may be the halves of a pass, so neither is a twin
-    return _with_masks(scenes, masks)
+        scenes.append(scene)
+    return list(_attach_masks(scenes, masks))
 
 
-def _pixel(asset: Asset) -> float:
+def _measure_pixel(asset: Asset) -> float:
     return abs(asset.geobox.transform.determinant) if asset.geobox else 0
 
 
-def _with_masks(scenes: list[Scene], masks: Sequence[tuple[pd.Timestamp, Asset]]) -> list[Scene]:
-    """An SCL that is named unlike its scene belongs to the one of its day and ground."""
+def _attach_masks(scenes: Sequence[Scene], masks: Sequence[Scene]) -> Iterator[Scene]:
+    """A mask that is named unlike its scene belongs to the one of its day and ground."""
     by_day = defaultdict(list)
-    for time, mask in masks:
-        by_day[time.date()].append(mask)
-
-    def completed(scene: Scene) -> Scene:
-        ground = scene.geobox.extent  # type: ignore[union-attr]
-        for mask in by_day[scene.time.date()] if SCL not in scene.assets else []:
-            if (mask.geobox.extent.to_crs(ground.crs) & ground).area > 0.9 * ground.area:  # type: ignore[union-attr,arg-type]
-                return replace(scene, assets={**scene.assets, SCL: mask})
-        return scene
-
-    return [completed(scene) for scene in scenes]
+    for mask in masks:
+        by_day[mask.time.date()].append(mask)
+    for scene in scenes:
+        candidates = by_day[scene.time.date()] if SCL not in scene.assets else []
+        fitting = (
+            mask.assets for mask in candidates if (mask.footprint & scene.footprint).area > 0.9 * scene.footprint.area
+        )
+        yield replace(scene, assets={**scene.assets, **next(fitting, {})})
 
 
-def _inspect(file: Any, href: str, bands: BandOrder | None, scale: float | None) -> _File:
-    path = path_of(href)
-    if file.count == 1:
-        band, stem = _band_in(path)
-        named = band or band_named(_description(file, 0))
-        indexes = {named: 0} if named else {}
+def _parse_file(header: Header, order: BandOrder | None, scale: float | None) -> _BandFile:
+    path, maja = header.path, _MAJA.search(header.path.stem)
+    time = parse_day(header.acquired) or parse_day(path.name)
+    if maja and maja[2]:
+        return _BandFile(path, str(path), {SCL: Asset(header.href, header.geobox, to_classes=classify_maja_mask)}, time)
+    descriptions = [text.partition(",")[0] for text in header.descriptions]  # GDAL's read "B4, central wavelength..."
+    if header.count == 1:
+        role, stem = _split_file_name(path)
+        indexes = {role: 0} if role else dict.fromkeys(find_bands(descriptions), 0)
     else:
-        stem, indexes = str(path.with_suffix("")).lower(), _bands_of(file, path.name, bands)
-    place, cirrus = f"{path.parent.name}/{path.name}", {"B8A", "B10"} <= {*(bands or file.descriptions)}
-    if indexes and (cirrus or (_LEVEL_1C.search(place) and "L2A" not in place)):
-        raise level_1c(path.name)
-    if "(Raw)" in path.name and file.dtypes[0] == "uint16" and scale is None and set(indexes) - {SCL}:
+        stem, indexes = str(path.with_suffix("")).lower(), _index_sentinel2_bands(header, descriptions, order)
+    indexes = {role: index for role, index in indexes.items() if role in (*SENTINEL2.roles, SCL)}
+    place, has_cirrus = f"{path.parent.name}/{path.name}", {"B8A", "B10"} <= {*(order or descriptions)}
+    if indexes and (has_cirrus or (_LEVEL_1C.search(place) and "L2A" not in place)):
+        raise make_level_1c_error(path.name)
+    if "(Raw)" in path.name and header.dtype == "uint16" and scale is None and set(indexes) - {SCL}:
         raise SourceError(
             f"{path.name} is named as a browser's export, which may be stretched over 16 bits. "
             "If so, pass scale=1/65535 and has_offset=False; if it holds reflectance x 10000, scale=1e-4."
         )
     # Harmonised copies keep ESA's names, so a name can rule the offset out, and never in.
-    early = radiometry_of({}, {}, item_id=place).offset == 0
+    no_offset = maja or radiometry_of({}, {}, item_id=place).offset == 0
     assets = {}
-    for name, index in indexes.items():
-        factor, offset = file.scales[index], file.offsets[index] or float(file.tags(index + 1).get("BOA_ADD_OFFSET", 0))
+    for role, index in indexes.items():
+        factor, offset = header.scales[index], header.offsets[index]
+        offset = offset or float(header.band_tags[index].get("BOA_ADD_OFFSET", 0))
         if abs(offset) > 1:  # in stored units
-            factor = BOA_SCALE if factor == 1 else factor
+            factor = SENTINEL2.scale if factor == 1 else factor
             offset *= factor
-        asset = Asset(href, None, 0.0 if early else None, grid_of(file, path.name), index + (file.count > 1))
-        assets[name] = asset if name == SCL else stored_as(asset, path.name, file.dtypes[index], factor, offset, scale)
-    stem = " ".join(re.findall(r"[^\W_]+", _RESOLUTION.sub("", stem)))
-    return _File(path, stem, assets, day_in(date_tag(file)) or day_in(path.name))
+        asset = Asset(
+            header.href,
+            header.geobox,
+            index + (header.count > 1),
+            offset=0.0 if no_offset else None,
+            nodata=header.nodata,
+        )
+        assets[role] = asset if role == SCL else with_packing(asset, path.name, header.dtype, factor, offset, scale)
+    return _BandFile(path, " ".join(re.findall(r"[^\W_]+", _RESOLUTION.sub("", stem))), assets, time)
 
 
-def _description(file: Any, index: int) -> str:
-    """GDAL's own reads "B4, central wavelength 665 nm"."""
-    return (file.descriptions[index] or "").partition(",")[0]
+def classify_maja_mask(mask: NDArray[Any]) -> NDArray[np.uint8]:
+    """Each bit of MAJA's mask is a kind of cloud, but for bits 5 and 6, which are shadows. Bit 0 is any of them."""
+    bits, classes = mask.astype(np.uint8), SENTINEL2.mask
+    shadow_only = (bits & 0b0110_0000 > 0) & (bits & 0b1001_1110 == 0)
+    return np.select([shadow_only, bits > 0], [classes.shadow[0], classes.cloud[0]], classes.unclassified).astype(
+        np.uint8
+    )
 
 
-def _band_in(path: Path) -> tuple[str | None, str]:
+def _split_file_name(path: Path) -> tuple[str | None, str]:
     """The band that a file or else its folder is named for, and the path without that name."""
     whole = str(path.with_suffix("")).lower()
-    name = len(whole) - len(path.stem)
-    for pattern in (_NUMBER, _COLOUR):
-        if found := list(pattern.finditer(whole, name)):
-            if len({match[0] for match in found}) > 1 and pattern is _NUMBER:  # such as a ratio of two
+    for pattern in (_BAND_NUMBER, _COLOUR):
+        if found := list(pattern.finditer(whole, len(whole) - len(path.stem))):
+            if len({match[0] for match in found}) > 1 and pattern is _BAND_NUMBER:  # such as a ratio of two
                 return None, whole
             last = found[-1]
             return band_named(last[0]), whole[: last.start()] + whole[last.end() :]
-    if _NUMBER.fullmatch(folder := path.parent.name.lower()) or _COLOUR.fullmatch(folder):
+    if _BAND_NUMBER.fullmatch(folder := path.parent.name.lower()) or _COLOUR.fullmatch(folder):
         return band_named(folder), str(path.parent.parent / path.stem).lower()
     return None, whole
 
 
-def _bands_of(file: Any, name: str, order: BandOrder | None) -> dict[str, int]:
-    def indexes(names: BandOrder) -> dict[str, int]:
-        return {band: names.index(text) for band, text in find_bands(filter(None, names)).items()}
+def _index_sentinel2_bands(header: Header, descriptions: list[str], order: BandOrder | None) -> dict[str, int]:
+    """Where each role lies in a file of several bands, from 0."""
 
-    descriptions = [_description(file, index) for index in range(file.count)]
-    if [text.lower() for text in descriptions] == [f"b{index}" for index in file.indexes]:  # mere positions
-        descriptions = [""] * file.count
-    described = indexes(descriptions)
-    if file.dtypes[0] == "uint8" and not {*described, *indexes(order or [])} >= {"nir"}:
+    def index_names(names: BandOrder) -> dict[str, int]:
+        return {role: names.index(text) for role, text in find_bands(filter(None, names)).items()}
+
+    name, count = header.path.name, header.count
+    if [text.lower() for text in descriptions] == [f"b{index + 1}" for index in range(count)]:  # mere positions
+        descriptions = [""] * count
+    described, ordered = index_names(descriptions), index_names(order or [])
+    if header.dtype == "uint8" and "nir" not in described | ordered:  # a preview
         return {}
     if order is None:
-        if described or all(_NUMBER.fullmatch(text.lower()) for text in descriptions):
+        if described or all(_BAND_NUMBER.fullmatch(text.lower()) for text in descriptions):
             return described
-        example = LEVEL_2A_BANDS if file.count == len(LEVEL_2A_BANDS) else ["B02", "B03", "B04", "B08"]
+        example = LEVEL_2A_BANDS if count == len(LEVEL_2A_BANDS) else ["B02", "B03", "B04", "B08"]
         raise SourceError(
-            f"Which of the {file.count} bands of {name} are red, green, blue and nir? The file does not say. "
+            f"Which of the {count} bands of {name} are red, green, blue and nir? The file does not say. "
             f"Name all of them in its order, with None for any other, as in bands={example} (--sentinel2-bands)."
         )
-    if len(order) != file.count:
-        raise SourceError(f"bands= names {len(order)} bands, and {name} has {file.count}. Name all, in its order.")
-    if set(described) >= set(BANDS) and any(described.get(band, at) != at for band, at in indexes(order).items()):
+    if len(order) != count:
+        raise SourceError(f"bands= names {len(order)} bands, and {name} has {count}. Name all, in its order.")
+    if set(described) >= set(RGBN) and any(described.get(role, index) != index for role, index in ordered.items()):
         raise SourceError(f"bands={list(order)} is at odds with the names in {name}: {descriptions}. Leave it out.")
-    return indexes(order)
+    return ordered
+
+
+def parse_image_rasters(headers: Sequence[Header], order: BandOrder | None, dates: Dates | None) -> list[Scene]:
+    """One scene a file, or a pair of Pléiades Neo's."""
+    scenes, get_date = dict[object, Scene](), make_date_lookup(dates, years=True)
+    for header in headers:
+        path, assets = header.path, list_image_assets(header, order)
+        key = header.href if order else (path.parent, _PLEIADES_NEO.sub("RGB", path.stem), path.suffix)
+        found = map(parse_day_or_year, (header.acquired, path.name, path.parent.name))
+        if (time := get_date(header.href) or next(filter(None, found), None)) is None:
+            raise make_undated_error(path.name)
+        first = scenes.get(key, Scene(path.name, time, {}))
+        scenes[key] = replace(first, assets={**first.assets, **assets})
+    return list(scenes.values())
+
+
+def list_image_assets(header: Header, order: BandOrder | None) -> dict[str, Asset]:
+    geobox, roles = header.geobox, _find_image_roles(header) if order is None else order
+    if len(roles) > header.count:
+        raise SourceError(f"bands={list(roles)} names {len(roles)} bands, and {header.path.name} has {header.count}.")
+    return {
+        role: Asset(header.href, geobox, index + 1, header.scales[index], header.offsets[index], alpha=header.alpha)
+        for index, role in enumerate(roles)
+        if role in RGBN
+    }
+
+
+def _find_image_roles(header: Header) -> BandOrder:
+    if (part := _PLEIADES_NEO.search(header.path.stem)) and header.count == len(RGB):
+        return RGB if part[0] == "RGB" else ["nir"]
+    described = [band_named(text, sentinel2=False) for text in header.descriptions]
+    if set(described) >= set(RGB):
+        return described
+    coloured = [band_named(colour, sentinel2=False) for colour in header.colours]
+    count, tagged = header.count - (header.alpha == header.count), set(coloured) >= set(RGB)
+    if count in (3, 4) and (tagged or header.dtype == "uint8"):
+        return [role or "nir" for role in coloured[:count]] if tagged else RGBN[:count]
+    raise SourceError(
+        f"Which of the {header.count} {header.dtype} band(s) of {header.path.name} are red, green, blue and nir? The "
+        "file does not say. Name them in its order, as in bands=['blue', 'green', 'red', 'nir'], with None for others."
+    )

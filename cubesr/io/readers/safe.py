@@ -2,24 +2,31 @@
 
 import re
 import zipfile
-from collections.abc import Mapping
+import zlib
+from collections.abc import Callable, Mapping
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import IO
 from xml.etree import ElementTree
 
 import numpy as np
 import pandas as pd
 import shapely
 
-from cubesr.core.bands import SCL, band_named
+from cubesr.core.bands import SCL
 from cubesr.core.radiometry import baseline_of, radiometry_of
 from cubesr.errors import SourceError
-from cubesr.io.readers.assets import header_grid
-from cubesr.io.readers.scene import Asset, Scene, level_1c, scene_of
+from cubesr.io.readers.access import Settings
+from cubesr.io.readers.assets import read_header
+from cubesr.io.readers.scene import Asset, Scene, make_level_1c_error
+from cubesr.sensors import SENTINEL2
 
 _METADATA = "MTD_MSIL2A.xml"
-_IMAGE = re.compile(r"GRANULE/([^/]+)/IMG_DATA/R\d0m/[^./][^/]*_(B0[2348]_10m|SCL_20m)\.jp2$")
-_BAND_IDS = {"blue": "1", "green": "2", "red": "3", "nir": "7"}
+_MAX_METADATA_BYTES = 2_000_000  # a real one has about 60,000
+_MAX_PRODUCTS = 100  # in one zip
+_IMAGE = re.compile(r"GRANULE/([^/]+)/IMG_DATA/R\d0m/[^./][^/]*_(\w{3}_\d0m)\.(?:jp2|tiff?)$")
+_FILE_ROLES = {f"{band.name}_{band.pixel_m:g}m": band.role for band in map(SENTINEL2.get_band, SENTINEL2.roles)}
+_FILE_ROLES["SCL_20m"] = SCL
+_BAND_IDS = ("B01", "B02", "B03", "B04", "B05", "B06", "B07", "B08", "B8A", "B09", "B10", "B11", "B12")
 
 
 def is_product(href: str) -> bool:
@@ -27,63 +34,75 @@ def is_product(href: str) -> bool:
     return path.is_dir() or path.suffix.lower() == ".zip" or path.name.startswith("MTD_MSI")
 
 
-def scenes_of_product(href: str, configured: Mapping[str, Any]) -> list[Scene]:
-    """One a granule. A zip that holds no product gives none."""
+def parse_product(href: str, settings: Settings) -> list[Scene]:
+    """One scene a granule. A zip that holds no product gives none."""
     path = Path(href).parent if href.endswith(".xml") else Path(href)
     try:
-        files, documents = _contents(path)
-        names = [PurePosixPath(name).name for name in files]
-        if "MTD_MSIL1C.xml" in names or "_MSIL1C_" in path.name:
-            raise level_1c(path.name)
-        if not documents and (path.is_dir() or any("GRANULE/" in name for name in files)):
-            raise SourceError(f"{path.name} lacks {_METADATA}, which gives its scale and offset. Download it whole.")
-        return [
-            scene
-            for name, document in documents.items()
-            for root in [name.removesuffix(_METADATA)]
-            for scene in _scenes(path, document, {k: v for k, v in files.items() if k.startswith(root)}, configured)
-        ]
+        if path.is_dir():
+            found = [*path.glob("MTD_*.xml"), *path.glob("GRANULE/*/IMG_DATA/*/*")]
+            hrefs = {file.relative_to(path).as_posix(): str(file) for file in found}
+            return _parse_contents(path, hrefs, lambda name: (path / name).open("rb"), settings)
+        with zipfile.ZipFile(path) as archive:
+            # GDAL reads no other methods, and zipfile does not bound their memory.
+            if any(entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for entry in archive.filelist):
+                raise SourceError(f"{path.name} is compressed with another method than deflate. Unzip it.")
+            hrefs = {name: f"/vsizip/{{{path}}}/{name}" for name in archive.namelist()}
+            return _parse_contents(path, hrefs, archive.open, settings)
     except SourceError:
         raise
-    except (zipfile.BadZipFile, ElementTree.ParseError, KeyError, ValueError) as error:
+    except (zipfile.BadZipFile, zlib.error, ElementTree.ParseError, KeyError, ValueError) as error:
         raise SourceError(
-            f"The product {path.name} is damaged ({type(error).__name__}: {error}). Download it again."
+            f"The product {path.name} is damaged ({type(error).__name__}: {error}). Download it again, or leave it "
+            "out with exclude=."
         ) from None
 
 
-def _contents(path: Path) -> tuple[dict[str, str], dict[str, bytes]]:
-    """GDAL's address of each file, and the metadata documents, by their names in the product."""
-    if path.is_dir():
-        found = [*path.glob("MTD_*.xml"), *path.glob("GRANULE/*/IMG_DATA/*/*.jp2")]
-        files = {file.relative_to(path).as_posix(): str(file) for file in found}
-        return files, {name: (path / name).read_bytes() for name in files if name == _METADATA}
-    with zipfile.ZipFile(path) as archive:
-        files = {name: f"/vsizip/{{{path}}}/{name}" for name in archive.namelist()}
-        return files, {name: archive.read(name) for name in files if PurePosixPath(name).name == _METADATA}
+def _parse_contents(
+    path: Path, hrefs: Mapping[str, str], open_file: Callable[[str], IO[bytes]], settings: Settings
+) -> list[Scene]:
+    """``hrefs`` has GDAL's address of each file, by its name in the folder or zip."""
+    if "_MSIL1C_" in path.name or any(name.endswith("MTD_MSIL1C.xml") for name in hrefs):
+        raise make_level_1c_error(path.name)
+    documents = [name for name in hrefs if PurePosixPath(name).name == _METADATA]
+    if not documents and (path.is_dir() or any("GRANULE/" in name for name in hrefs)):
+        raise SourceError(f"{path.name} lacks {_METADATA}, which gives its scale and offset. Download it whole.")
+    if len(documents) > _MAX_PRODUCTS:
+        raise SourceError(f"{path.name} holds {len(documents)} products, and the limit is {_MAX_PRODUCTS}. Unzip it.")
+    scenes = []
+    for document in documents:
+        with open_file(document) as file:
+            xml = file.read(_MAX_METADATA_BYTES + 1)
+        if len(xml) > _MAX_METADATA_BYTES or b"<!DOCTYPE" in xml:  # whose entities could expand without bound
+            raise ValueError(f"{_METADATA} has a DOCTYPE or more than {_MAX_METADATA_BYTES:,} bytes")
+        images = {name: href for name, href in hrefs.items() if name.startswith(document.removesuffix(_METADATA))}
+        scenes += _parse_granules(path, ElementTree.fromstring(xml.decode("utf-8-sig")), images, settings)
+    return scenes
 
 
-def _scenes(path: Path, document: bytes, files: Mapping[str, str], configured: Mapping[str, Any]) -> list[Scene]:
-    root = ElementTree.fromstring(document)
+def _parse_granules(path: Path, root: ElementTree.Element, hrefs: Mapping[str, str], settings: Settings) -> list[Scene]:
     fields = {node.tag.rpartition("}")[2].removeprefix("L2A_"): (node.text or "").strip() for node in root.iter()}
     offsets = {node.get("band_id"): float(node.text or "") for node in root.iterfind(".//{*}BOA_ADD_OFFSET")}
     white, properties = float(fields["BOA_QUANTIFICATION_VALUE"]), {"processing:version": fields["PROCESSING_BASELINE"]}
-    unlisted = 0.0 if radiometry_of(properties, {}).offset == 0 else None
+    unlisted_offset = 0.0 if radiometry_of(properties, {}).offset == 0 else None
     name = (fields.get("PRODUCT_URI") or fields.get("PRODUCT_URI_2A") or path.name).removesuffix(".SAFE")
 
     granules: dict[str, dict[str, Asset]] = {}
-    for inner, href in sorted(files.items()):
-        if (match := _IMAGE.search(inner)) and (band := band_named(match[2])):
-            offset = offsets[_BAND_IDS[band]] / white if offsets and band != SCL else unlisted
-            assets = granules.setdefault(match[1], {})
-            alike = assets.get("blue") if band != SCL else None
-            grid = alike.geobox if alike else header_grid(href, configured, f"{band} of {name}")
-            assets[band] = Asset(href, 1 / white, offset, grid)
+    grids = {}  # the files of one resolution share theirs
+    for inner, href in sorted(hrefs.items()):
+        if (match := _IMAGE.search(inner)) and (role := _FILE_ROLES.get(match[2])):
+            granule, (band, _, resolution) = match[1], match[2].partition("_")
+            if (granule, resolution) not in grids:
+                grids[granule, resolution] = read_header(href, settings, f"{role} of {name}").geobox
+            offset = offsets[str(_BAND_IDS.index(band))] / white if offsets and role != SCL else unlisted_offset
+            granules.setdefault(granule, {})[role] = Asset(
+                href, grids[granule, resolution], scale=1 / white, offset=offset
+            )
     return [
-        scene_of(
+        Scene(
             name if len(granules) < 2 else f"{name}/{granule}",
             pd.to_datetime(fields["PRODUCT_START_TIME"], utc=True).tz_localize(None),
             assets,
-            footprint=_footprint(fields.get("EXT_POS_LIST", "")),
+            declared_footprint=_parse_footprint(fields.get("EXT_POS_LIST", "")),
             baseline=baseline_of(properties),
             generated=fields.get("GENERATION_TIME", ""),
             cloud_cover=float(fields.get("Cloud_Coverage_Assessment") or 0),
@@ -92,7 +111,14 @@ def _scenes(path: Path, document: bytes, files: Mapping[str, str], configured: M
     ]
 
 
-def _footprint(positions: str) -> shapely.Geometry | None:
-    """Of the data, which tells the two halves of a pass from twins. ESA writes latitude first."""
-    points = np.array(positions.split(), float).reshape(-1, 2)[:, ::-1]
-    return shapely.make_valid(shapely.Polygon(points)) if len(points) > 3 and np.ptp(points[:, 0]) < 180 else None
+def _parse_footprint(positions: str) -> shapely.Geometry | None:
+    """Of the data, which tells the two halves of a pass from twins.
+
+    ESA writes a closed ring of latitude and longitude, and in some products a height after each pair.
+    """
+    numbers = np.array(positions.split(), float)
+    with_heights = len(numbers) % 3 == 0 and np.array_equal(numbers[:2], numbers[-3:-1])
+    points = numbers.reshape(-1, 3 if with_heights else 2)[:, [1, 0]]
+    if len(points) < 4 or np.ptp(points[:, 0]) >= 180:
+        return None
+    return polygon if (polygon := shapely.Polygon(points)).is_valid else polygon.convex_hull

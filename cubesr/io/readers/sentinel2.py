@@ -1,35 +1,43 @@
 """``open_sentinel2``: a lazy cube of reflectance from STAC or from files."""
 
 import json
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import lru_cache
 from importlib.util import find_spec
-from typing import Any, Literal
+from pathlib import Path
+from typing import Literal
 
 import numpy as np
-import pandas as pd
 import xarray as xr
-from dask.base import tokenize
+from odc.geo.geobox import GeoBox
 
-from cubesr.blocks.windows import READER_KEY
 from cubesr.core.area import Area, box_around, in_degrees
-from cubesr.core.bands import find_bands
-from cubesr.core.cube import SCL
+from cubesr.core.bands import SCL, find_bands
 from cubesr.core.dates import Period
 from cubesr.core.grid import Grid
 from cubesr.core.provenance import ITEMS
 from cubesr.errors import InputError, SourceError
-from cubesr.io.readers.access import configured_settings, fingerprint
-from cubesr.io.readers.daily import SceneReader
-from cubesr.io.readers.grids import by_solar_day, native_grid
-from cubesr.io.readers.local import IMAGES, BandOrder, Dates, date_lookup, find_files, path_of
-from cubesr.io.readers.netcdf import SUFFIXES, scenes_of_netcdf
-from cubesr.io.readers.query import Query
-from cubesr.io.readers.rasters import scenes_of_rasters
-from cubesr.io.readers.safe import is_product, scenes_of_product
-from cubesr.io.readers.scene import Scene, is_level_2a, parse_scene
-from cubesr.io.readers.search import Source, describe, find_items
-from cubesr.sensors import BANDS
+from cubesr.io.readers import netcdf
+from cubesr.io.readers.access import Settings, capture_settings, strip_token
+from cubesr.io.readers.daily import ReflectanceMosaic, group_by_solar_day
+from cubesr.io.readers.grids import choose_native_grid
+from cubesr.io.readers.local import IMAGES, BandOrder, Dates, exclude_files, find_files, make_date_lookup
+from cubesr.io.readers.rasters import parse_sentinel2_rasters, read_headers
+from cubesr.io.readers.safe import is_product, parse_product
+from cubesr.io.readers.scene import Scene
+from cubesr.io.readers.search import Query, Source, describe_source, find_item_scenes, matches_pattern
+from cubesr.io.readers.stac import parse_sentinel2_item
+from cubesr.sensors import SENTINEL2
+
+_COLLECTIONS = {
+    "earth-search": ["sentinel-2-c1-l2a", "sentinel-2-l2a"],  # Collection 1 has gaps, which the older one fills
+    "planetary-computer": ["sentinel-2-l2a"],
+    "copernicus": ["sentinel-2-l2a"],
+    None: ["sentinel-2-c1-l2a", "sentinel-2-l2a", "s2_l2a_c1", "s2_l2a", "sentinel-s2-l2a-cogs"],
+}
+_PIXEL_RANGE = (0.4, 1.5)  # times the sensor's. Exports in degrees or Web Mercator miss it by this much.
 
 
 def open_sentinel2(
@@ -39,6 +47,7 @@ def open_sentinel2(
     datetime: Period | None = None,
     collection: str | None = None,
     max_cloud_cover: float | None = None,
+    exclude: str | Iterable[str] = (),
     crs: str | int | None = None,
     has_offset: bool | Mapping[str, bool] | None = None,
     bands: BandOrder | None = None,
@@ -51,39 +60,88 @@ def open_sentinel2(
 
     Parameters
     ----------
-    source
+    source : str, path, list or pystac object
         ``"earth-search"``, ``"planetary-computer"`` or ``"copernicus"``; the URL of a STAC API; a static
         catalog or a file of items; pystac objects; or GeoTIFFs, SAFE products and NetCDF files, as a path,
         a pattern, a folder or a list.
-    bbox
+    bbox : tuple, path or geometry, optional
         (west, south, east, north) in degrees; or polygons in any CRS, as a GeoJSON or GeoPackage file, shapely or
         a GeoDataFrame, whose bounds are taken. An API needs it; otherwise the default is all the items cover.
-    datetime
-        ``"2023"``, ``"2023-06"``, ``"2023-05-01/2023-08-31"`` or a pair of dates. Both ends are included.
-    collection
+    datetime : str or pair of dates, optional
+        ``"2023"``, ``"2023-06"`` or ``"2023-05-01/2023-08-31"``. Both ends are included.
+    collection : str, optional
         By default, the source's Level-2A collections.
-    max_cloud_cover
+    max_cloud_cover : float, optional
         Leave out items with a higher percentage of cloud. Selection judges cloud tile by tile without it.
-    crs
+    exclude : str or list of str, optional
+        The ids of items, or the names of files, to leave out. They may hold wildcards.
+    crs : str or int, optional
         By default, the UTM zone whose items cover most of the area.
-    has_offset
-        Whether stored values carry ESA's +1000, for all items or by item id. It overrides the metadata.
-    bands
+    has_offset : bool or dict of str to bool, optional
+        Whether stored values carry ESA's +1000. A bool answers for the scenes that neither metadata nor pixels
+        settle. A dict by item id, which may hold wildcards, overrides both.
+    bands : list of str or None, optional
         All the bands of multi-band files in their order, where they do not say: ``["B02", "B03", "B04", "B08"]``.
-    dates
-        When the files were taken, where their metadata and names do not say: a day, or a dict of them by file name.
-    scale
+    dates : date or dict of str to date, optional
+        When the files were taken, where their metadata and names do not say. A dict goes by file name.
+    scale : float, optional
         What turns the files' numbers into reflectance, if it is not declared, 1 or 1 / 10000.
-    engine
+    engine : {"odc", "stackstac"}, default "odc"
         The library that reads the pixels. Both give the same. ``"stackstac"`` must be installed.
-    chunks
+    chunks : int, default 2048
         The side of a Dask chunk, in pixels.
 
     Returns
     -------
-    ``red``, ``green``, ``blue`` and ``nir`` as float32 reflectance with NaN for no data, and ``scl``, as
-    (time, y, x) on the native 10 m grid, with one step a solar day.
+    xarray.Dataset
+        ``red``, ``green``, ``blue`` and ``nir`` as float32 reflectance with NaN for no data, and ``scl``, as
+        (time, y, x) on the native 10 m grid, with one step a solar day. If items or files were unusable, the
+        attribute ``skipped_items`` gives the reason for each, as JSON.
+
+    Raises
+    ------
+    InputError
+        If an option cannot be used as given.
+    SourceError
+        If the source cannot be read, or holds no usable scene for the area and period.
+    ReadError
+        If a file cannot be opened. For the files of STAC items, this is raised on computing.
+
+    Examples
+    --------
+    >>> import cubesr.demo
+    >>> catalog = cubesr.demo.make_catalog("town")
+    >>> cube = cubesr.open_sentinel2(catalog, datetime="2023-06")
+    >>> list(cube), cube.sizes["time"]
+    (['red', 'green', 'blue', 'nir', 'scl'], 6)
     """
+    _check_options(bands, scale, engine, chunks)
+    area, settings = None if bbox is None else box_around(bbox), capture_settings()
+    query = Query(in_degrees(area) if area else None, datetime, collection, exclude, max_cloud_cover, _COLLECTIONS)
+    if (files := find_files(source, (*IMAGES, *netcdf.SUFFIXES, ".zip"))) is not None:
+        scenes = query.select_scenes(_parse_files(exclude_files(files, query), bands, dates, scale, settings), source)
+    elif any(option is not None for option in (bands, dates, scale)):
+        raise InputError("bands=, dates= and scale= describe files. STAC items tell these themselves: leave them out.")
+    else:
+        scenes = _keep_level_2a(find_item_scenes(source, query, parse_sentinel2_item))
+    scenes, skipped = _skip_unusable(scenes)
+    scenes, blanket = _apply_has_offset(scenes, has_offset)
+    if engine == "stackstac":
+        if any(scene.engine != "odc" for scene in scenes):
+            raise InputError("stackstac does not read NetCDF or Zarr. Leave engine= out.")
+        scenes = [replace(scene, engine=engine) for scene in scenes]
+
+    grid = choose_native_grid(scenes, area, crs, SENTINEL2.pixel_m)
+    days = group_by_solar_day(scenes, grid)
+    roles = [*SENTINEL2.roles, SCL] if any(SCL in scene.assets for scene in scenes) else SENTINEL2.roles
+    times = [min(scene.time for scene in day).floor("us") for day in days]
+    cube = ReflectanceMosaic(days, roles, grid, settings, blanket).build_cube(times, chunks)
+    cube.coords[ITEMS] = "time", np.array([json.dumps([scene.id for scene in day]) for day in days])
+    cube.attrs = {"source": describe_source(source)} | ({"skipped_items": json.dumps(skipped)} if skipped else {})
+    return cube
+
+
+def _check_options(bands: BandOrder | None, scale: float | None, engine: str, chunks: int) -> None:
     if not isinstance(chunks, int) or chunks < 1:
         raise InputError(f"chunks={chunks!r} must be the side of a chunk in pixels, such as 2048.")
     if scale is not None and not 0 < scale <= 1:
@@ -94,84 +152,95 @@ def open_sentinel2(
         raise InputError(f"engine={engine!r} is unknown. Use 'odc' or 'stackstac'.")
     if engine == "stackstac" and not find_spec("stackstac"):
         raise InputError("engine='stackstac' needs `pip install --no-deps stackstac`, which leaves pandas as it is.")
-    area, configured = None if bbox is None else box_around(bbox), configured_settings()
-    query = Query.of(in_degrees(area) if area else None, datetime, collection, max_cloud_cover=max_cloud_cover)
-    if (files := find_files(source, (*IMAGES, *SUFFIXES, ".zip"))) is not None:
-        scenes = _from_files(files, query, bands, dates, scale, configured)
-    elif any(option is not None for option in (bands, dates, scale)):
-        raise InputError("bands=, dates= and scale= describe files. STAC items tell these themselves: leave them out.")
-    else:
-        scenes = _from_items(source, query)
-    if not scenes:
-        asked = {"bbox": query.bbox, "datetime": datetime, "collection": collection, "max_cloud_cover": max_cloud_cover}
-        filters = ", ".join(f"{key}={value!r}" for key, value in asked.items() if value is not None)
+
+
+def _parse_files(
+    files: Sequence[str], bands: BandOrder | None, dates: Dates | None, scale: float | None, settings: Settings
+) -> list[Scene]:
+    scenes, rasters, get_date = [], [], make_date_lookup(dates)
+    for href in files:
+        if is_product(href):
+            scenes += parse_product(href, settings)
+        elif href.lower().endswith(netcdf.SUFFIXES):
+            scenes += netcdf.parse_netcdf(href, get_date(href), scale)
+        else:
+            rasters.append(href)
+    scenes += parse_sentinel2_rasters(read_headers(rasters, settings), bands, dates, scale)
+    if files and not scenes:
         raise SourceError(
-            f"No items were found in {describe(source)!r} for {filters or 'any area or date'}. Widen the search, "
-            "and check that bbox is (west, south, east, north), longitude first."
-        )
-    scenes = [s.told(has_offset.get(s.id) if isinstance(has_offset, Mapping) else has_offset) for s in scenes]
-    if engine == "stackstac":
-        if any(scene.engine == "xarray" for scene in scenes):
-            raise InputError("stackstac does not read NetCDF. Leave engine= out.")
-        scenes = [replace(scene, engine=engine) for scene in scenes]
-
-    geobox = native_grid(scenes, area, crs)
-    days = by_solar_day(scenes, geobox)
-    times = (
-        pd.to_datetime([min(s.time for s in day) for day in days], utc=True).tz_localize(None).values.astype("M8[ns]")
-    )
-    token = tokenize(json.dumps([[_identity(scene) for scene in day] for day in days]), geobox, chunks)
-    reader = SceneReader(days, times, geobox, chunks, token, configured)
-    names = [*BANDS, SCL] if any(SCL in scene.assets for scene in scenes) else BANDS
-    cube = xr.Dataset(
-        {name: (("time", "y", "x"), reader.array(name)) for name in names},
-        {"time": times, ITEMS: ("time", np.array([json.dumps([s.id for s in day]) for day in days]))},
-        {"source": describe(source)},
-    )
-    cube = Grid.from_geobox(geobox).label(cube)
-    cube.encoding[READER_KEY] = reader
-    return cube
-
-
-def _from_items(source: Source, query: Query) -> list[Scene]:
-    items = find_items(source, query)
-    scenes = [parse_scene(item) for item in items if is_level_2a(item)]
-    if items and not scenes:
-        raise SourceError(
-            f"None of the {len(items)} items is Sentinel-2 Level-2A with the bands {list(BANDS)}: {items[0].id} has "
-            f"the assets {list(items[0].assets)}. Pass collection= a Level-2A collection."
+            f"None of the {len(files)} file(s), such as {Path(strip_token(files[0])).name}, is a SAFE product or holds "
+            "Sentinel-2's bands. Unzip other archives, and put the band, such as B04, in the name of a one-band "
+            "file. Open aerial and other 8-bit imagery with open_archive."
         )
     return scenes
 
 
-def _from_files(
-    files: Sequence[str],
-    query: Query,
-    bands: BandOrder | None,
-    dates: Dates | None,
-    scale: float | None,
-    configured: Mapping[str, Any],
-) -> list[Scene]:
-    scenes, rasters, given = [], [], date_lookup(dates)
-    for href in files:
-        if is_product(href):
-            scenes += scenes_of_product(href, configured)
-        elif href.lower().endswith(SUFFIXES):
-            scenes += scenes_of_netcdf(href, given(href), scale)
-        else:
-            rasters.append(href)
-    scenes += scenes_of_rasters(rasters, bands, dates, scale, configured)
-    if not scenes:
-        raise SourceError(
-            f"None of the {len(files)} file(s), such as {path_of(files[0]).name}, is a SAFE product or holds "
-            "Sentinel-2's bands. Unzip other archives, and put the band, such as B04, in the name of a one-band "
-            "file. Open aerial and other 8-bit imagery with open_archive."
+def _keep_level_2a(scenes: Sequence[Scene]) -> list[Scene]:
+    """Level-1C and other sensors in a mixed catalog are not meant."""
+    if meant := [scene for scene in scenes if scene.bands]:
+        return meant
+    raise SourceError(
+        f"None of the {len(scenes)} items, such as {scenes[0].id}, is Sentinel-2 Level-2A with assets named as red or "
+        "B04. Pass collection= a Level-2A collection."
+    )
+
+
+def _skip_unusable(scenes: Sequence[Scene]) -> tuple[list[Scene], dict[str, str]]:
+    """The usable scenes, and by its id why each other one is not. One bad scene does not end a job."""
+    defects = {scene: defect for scene in scenes if (defect := _find_defect(scene))}
+    if defects:
+        scene, defect = next(iter(defects.items()))
+        if len(defects) == len(scenes):
+            raise SourceError(f"{scene.id} {defect}")
+        warnings.warn(
+            f"{len(defects)} scene(s) are left out (see attrs['skipped_items']). {scene.id} {defect}",
+            stacklevel=3,
         )
-    query.check_order(scene.footprint for scene in scenes)
-    return [scene for scene in scenes if query.wants(scene.time, scene.cloud_cover, scene.footprint)]
+    return [scene for scene in scenes if scene not in defects], {scene.id: defect for scene, defect in defects.items()}
 
 
-def _identity(scene: Scene) -> list[object]:
-    """All that its pixels depend on. A store is resumed only if this is unchanged."""
-    assets = [[fingerprint(a.href), a.scale, a.offset, *[a.index] * bool(a.index)] for a in scene.assets.values()]
-    return [scene.id, assets, *[scene.engine] * (scene.engine != "odc")]
+def _find_defect(scene: Scene) -> str | None:
+    if missing := [role for role in SENTINEL2.roles if role not in scene.assets]:
+        return (
+            f"lacks the band(s) {missing}: it has no usable asset, file or layer named {missing[0]} or "
+            f"{SENTINEL2.get_band(missing[0]).name}. Add them or rename them."
+        )
+    pixel_m = _measure_pixel_m(scene.geobox) if scene.geobox else scene.declared_pixel_m
+    if pixel_m and not _PIXEL_RANGE[0] < pixel_m / SENTINEL2.pixel_m < _PIXEL_RANGE[1]:
+        return (
+            f"has pixels of {pixel_m:.3g} m, and Sentinel-2's four bands have {SENTINEL2.pixel_m:g} m. "
+            "Export it at that size, or open other imagery with open_archive."
+        )
+    return None
+
+
+@lru_cache(256)
+def _measure_pixel_m(grid: GeoBox) -> float:
+    return max(Grid.from_geobox(grid).ground_m)
+
+
+def _apply_has_offset(
+    scenes: Sequence[Scene], has_offset: bool | Mapping[str, bool] | None
+) -> tuple[list[Scene], bool | None]:
+    """The scenes with the offsets that are given by id, and the answer for all doubtful scenes."""
+    if has_offset is None:
+        return list(scenes), None
+    if isinstance(has_offset, Mapping):
+        if unused := [key for key in has_offset if not any(matches_pattern(scene.id, key) for scene in scenes)]:
+            warnings.warn(f"has_offset= names {unused}, and no scene has such an id.", stacklevel=3)
+        return [_override_offset(scene, has_offset) for scene in scenes], None
+    contrary = [scene for scene in scenes if bool(scene.assets["red"].offset) != bool(has_offset)]
+    if contrary and not any(scene.is_doubtful for scene in scenes):
+        raise InputError(
+            f"has_offset={has_offset} is for doubtful scenes, and there are none: the metadata of {contrary[0].id} "
+            f"says otherwise. Leave it out, or override the metadata of all with has_offset={{'*': {has_offset}}}."
+        )
+    return list(scenes), bool(has_offset)
+
+
+def _override_offset(scene: Scene, has_offset: Mapping[str, bool]) -> Scene:
+    matching = (value for key, value in has_offset.items() if matches_pattern(scene.id, key))
+    if (present := has_offset.get(scene.id, next(matching, None))) is None:
+        return scene
+    offset = SENTINEL2.offset * bool(present)
+    return replace(scene, assets={role: replace(asset, offset=offset) for role, asset in scene.assets.items()})

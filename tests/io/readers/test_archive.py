@@ -13,7 +13,7 @@ from rasterio.warp import reproject
 
 import cubesr
 from cubesr.errors import InputError, ReadError, SourceError
-from cubesr.io.readers.archive_mosaic import Mosaics
+from cubesr.io.readers.averaging import AveragedMosaic
 
 CUBE = as_cube(revisits(1, 6, 8))
 SHARP = np.random.default_rng(0).integers(1, 256, (4, 120, 160), dtype="uint8")  # the cube's ground at 0.5 m
@@ -81,8 +81,8 @@ def test_means_on_an_upright_grid_are_gdals(tmp_path, pixel, y_step):
 
 
 def test_neighbouring_tasks_share_the_cells_that_they_read(tmp_path, monkeypatch):
-    reads, cell = [], Mosaics.cell
-    monkeypatch.setattr(Mosaics, "cell", lambda self, *place: reads.append(place) or cell(self, *place))
+    reads, cell = [], AveragedMosaic._read_cell
+    monkeypatch.setattr(AveragedMosaic, "_read_cell", lambda self, *place: reads.append(place) or cell(self, *place))
     for year in (2019, 2020, 2021):
         write_raster(tmp_path / f"{year}.tif", np.tile(SHARP[:, :24], 9), 2.5)
     archive = cubesr.open_archive(tmp_path)
@@ -157,8 +157,8 @@ def test_dates(tmp_path, name, dates, day):
         ({"resolution": 3}, InputError, "do not nest.*3.33"),
         ({"bands": "rgb"}, InputError, "in order"),
         ({"bands": [None] * 4 + ["red"]}, SourceError, "has 4"),
-        ({"datetime": "2019"}, SourceError, "No image"),
-        ({"like": CUBE.assign_coords(x=CUBE.x + 5000)}, SourceError, "lies in the area"),
+        ({"datetime": "2019"}, SourceError, "No items or files.*2019"),
+        ({"like": CUBE.assign_coords(x=CUBE.x + 5000)}, SourceError, "No items or files.*bbox"),
         ({"source": "nowhere/*.tif"}, SourceError, "matches no"),
     ],
 )

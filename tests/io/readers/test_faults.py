@@ -95,7 +95,7 @@ def test_a_lasting_fault_names_the_item_and_the_write_can_go_on(served, fault, t
 def test_a_job_outlives_its_tokens(served, monkeypatch):
     """Every third token expires in the middle of its read."""
     tokens, uses = itertools.count(), Counter()
-    monkeypatch.setattr(files, "signed", lambda href: f"{href}?sig={next(tokens)}" if "://" in href else href)
+    monkeypatch.setattr(files, "sign_href", lambda href: f"{href}?sig={next(tokens)}" if "://" in href else href)
 
     def respond(method, path, first):
         token = int(path.partition("sig=")[2])

@@ -59,7 +59,6 @@ def test_a_folder_a_pattern_and_a_list_are_one_lazy_cube(tmp_path, monkeypatch):
     write_raster(tmp_path / "cloud mask 2023-06-15 SCL.tif", PLANTS, 20)
     with no_computing(), monkeypatch.context() as patch:
         patch.setattr(reader, "read_file", None)
-        patch.setattr(reader, "read_sample", None)
         cubes = [cubesr.open_sentinel2(source) for source in (tmp_path, f"{tmp_path}/*.tif", paths[::-1])]
     assert all(same_ground(cube) and cube.sizes["time"] == 3 for cube in cubes)
     assert cubes[0].scl[:, 0, 0].values.tolist() == [7, 4, 7]

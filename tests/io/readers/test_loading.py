@@ -13,6 +13,7 @@ from helpers import CLOUD, TARGET, item, no_computing, pixels, texture
 from pyproj import Transformer
 
 import cubesr
+from cubesr.core.secrets import seal
 from cubesr.errors import ReadError, SourceError
 from cubesr.io.readers import access as files
 from cubesr.io.readers import assets
@@ -233,13 +234,13 @@ def test_planetary_computer_files_get_a_fresh_token(http_server, monkeypatch):
     url = http_server(lambda *request: (200, {"token": "se=new&sig=fresh", "msft:expiry": "2999-01-01T00:00:00Z"}))
     monkeypatch.setattr(Settings.get(), "sas_url", url)
     blob = "https://sentinel2l2a01.blob.core.windows.net/sentinel2-l2/B04.tif"
-    assert files.signed(f"{blob}?se=old&sig=stale") == f"{blob}?se=new&sig=fresh"
+    assert files.sign_href(f"{blob}?se=old&sig=stale") == f"{blob}?se=new&sig=fresh"
     own = "https://mine.blob.core.windows.net/data/B04.tif?sig=mine"
-    assert files.signed(own) == own
+    assert files.sign_href(own) == own
 
 
 def test_copernicus_files_get_their_endpoint_unless_the_user_set_one(monkeypatch):
     monkeypatch.delenv("AWS_S3_ENDPOINT", raising=False)
-    assert files.gdal_settings("s3://eodata/a.jp2", {})["AWS_S3_ENDPOINT"] == "eodata.dataspace.copernicus.eu"
-    assert files.gdal_settings("s3://eodata/a.jp2", {"AWS_S3_ENDPOINT": "mine"})["AWS_S3_ENDPOINT"] == "mine"
-    assert "AWS_S3_ENDPOINT" not in files.gdal_settings("s3://other/a.tif", {})
+    assert files.build_gdal_options("s3://eodata/a.jp2", None)["AWS_S3_ENDPOINT"] == "eodata.dataspace.copernicus.eu"
+    assert files.build_gdal_options("s3://eodata/a.jp2", seal({"AWS_S3_ENDPOINT": "mine"}))["AWS_S3_ENDPOINT"] == "mine"
+    assert "AWS_S3_ENDPOINT" not in files.build_gdal_options("s3://other/a.tif", None)

@@ -103,7 +103,7 @@ def test_collection_1_twin_is_preferred_to_an_undecidable_item(real_data, tmp_pa
 
 @pytest.mark.parametrize(
     ("name", "message"),
-    [("pc-naip_060cm", "Level-2A"), ("maxar_eoapi", "Level-2A"), ("eopf-zarr_pb0511", "Zarr arrays")],
+    [("pc-naip_060cm", "Level-2A"), ("maxar_eoapi", "Level-2A")],
 )
 def test_other_items_are_refused(real_data, name, message):
     with pytest.raises(SourceError, match=message):

@@ -54,7 +54,7 @@ def test_one_item_file_with_relative_hrefs(town):
 
 
 def test_real_api_with_paging_and_filters(stac_api, items, town, monkeypatch):
-    monkeypatch.setattr(search, "_PAGE", 3)
+    monkeypatch.setattr(search, "_PAGE_SIZE", 3)
     options = {"bbox": items[0].bbox, "datetime": "2023-06"}
     cube = cubesr.open_sentinel2(stac_api(items), **options)
     assert cube.sizes["time"] == 6

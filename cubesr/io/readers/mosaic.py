@@ -1,0 +1,81 @@
+"""Each day's scenes on one grid, as a lazy cube."""
+
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from dask.base import tokenize
+from numpy.typing import NDArray
+from odc.geo.geobox import GeoBox
+
+from cubesr.blocks.sources import make_lazy_arrays
+from cubesr.core.bands import SCL
+from cubesr.core.grid import Grid, Window, blocks_under, intersect_windows, relative_window, shape_of
+from cubesr.io.readers.access import Settings, fingerprint_file
+from cubesr.io.readers.grids import enclose_grid
+from cubesr.io.readers.scene import Scene
+
+# GDAL approximates a warp anew for each window, so warps are made in fixed cells of the cube's grid.
+CELL_PX = 512
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Mosaic(ABC):
+    """The source of a cube's pixels. A subclass says how the scenes of a day are resampled and joined."""
+
+    days: Sequence[Sequence[Scene]]  # each day's scenes, in the order in which they fill it
+    roles: Sequence[str]
+    grid: GeoBox
+    settings: Settings
+
+    @abstractmethod
+    def read(self, name: str, step: int, window: Window) -> NDArray[Any]:
+        """The (y, x) pixels of one variable on one day."""
+
+    def build_cube(self, times: Sequence[Any], chunk_px: int) -> xr.Dataset:
+        # The token covers all that the pixels depend on, since a store is resumed only if it is unchanged.
+        options = [getattr(self, option.name) for option in fields(self)[len(fields(Mosaic)) :]]
+        scenes = json.dumps([[_identify_scene(scene) for scene in day] for day in self.days])
+        token = tokenize(scenes, self.grid, chunk_px, options)
+        dtypes = {role: np.uint8 if role == SCL else np.float32 for role in self.roles}
+        arrays = make_lazy_arrays(self, dtypes, (len(self.days), *self.grid.shape.yx), chunk_px=chunk_px, token=token)
+        variables = {
+            role: (("time", "y", "x"), array, {} if role == SCL else {"nodata": np.nan})
+            for role, array in arrays.items()
+        }
+        return Grid.from_geobox(self.grid).label(xr.Dataset(variables, {"time": np.array(times, "M8[ns]")}))
+
+    def find_scenes(self, step: int, window: Window) -> list[Scene]:
+        """The scenes of a day that may touch a window."""
+        return [
+            scene
+            for scene in self.days[step]
+            if scene.geobox is None or all(shape_of(intersect_windows(self._extents[scene.geobox], window)))
+        ]
+
+    def join_cells(self, window: Window, read_cell: Callable[[Window], NDArray[Any]], dtype: Any) -> NDArray[Any]:
+        """Any window, from the whole cells that it touches."""
+        image = np.empty(shape_of(window), dtype)
+        for _, cell in blocks_under(window, self.grid.shape.yx, CELL_PX):
+            shared = intersect_windows(cell, window)
+            image[relative_window(shared, window)] = read_cell(cell)[relative_window(shared, cell)]
+        return image
+
+    @cached_property
+    def _extents(self) -> dict[GeoBox, Window]:
+        tiles = {scene.geobox for day in self.days for scene in day if scene.geobox}
+        return {tile: enclose_grid(tile, self.grid) for tile in tiles}
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Caches stay in their process."""
+        return {option.name: getattr(self, option.name) for option in fields(self)}
+
+
+def _identify_scene(scene: Scene) -> list[object]:
+    assets = [[role, fingerprint_file(a.href), a.index, a.scale, a.offset] for role, a in scene.assets.items()]
+    return [scene.id, scene.engine, assets, *map(_identify_scene, scene.twins)]

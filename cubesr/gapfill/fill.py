@@ -17,18 +17,16 @@ from dask.task_spec import List
 from cubesr.blocks.graph import Call, Graph
 from cubesr.blocks.images import Markers, markers_of, read_image
 from cubesr.blocks.windows import Pixels, Read, pixels_of, slice_cube
-from cubesr.core.axes import directions_of, orient
+from cubesr.core.axes import Cube, directions_of, orient
 from cubesr.core.bands import with_scl
 from cubesr.core.cube import (
     INFERRED,
     MISSING,
     OBSERVED,
     SOURCE,
-    Cube,
     as_cube_of_white,
     as_dataset,
     naming_remedy,
-    require_dates,
     restore_form,
 )
 from cubesr.core.grid import (
@@ -46,6 +44,8 @@ from cubesr.core.grid import (
 )
 from cubesr.core.nodata import find_nodata
 from cubesr.core.provenance import provenance
+from cubesr.core.times import require_dates
+from cubesr.core.variables import is_in_memory
 from cubesr.errors import InputError, ModelError
 from cubesr.gapfill.calendar import YearPlan, plan_years
 from cubesr.imaging import Image
@@ -224,7 +224,7 @@ def fill_gaps(
 def _find_years_with_data(cube: xr.Dataset, bands: Sequence[str]) -> set[int]:
     """The years that have a date. Of a cube in memory, a year without one pixel of data is left out."""
     years = cube.indexes["time"].year.tolist()
-    if not all(cube.variables[band]._in_memory for band in bands):
+    if not all(is_in_memory(cube.variables[band]) for band in bands):
         return set(years)
     seen = set()
     for step, year in enumerate(years):

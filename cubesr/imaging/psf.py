@@ -40,7 +40,8 @@ def degrade_subpixels(fine: Tensor, scale: int, sigmas_px: tuple[float, ...]) ->
     kernels, bands = cache_constant(_build_gaussian_kernels(scale, sigmas_px), fine)[:, None], len(sigmas_px)
     spread = F.conv2d(fine, kernels, padding=SUBPIXEL_REACH_PX, groups=len(kernels))
     # Near the edge, part of the PSF falls outside the image.
-    inside = F.conv2d(torch.ones_like(fine[:1, :1]), kernels.unflatten(0, (bands, -1)).sum(1), None, 1, "same")
+    whole = kernels.unflatten(0, (bands, -1)).sum(1)
+    inside = F.conv2d(torch.ones_like(fine[:1, :1]), whole, padding=SUBPIXEL_REACH_PX)
     return spread.permute(0, 2, 3, 1).unflatten(-1, (bands, -1)).sum(-1).permute(0, 3, 1, 2) / inside
 
 
@@ -66,7 +67,8 @@ def blur_bands(image: Tensor, sigmas_px: Sequence[float]) -> Tensor:
 
 def apply_psf_family(fine: Tensor, scale: int, members: slice = slice(None)) -> Tensor:
     """(member, band, y, x): the coarse image that each member of the family makes of (band, Y, X)."""
-    return torch.stack([filter_separable(fine, _sample_member(*psf, scale), scale) for psf in PSF_FAMILY[members]])
+    kernels = (_sample_member(width, sigma, scale) for width, sigma in PSF_FAMILY[members])
+    return torch.stack([filter_separable(fine, taps, scale) for taps in kernels])
 
 
 @lru_cache(maxsize=32)

@@ -62,7 +62,7 @@ def _sum_band_groups(image: Image, bands: Sequence[str]) -> Image:
     return np.stack([groups[visible] for visible in (True, False) if visible in groups])
 
 
-def shift_between(reference: Image, moving: Image, bands: Sequence[str] = RGBN) -> Shift | None:
+def shift_between(reference: Image, moving: Image, bands: Sequence[str]) -> Shift | None:
     """``find_shift`` for two images with no-data."""
     return find_shift(*(detail_of(np.nan_to_num(image), valid_pixels(image), bands) for image in (reference, moving)))
 

@@ -4,7 +4,6 @@ import re
 import warnings
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -66,15 +65,11 @@ def pack(folder: Path, file: Path, *, gap_filling: bool = False) -> None:
 def load(file: Path, *, validation: bool, gap_filling: bool = False) -> list[Collection]:
     """The training or the validation collections of a packed file. They share no place."""
     sites: dict[str, list[Tensor]] = defaultdict(list)
+    held_out = _GAP_FILLING_VALIDATION if gap_filling else _VALIDATION_SITES
     for name, site in sorted(load_file(file).items()):
-        kind, held_out = (
-            name.split("/")[0],
-            (_GAP_FILLING_VALIDATION if gap_filling else _VALIDATION_SITES).fullmatch(name),
-        )
-        if bool(held_out) == validation and (not gap_filling or (kind in _GAP_FILLING_WEIGHTS and len(site) > 1)):
+        kind = name.split("/")[0]
+        usable = not gap_filling or (kind in _GAP_FILLING_WEIGHTS and len(site) > 1)
+        if usable and bool(held_out.fullmatch(name)) == validation:
             sites[kind].append(site)
-    collections = {kind: Collection(members, **_KINDS[kind]) for kind, members in sites.items()}
-    return [
-        replace(found, weight=_GAP_FILLING_WEIGHTS[kind]) if gap_filling else found
-        for kind, found in collections.items()
-    ]
+    weights = {kind: {"weight": weight} for kind, weight in _GAP_FILLING_WEIGHTS.items() if gap_filling}
+    return [Collection(members, **_KINDS[kind] | weights.get(kind, {})) for kind, members in sites.items()]

@@ -17,8 +17,8 @@ from cubesr.core.cube import as_cube, as_dataset, naming_remedy
 from cubesr.core.grid import Grid, Window, nesting, scale_window, shape_of, shared_pixels, shift_window
 from cubesr.core.nodata import find_nodata, get_marker, valid_pixels
 from cubesr.core.radiometry import guess_white
+from cubesr.core.scaling import mask_markers
 from cubesr.core.times import merge_same_day
-from cubesr.core.values import masked
 from cubesr.errors import InputError
 from cubesr.gapfill.stable import StabilityTest, stable_mask, stretch_to_unit
 from cubesr.imaging import Image
@@ -62,7 +62,8 @@ def _normalise_archive(archive: xr.Dataset | xr.DataArray) -> tuple[xr.Dataset, 
     """The archive with one step a day and its markers masked, and the bands of it that can be trained on."""
     dataset = as_dataset(archive)
     bands: list[str] = [band for band in RGBN if band in dataset]
-    return merge_same_day(masked(dataset if "time" in dataset.dims else dataset.expand_dims("time"), bands)), bands
+    dataset = dataset if "time" in dataset.dims else dataset.expand_dims("time")
+    return merge_same_day(mask_markers(dataset, bands)), bands
 
 
 def _mask_nodata(cube: xr.Dataset, bands: Sequence[str], scale: float | None = None) -> xr.Dataset:

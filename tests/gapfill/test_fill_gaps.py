@@ -128,6 +128,21 @@ def test_a_partial_year_is_completed_with_no_step(other):
     )  # any two upscaled strips differ by 0.002
 
 
+def test_observed_pixels_take_the_cube_s_shading():
+    vignette = 1 + 0.15 * np.cos(np.linspace(-np.pi, np.pi, 256, dtype="f4"))
+    error = values(fill({2019: GROUND}, {2019: GROUND * vignette}))[:, 0] - GROUND
+    assert np.abs(error.mean((0, 1))).max() < 0.1 * GROUND.mean()
+
+
+def test_inferred_pixels_are_feathered_toward_the_observed_ones():
+    partial = np.where(np.arange(256) < 128, GROUND, np.nan)
+    brighter = partial.copy()
+    brighter[:, 96:128, 112:] += 0.1
+    plain, stepped = (values(fill({2019: GROUND}, {2019: image}))[:, 0, 104:120] for image in (partial, brighter))
+    lift = (stepped - plain).mean((0, 1))
+    assert lift[[120, 128, 160]] == pytest.approx([0.1, 0.1, 0], abs=0.02)
+
+
 def test_a_year_with_no_coarse_image_is_reported_and_never_invented():
     partial = np.where(np.arange(256) < 100, display(GROUND), np.nan)
     with pytest.warns(UserWarning, match=r"no image of \[2018, 2019\]"):

@@ -20,9 +20,8 @@ def _draw_rectangle(ground: Tensor, length: float, breadth: float, rng: np.rando
     reach = int(np.hypot(length, breadth) / 2) + 2
     y, x = rng.integers(ground.shape[-1], size=2)
     view = ground[..., max(y - reach, 0) : y + reach, max(x - reach, 0) : x + reach]
-    along = (build_centred_grid(*view.shape[-2:]) + draw_uniform(rng, -0.5, 0.5, 2)) @ build_rotation(
-        rng.uniform(0, 180)
-    )
+    offsets = build_centred_grid(*view.shape[-2:]) + draw_uniform(rng, -0.5, 0.5, 2)
+    along = offsets @ build_rotation(rng.uniform(0, 180))
     cover = (torch.tensor([length / 2, breadth / 2], dtype=torch.float32) + 0.5 - along.abs()).clamp(0, 1)
     return view, cover[..., 0] * cover[..., 1]
 
@@ -86,9 +85,8 @@ def another_sky(image: Tensor, strength: float, rng: np.random.Generator) -> Ten
 def missed_cloud(image: Tensor, rng: np.random.Generator, *, scale: int = 1) -> Tensor:
     """An image, ``scale`` times finer than the sensor, under a cloud and its shadow."""
     side = image.shape[-1]
-    density = draw_smooth_field(side, int(rng.integers(3, 9)), rng) + 0.25 * draw_smooth_field(
-        side, side // (4 * scale), rng
-    )
+    density = draw_smooth_field(side, int(rng.integers(3, 9)), rng)
+    density += 0.25 * draw_smooth_field(side, side // (4 * scale), rng)
     opacity = ((density - rng.uniform(-0.5, 1)) * rng.uniform(0.2, 1.5)).clamp(0, rng.uniform(0.2, 1))
     shadow = opacity.roll(tuple(rng.integers(-20 * scale, 20 * scale + 1, 2).tolist()), (1, 2))
     return (image * (1 - 0.8 * shadow)).lerp(draw_uniform(rng, 0.3, 0.9, 1, 1, 1), opacity)

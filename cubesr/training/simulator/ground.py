@@ -60,9 +60,8 @@ def draw_ground(collection: Collection, side: int, dates: int, rng: np.random.Ge
         positions = build_centred_grid(side * factor, side * factor) @ turn * (2 * zoom / extent)
         turned = F.grid_sample(mosaic.float().flatten(0, 1)[None], positions[None], "bicubic", align_corners=False)
         turned = turned[0].unflatten(0, (dates, -1))
-        ground = to_plausible_reflectance(
-            turned.clamp(0, 255).round().byte() if mosaic.dtype == torch.uint8 else turned, rng
-        )
+        turned = turned.clamp(0, 255).round().byte() if mosaic.dtype == torch.uint8 else turned
+        ground = to_plausible_reflectance(turned, rng)
     return recolour(F.avg_pool2d(ground, factor), rng)
 
 

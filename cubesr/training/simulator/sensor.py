@@ -66,16 +66,13 @@ def observe(ground: Tensor, acquisition: Acquisition, rng: np.random.Generator, 
     bands, height, width = len(ground), ground.shape[1] // scale, ground.shape[2] // scale
     # The ground's own pixels and the two bilinear look-ups below blur too: leave that much out.
     incidental = _PIXEL_VARIANCE + _BILINEAR_VARIANCE * (1 + (scale / _OVERSAMPLE) ** 2)
-    blurred = blur_bands(
-        ground, [math.sqrt((psf * acquisition.blur * scale) ** 2 - incidental) for psf in PSF_SIGMA_PX]
-    )
+    sigmas = [math.sqrt((psf * acquisition.blur * scale) ** 2 - incidental) for psf in PSF_SIGMA_PX]
 
     turn = build_rotation(acquisition.heading_deg)
     side = math.ceil(max(height, width) * float(turn[0].abs().sum())) + 12
     phase = torch.from_numpy(rng.random((bands, 1, 1, 2), np.float32)) - 0.5
-    detector = _sample(
-        blurred, (build_centred_grid(side, side) + phase) @ turn.T / torch.tensor([width / 2, height / 2])
-    )
+    positions = (build_centred_grid(side, side) + phase) @ turn.T / torch.tensor([width / 2, height / 2])
+    detector = _sample(blur_bands(ground, sigmas), positions)
     detector += acquisition.noise * torch.from_numpy(rng.standard_normal(detector.shape, np.float32))
 
     spline = _build_spline_upsampler(side)

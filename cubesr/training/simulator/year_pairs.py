@@ -86,9 +86,8 @@ def _simulate_pair(collections: Sequence[Collection], rng: np.random.Generator) 
     if rng.random() < 0.1:
         field = draw_smooth_field(_SCENE_PX, 3, rng)
         other = torch.where(field > field.median().clamp(min=0.5), torch.nan, other)
-    (found,), blur = match_images(
-        coarse.numpy(), [FineImage.of(other.numpy(), SCALE)], RGBN, NodeGrid.over(coarse.shape)
-    )
+    reference = FineImage.of(other.numpy(), SCALE)
+    (found,), blur = match_images(coarse.numpy(), [reference], RGBN, NodeGrid.over(coarse.shape))
     return [coarse, blur, found.fine, found.degraded, found.known, truth.clone()]
 
 

@@ -11,11 +11,10 @@ import xarray as xr
 
 from cubesr.blocks.graph import Call
 from cubesr.blocks.passes import BlockPass, BlockWindows, LazyObject, Results, apply_lazily
-from cubesr.blocks.windows import slice_cube
-from cubesr.core.bands import SCL, with_scl
+from cubesr.core.bands import SCL
 from cubesr.core.cube import as_cube_of_white
 from cubesr.core.dates import Date, parse_date
-from cubesr.core.grid import Grid, Window, full_window
+from cubesr.core.grid import Window
 from cubesr.core.radiometry import guess_white
 from cubesr.errors import InputError
 from cubesr.imaging import Image
@@ -72,7 +71,7 @@ def _select_shown_date(
         if not len(steps := np.flatnonzero(days.astype("M8[Y]") == day.astype("M8[Y]"))):
             nothing = da.full((cube.sizes["y"], cube.sizes["x"]), np.nan, dtype=np.float32)
             return MaskedImage.of(xr.Dataset(dict.fromkeys(bands, (("y", "x"), nothing))), bands)
-        cube = slice_cube(cube, with_scl(read, cube), steps.tolist(), full_window(Grid.of(cube).shape))
+        cube = cube.isel(time=steps)
         day = np.clip(day, days[steps].min(), days[steps].max())
     anchor = None if yearly else options.get("geometry")
     plan = plan_selection(cube, read, n=1, targets=None if day is None else [day], geometry=anchor, key=white)

@@ -24,14 +24,14 @@ class Family(NamedTuple):
 # The keys are the `architecture` of a checkpoint.
 FAMILIES = {
     "sen4x": Family("sen4x", "Sen4x", "Sen4xConfig"),
-    "lite": Family("lite", "Lite", "LiteConfig"),
+    "lite": Family("sen4x", "Lite", "LiteConfig"),
     "highresnet": Family("highresnet", "HighResNet", "HighResNetConfig"),
-    "esrgan": Family("esrgan", "Esrgan", "EsrganConfig"),
+    "esrgan": Family("dense", "Esrgan", "EsrganConfig"),
     "espcn": Family("classic", "Espcn", "EspcnConfig"),
     "drcn": Family("classic", "Drcn", "DrcnConfig"),
     "edsr": Family("classic", "Edsr", "EdsrConfig"),
-    "rdn": Family("rdn", "Rdn", "RdnConfig"),
-    "bicubic": Family("bicubic", "Bicubic", "Config"),
+    "rdn": Family("dense", "Rdn", "RdnConfig"),
+    "bicubic": Family("network", "Bicubic", "Config"),
     "borrow": Family("borrow", "Borrow", "BorrowConfig"),
     "segmenter": Family("segmenter", "Segmenter", "SegmenterConfig"),
 }

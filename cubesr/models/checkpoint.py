@@ -113,8 +113,8 @@ def describe(path: Path) -> Checkpoint:
     except (SafetensorError, KeyError, TypeError, ValueError, RecursionError) as error:
         raise ModelError(
             f"{path} is not a cubesr checkpoint, is cut short, or has a header of over {_MAX_HEADER_BYTES:,} bytes. "
-            "Write one with cubesr.models.save. For other weights, load them into their own torch module and pass "
-            "that, with scale=."
+            "Write one with cubesr.models.save. For other weights, load them into their own torch module and give "
+            "that to cubesr.models.wrap."
         ) from error
     if _CHECKSUM_KEY not in metadata:
         if _has_zeroed_block(tensors):

@@ -54,6 +54,8 @@ class Model(Protocol):
     def patch_px(self) -> int | None:
         """The side of every input, halo included. None if it takes any size."""
 
+    def __hash__(self) -> int: ...
+
     def load(self) -> nn.Module:
         """A copy of the network, in evaluation mode, on the CPU, in float32."""
 

@@ -48,20 +48,17 @@ def find(model: str | os.PathLike[str]) -> Checkpoint:
     >>> models.find("sen4x").spec.bands
     ['red', 'green', 'blue', 'nir']
     """
-    remedy = (
-        f"Use one of {shipped()}, a checkpoint written by cubesr.train or cubesr.models.save, "
-        "a Hugging Face repository as 'hf://owner/name', or a torch module."
-    )
+    remedy = f"Use one of {shipped()}, a checkpoint's path, or a Hugging Face repository as 'hf://owner/name'."
     if not isinstance(model, str | os.PathLike):
-        raise ModelError(f"The model is a {type(model).__name__}. {remedy}")
+        raise ModelError(f"The model is a {type(model).__name__}, not a name, a path or a torch module. {remedy}")
     if model in shipped():
         return describe(SHIPPED / f"{model}.safetensors")
     if (path := hub.locate(os.fspath(model))) is not None:
         return describe(path)
     if model in ARCHITECTURES:
         raise ModelError(
-            f"{model!r} ships without weights. Train it with `weights = cubesr.train(cube, archive, model={model!r}, "
-            f"out='runs/{model}')` or `cubesr train`, then pass model=weights. {shipped()} are ready to use."
+            f"{model!r} ships without weights. Give cubesr.train model={model!r}, then pass the checkpoint that it "
+            f"writes. {shipped()} are ready to use."
         )
     shown = hub.redact_address(os.fspath(model))
     raise ModelError(f"Unknown model {shown!r}: no shipped model or file has this name. {remedy}")

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from cubesr.imaging.filters import interpolate_subpixels
 from cubesr.nn.contrast import local_mean
 from cubesr.nn.network import Config, Network, Prediction, conv3
-from cubesr.nn.upsample import subpixels
 
 SCALE, BANDS = 4, 4
 _CELL, _GATES = SCALE**2, 4
@@ -72,9 +72,11 @@ class Borrow(Network):
     def predict(self, frames: Tensor) -> Prediction:
         dtype, known = self.head.weight.dtype, frames[:, 3, :1]
         with torch.autocast(frames.device.type, enabled=False):
-            described, gain, unit = _describe(frames[:, 0], frames[:, 1], frames[:, 2, :1], known)
+            described, gain, unit = _describe_coarse_pair(frames[:, 0], frames[:, 1], frames[:, 2, :1], known)
             sharp = frames[:, 4:].transpose(1, 2).flatten(1, 2)
-            lent = ((sharp - subpixels(frames[:, 1], SCALE, "bicubic")) * known).unflatten(1, (BANDS, _CELL))
+            lent = ((sharp - interpolate_subpixels(frames[:, 1], SCALE, "bicubic")) * known).unflatten(
+                1, (BANDS, _CELL)
+            )
             shape = lent * unit[:, :, None]
             shape = (shape * (1 + shape.square() / 16).rsqrt()).flatten(1, 2).to(dtype)
         features = self.blocks(self.from_coarse(described.to(dtype)) + self.from_sharp(shape))
@@ -88,12 +90,12 @@ class Borrow(Network):
             if self.training or known.any():  # a recorded training pass cannot branch
                 colours = (colours / 4).unflatten(1, (BANDS, BANDS, 1))
                 weights = [*(gates * known[:, :, None]).split(1, 1), *colours.unbind(1)]
-                for weight, term in zip(weights, [lent, *_derivatives(sharp), *lent.split(1, 1)], strict=True):
+                for weight, term in zip(weights, [lent, *_compute_derivatives(sharp), *lent.split(1, 1)], strict=True):
                     residual.addcmul_(weight, term)
         return Prediction(features, residual.flatten(1, 2))
 
 
-def _derivatives(cells: Tensor) -> list[Tensor]:
+def _compute_derivatives(cells: Tensor) -> list[Tensor]:
     """The curvature and the two slopes of an image that is given as sub-pixels, each (batch, band, cell, y, x)."""
     image = F.pad(centre := F.pixel_shuffle(cells, SCALE), (1, 1, 1, 1), "replicate")
     left, right, up, down = image[..., 1:-1, :-2], image[..., 1:-1, 2:], image[..., :-2, 1:-1], image[..., 2:, 1:-1]
@@ -105,7 +107,7 @@ def _derivatives(cells: Tensor) -> list[Tensor]:
     return [F.pixel_unshuffle(part, SCALE).unflatten(1, (BANDS, _CELL)) for part in parts]
 
 
-def _describe(coarse: Tensor, seen: Tensor, blur: Tensor, known: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _describe_coarse_pair(coarse: Tensor, seen: Tensor, blur: Tensor, known: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """What the two coarse images show and how well they agree; the contrast of the first; and 1 over that of both."""
     both = torch.cat([coarse, seen], 1).contiguous(memory_format=torch.channels_last)
     level = local_mean(both, _WIDE)

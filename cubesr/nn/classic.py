@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from cubesr.imaging.filters import interpolate_subpixels, shuffle_subpixels
 from cubesr.nn.network import Config, Network, Prediction, conv3, subpixel_head
-from cubesr.nn.upsample import shuffle, subpixels
 
 
 class SingleImage(Network):
@@ -15,7 +15,7 @@ class SingleImage(Network):
 
     revisits = 1
 
-    def centred(self, frames: Tensor) -> Tensor:
+    def centre(self, frames: Tensor) -> Tensor:
         return 4 * frames[:, 0] - 1
 
     def cast(self, image: Tensor) -> Tensor:
@@ -39,7 +39,7 @@ class Espcn(SingleImage):
         self.head = subpixel_head(width // 2, config, stepwise=False)
 
     def predict(self, frames: Tensor) -> Prediction:
-        features = self.body(self.cast(self.centred(frames)))
+        features = self.body(self.cast(self.centre(frames)))
         return Prediction(features, self.head(features) / 4)
 
 
@@ -64,9 +64,9 @@ class Drcn(SingleImage):
         self.head = conv3(width, config.bands * (config.scale // self.enlargement) ** 2)
 
     def predict(self, frames: Tensor) -> Prediction:
-        image, enlargement = self.centred(frames), self.enlargement
+        image, enlargement = self.centre(frames), self.enlargement
         if enlargement > 1:
-            image = shuffle(subpixels(image, enlargement, "bicubic"), enlargement)
+            image = shuffle_subpixels(interpolate_subpixels(image, enlargement, "bicubic"), enlargement)
         features = self.embed(self.cast(image))
         mean = torch.zeros_like(features)
         for share in self.shares.softmax(0):  # the last layer is linear, so it can follow the mean
@@ -95,7 +95,7 @@ class Edsr(SingleImage):
         self.head = subpixel_head(width, config, config.stepwise)
 
     def predict(self, frames: Tensor) -> Prediction:
-        deep = features = self.shallow(self.cast(self.centred(frames)))
+        deep = features = self.shallow(self.cast(self.centre(frames)))
         for block in self.blocks:
             deep = deep.add(block(deep), alpha=self.branch_weight)
         features = features + self.after_blocks(deep)

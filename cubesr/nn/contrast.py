@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from cubesr.nn.upsample import constant
+from cubesr.imaging.filters import cache_constant
 
 # Reflectance contrast that is about the sensor's noise; flatter ground is not amplified further.
 _NOISE_FLOOR = 1e-3
@@ -33,7 +33,7 @@ class Normalised(NamedTuple):
 
 def _smooth(image: Tensor, taps: tuple[int, ...]) -> Tensor:
     """A separable weighted mean. Near the edge it is darkened, which the halo of a tile absorbs."""
-    kernel = constant([[row * column / sum(taps) ** 2 for column in taps] for row in taps], image)
+    kernel = cache_constant([[row * column / sum(taps) ** 2 for column in taps] for row in taps], image)
     channels = image.shape[1]
     return F.conv2d(image, kernel.repeat(channels, 1, 1, 1), padding=len(taps) // 2, groups=channels)
 
@@ -45,7 +45,7 @@ def local_mean(image: Tensor, taps: tuple[int, ...]) -> Tensor:
 def normalise(frames: Tensor, dtype: torch.dtype) -> Normalised:
     """Split float32 (batch, revisit, band, y, x) reflectance into ``dtype`` inputs and the target's contrast."""
     _, revisits, bands, _, _ = frames.shape
-    detail, level, variance = _normalised_detail(frames.flatten(1, 2), bands, dtype)
+    detail, level, variance = _normalise_detail(frames.flatten(1, 2), bands, dtype)
     target = detail[:, :bands].permute(0, 2, 3, 1).repeat(1, 1, 1, revisits).permute(0, 3, 1, 2)
     difference = detail - target
     agreement = _smooth(difference * difference, (1, 2, 2, 2, 1)).div_(_HALF_AGREEMENT).add_(1).reciprocal_()
@@ -67,7 +67,7 @@ def normalise(frames: Tensor, dtype: torch.dtype) -> Normalised:
     return Normalised((target, lent, agreement), agreeing, torch.cat(context, -1), gain)
 
 
-def _normalised_detail(stacked: Tensor, bands: int, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
+def _normalise_detail(stacked: Tensor, bands: int, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
     """The detail of every channel in units of its contrast, and the local mean and variance of the first bands."""
     detail = stacked.contiguous(memory_format=torch.channels_last)
     level = local_mean(detail, (1, 3, 4, 3, 1))

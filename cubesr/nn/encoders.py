@@ -77,7 +77,7 @@ class TimmEncoder(nn.Module):
         return [level.permute(0, 3, 1, 2) if last else level for level in self.model(image)[-4:]]
 
 
-def encoder_named(name: str, bands: int) -> SwinEncoder | TimmEncoder:
+def build_encoder(name: str, bands: int) -> SwinEncoder | TimmEncoder:
     if name in SWINS:
         return SwinEncoder(bands, SWINS[name])
     if name.startswith(TIMM):

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from cubesr.nn.upsample import as_sensed, doublings, subpixels
+from cubesr.imaging.filters import interpolate_subpixels
+from cubesr.imaging.psf import degrade_subpixels
 
 # Around a saturated glint the input itself is wrong, and must not be projected onto its neighbours.
 _MAX_CORRECTION = 0.02
@@ -33,12 +34,19 @@ def conv3(inputs: int, outputs: int) -> nn.Conv2d:
     return nn.Conv2d(inputs, outputs, 3, padding=1)
 
 
+def count_doublings(scale: int) -> int:
+    """How many steps of 2 make ``scale``."""
+    if scale.bit_count() != 1:
+        raise ValueError(f"This network doubles the size step by step, so it cannot reach scale={scale}.")
+    return scale.bit_length() - 1
+
+
 def subpixel_head(width: int, config: Config, stepwise: bool) -> nn.Sequential:
     """Features to the sub-pixels of each band: by doubling their size, as the papers do, or in one cheap step."""
     if not stepwise:
         return nn.Sequential(conv3(width, config.bands * config.scale**2))
     head = nn.Sequential()
-    for _ in range(doublings(config.scale)):
+    for _ in range(count_doublings(config.scale)):
         head.extend([conv3(width, 4 * width), nn.PixelShuffle(2)])
     return head.extend([conv3(width, config.bands), nn.PixelUnshuffle(config.scale)])
 
@@ -58,7 +66,11 @@ class ErrorHead(nn.Module):
         hidden = self.from_features(features.detach()) + self.from_residual(residual.detach().abs())
         ratio: Tensor = self.layers(hidden).float().clamp(-5, 5).exp()
         with torch.autocast(ratio.device.type, enabled=False):
-            unit = 0.01 if gain is None else subpixels(gain.mean(1, keepdim=True) + 5e-4, self.scale, "bilinear")
+            unit = (
+                0.01
+                if gain is None
+                else interpolate_subpixels(gain.mean(1, keepdim=True) + 5e-4, self.scale, "bilinear")
+            )
             return ratio * unit
 
 
@@ -109,17 +121,32 @@ class Network(nn.Module):
     def _image(self, target: Tensor, prediction: Prediction) -> Tensor:
         scale, (_, residual, gain) = self.config.scale, prediction
         if gain is not None:
-            residual = subpixels(gain, scale, "bilinear").mul_(residual)
-        output = subpixels(target, scale, "bicubic").add_(residual)
+            residual = interpolate_subpixels(gain, scale, "bilinear").mul_(residual)
+        output = interpolate_subpixels(target, scale, "bicubic").add_(residual)
         for _ in range(bool(self.config.psf_sigma) * (1 if self.training else 1 + self.config.extra_projections)):
-            missed = target - as_sensed(output, scale, self.config.psf_sigma)
-            output = subpixels(missed.clamp(-_MAX_CORRECTION, _MAX_CORRECTION), scale, "bicubic").add_(output)
+            misfit = target - degrade_subpixels(output, scale, self.config.psf_sigma)
+            output = interpolate_subpixels(misfit.clamp(-_MAX_CORRECTION, _MAX_CORRECTION), scale, "bicubic").add_(
+                output
+            )
         if gain is not None and not self.training:
-            output.unflatten(1, (self.config.bands, -1)).clamp_(min=_floor(target)[:, :, None])
+            output.unflatten(1, (self.config.bands, -1)).clamp_(min=_compute_floor(target)[:, :, None])
         return output
 
 
-def _floor(image: Tensor) -> Tensor:
+def _compute_floor(image: Tensor) -> Tensor:
     """Sharpening must not ring down to zero, except around pixels that were measured near or below it."""
     darkest = -F.max_pool2d(-image.contiguous(memory_format=torch.channels_last), 3, 1, 1)
     return torch.minimum(darkest / 5, 2 * darkest - 0.01)
+
+
+class Bicubic(Network):
+    """The baseline: interpolation, with nothing learnt."""
+
+    revisits = 1
+    halo = 2
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(config, config.bands)
+
+    def predict(self, frames: Tensor) -> Prediction:
+        return Prediction(frames[:, 0], frames.new_zeros(()))

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from cubesr.nn.encoders import STRIDES, encoder_named
+from cubesr.imaging.filters import cache_constant
+from cubesr.nn.encoders import STRIDES, build_encoder
 from cubesr.nn.network import Config, Network, conv3
-from cubesr.nn.upsample import constant
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,7 +37,7 @@ class Pyramid(nn.Module):
         return self.merged(total)
 
 
-def _block(inputs: int, outputs: int, stride: int = 1) -> nn.Sequential:
+def _make_block(inputs: int, outputs: int, stride: int = 1) -> nn.Sequential:
     return nn.Sequential(nn.Conv2d(inputs, outputs, 3, stride, 1), nn.ReLU(), conv3(outputs, outputs), nn.ReLU())
 
 
@@ -54,14 +54,16 @@ class Segmenter(Network):
     def __init__(self, config: SegmenterConfig) -> None:
         super().__init__(config, 0)
         half, quarter = config.width // 2, config.width // 4
-        self.encoder = encoder_named(config.encoder, config.bands)
+        self.encoder = build_encoder(config.encoder, config.bands)
         self.pyramid = Pyramid(self.encoder.widths, config.width)
-        self.down = nn.ModuleList([_block(config.bands, quarter), _block(quarter, half, stride=2)])
-        self.up = nn.ModuleList([_block(config.width + half, half), _block(half + quarter, quarter)])
+        self.down = nn.ModuleList([_make_block(config.bands, quarter), _make_block(quarter, half, stride=2)])
+        self.up = nn.ModuleList([_make_block(config.width + half, half), _make_block(half + quarter, quarter)])
         self.head = nn.Conv2d(quarter, len(config.classes), 1)
 
     def forward(self, frames: Tensor, *, with_error: bool = False) -> Tensor:
-        gain, offset = (constant(values, frames)[:, None, None] for values in (self.config.gain, self.config.offset))
+        gain, offset = (
+            cache_constant(values, frames)[:, None, None] for values in (self.config.gain, self.config.offset)
+        )
         skips = [(frames[:, 0] * gain + offset).to(self.head.weight.dtype, memory_format=torch.channels_last)]
         features = self.pyramid(self.encoder(skips[0]))
         for block in self.down:

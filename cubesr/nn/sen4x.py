@@ -1,6 +1,6 @@
 """Sen4x (Retnanto et al. 2025): multi-image fusion and a single-image Swin V2 prior, in either order.
 
-Without the fusion it is Swin2SR (Conde et al. 2022).
+Without the fusion it is Swin2SR (Conde et al. 2022). Lite is its counterpart for speed on a CPU.
 """
 
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from cubesr.nn import contrast
-from cubesr.nn.fusion import RecursiveFusion
+from cubesr.nn.highresnet import RecursiveFusion
 from cubesr.nn.network import Config, Network, Prediction, conv3, subpixel_head
 from cubesr.nn.swin import ResidualSwinBlock
 
@@ -33,7 +33,7 @@ class Sen4xConfig(Config):
     normalise_contrast: bool = False
 
 
-def _head(config: Sen4xConfig) -> nn.Sequential:
+def _make_head(config: Sen4xConfig) -> nn.Sequential:
     """Features to the residual, as one channel for each sub-pixel of each band."""
     width = config.head_width
     if not width:
@@ -75,7 +75,7 @@ class Sen4x(Network):
         )
         self.blocks_norm = nn.LayerNorm(config.width)
         self.after_blocks = conv3(config.width, config.width)
-        self.head = _head(config)
+        self.head = _make_head(config)
 
     def predict(self, frames: Tensor) -> Prediction:
         frames = frames[:, :1] if self.fusion is None else frames
@@ -108,3 +108,36 @@ class Sen4x(Network):
 def _norm_channels(norm: nn.LayerNorm, features: Tensor) -> Tensor:
     normed: Tensor = norm(features.permute(0, 2, 3, 1))
     return normed.permute(0, 3, 1, 2)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LiteConfig(Config):
+    width: int = 32
+    blocks: int = 4  # of two convolutions
+
+
+class Lite(Network):
+    """A fixed, agreement-weighted fusion, then plain convolutions.
+
+    Any number of revisits works, and the order of all but the first does not matter.
+    """
+
+    halo = 12
+
+    def __init__(self, config: LiteConfig) -> None:
+        width = config.width
+        super().__init__(config, width)
+        self.shallow = conv3((contrast.CONTEXT_FEATURES_PER_BAND + 1) * config.bands, width)
+        self.blocks = nn.ModuleList(
+            nn.Sequential(conv3(width, width), nn.ReLU(inplace=True), conv3(width, width)) for _ in range(config.blocks)
+        )
+        self.head = conv3(width, config.bands * config.scale**2)
+
+    def predict(self, frames: Tensor) -> Prediction:
+        with torch.autocast(frames.device.type, enabled=False):
+            seen = contrast.normalise(frames, self.shallow.weight.dtype)
+        # Past a few agreeing revisits, more change little: the reciprocal levels off as their worth does.
+        features = self.shallow(torch.cat([seen.context, 2 / seen.agreeing - 1], -1).permute(0, 3, 1, 2))
+        for block in self.blocks:
+            features = block(features).add_(features)
+        return Prediction(features, self.head(features), seen.gain)

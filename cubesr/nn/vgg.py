@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from cubesr.errors import ModelError
+from cubesr.imaging.filters import cache_constant
 from cubesr.nn.network import conv3
-from cubesr.nn.upsample import constant
 
 # The convolutions of each stage, as torchvision and timm number them.
 _STAGES = ((0, 2), (5, 7), (10, 12, 14), (17, 19, 21), (24, 26, 28))
@@ -36,7 +36,7 @@ class Vgg16(nn.Module):
 
     def forward(self, rgb: Tensor) -> Iterator[Tensor]:
         """From (batch, 3, y, x) between 0 and 1, each stage's last convolution, before its activation."""
-        mean, std = (constant(values, rgb)[:, None, None] for values in (_IMAGENET_MEAN, _IMAGENET_STD))
+        mean, std = (cache_constant(values, rgb)[:, None, None] for values in (_IMAGENET_MEAN, _IMAGENET_STD))
         features = (rgb - mean) / std
         for number, stage in enumerate(self.stages):
             features = stage(F.max_pool2d(features, 2).relu() if number else features)

@@ -12,10 +12,11 @@ from torch.nn import functional as F
 
 from cubesr import models
 from cubesr.errors import ModelError, OutputExistsError
+from cubesr.imaging.filters import interpolate_subpixels, shuffle_subpixels
+from cubesr.imaging.psf import degrade_subpixels
 from cubesr.models.architectures import ARCHITECTURES
 from cubesr.models.checkpoint import SHIPPED
 from cubesr.nn.swin import SwinLayer
-from cubesr.nn.upsample import as_sensed, shuffle, subpixels
 from cubesr.nn.winograd import RowWinograd
 
 TINY_PAPER = {"view_width": 12, "width": 12, "blocks": 1, "depth": 2, "head_width": 8}
@@ -122,7 +123,7 @@ def test_bicubic_is_torch_s():
 
 def test_back_projection_sees_what_a_gaussian_filter_sees():
     fine = torch.rand(1, 2, 60, 60)
-    seen = as_sensed(F.pixel_unshuffle(fine, 3), 3, (0.5, 0.6))[0]
+    seen = degrade_subpixels(F.pixel_unshuffle(fine, 3), 3, (0.5, 0.6))[0]
     for band, sigma in enumerate((0.5, 0.6)):
         expected = ndimage.gaussian_filter(fine[0, band].numpy(), 3 * sigma)[1::3, 1::3]
         assert np.allclose(seen[band, 2:-2, 2:-2], expected[2:-2, 2:-2], atol=1e-4)
@@ -152,7 +153,7 @@ def test_swin_layer_equals_attention_written_pixel_by_pixel(shifted):
 def test_interpolation_by_convolution_equals_torch(mode, scale):
     image = torch.rand(2, 3, 5, 7)
     expected = F.interpolate(image, scale_factor=scale, mode=mode)
-    assert torch.allclose(shuffle(subpixels(image, scale, mode), scale), expected, atol=1e-5)
+    assert torch.allclose(shuffle_subpixels(interpolate_subpixels(image, scale, mode), scale), expected, atol=1e-5)
 
 
 def test_checkpoint_round_trip_through_upscale(tmp_path):

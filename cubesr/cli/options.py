@@ -1,14 +1,22 @@
 """Options that several commands share."""
 
+import os
+import re
 from argparse import ArgumentParser, BooleanOptionalAction, Namespace
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import pandas as pd
 import xarray as xr
 
 import cubesr
+from cubesr.cli.advice import rename_keywords
+from cubesr.core.secrets import redact
+from cubesr.errors import InputError
 
-STORING = ("append", "pack", "overviews")
+_FILE_SUFFIX = re.compile(r"(?<=[^/\\])\.[a-zA-Z][a-zA-Z0-9]{1,7}$")  # not the ".5m" of "hanoi-2.5m"
+OUTPUT_HELP = "a Zarr store's path or URL; a .tif path for a COG; or with --cog, a folder for one COG a date"
 
 
 def add_common(parser: ArgumentParser) -> None:
@@ -20,21 +28,49 @@ def add_common(parser: ArgumentParser) -> None:
 
 
 def add_model_check(parser: ArgumentParser) -> None:
-    told = "run a model on pixels of another size than it was trained for"
-    parser.add_argument("--no-check-resolution", dest="check_resolution", action="store_false", help=told)
+    meaning = "run a model on pixels of another size than it was trained for"
+    parser.add_argument("--no-check-resolution", dest="check_resolution", action="store_false", help=meaning)
 
 
-def bbox_of(args: Namespace) -> Any:
-    """What to load."""
+def get_extent(args: Namespace) -> Any:
+    """The ground to load."""
     return args.bbox or args.area
 
 
-def add_storing(parser: ArgumentParser) -> None:
+def shows_progress(args: Namespace) -> bool:
+    return not args.quiet and os.environ.get("TQDM_DISABLE", "").lower() in ("", "0", "false")
+
+
+def add_output(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("the output").add_argument
     add("--overwrite", action="store_true", help="replace the output if it holds something else")
-    add("--append", action="store_true", help="add the dates to a series")
     add("--pack", action="store_true", help="store the bands in 16 bits")
-    add("--overviews", action="store_true", help="add coarser levels to the store")
+    add("--append", action="store_true", help="add the dates to a Zarr store's series")
+    add("--overviews", action="store_true", help="add coarser levels to a Zarr store")
+    add("--cog", action="store_true", help="write a folder with one COG a date, and a STAC collection")
+    add("--true-colour", action="store_true", help="write COGs of 8-bit red, green and blue, for a GIS or a web map")
+
+
+def choose_writer(output: str, args: Namespace) -> Callable[[xr.Dataset], None]:
+    """The function that writes a result to ``output``, in the format that its name and the flags agree on."""
+    shown = redact(output)
+    suffix = match[0].lower() if (match := _FILE_SUFFIX.search(shown.rstrip("/"))) else ""
+    is_tiff = suffix in (".tif", ".tiff")
+    if suffix not in ("", ".zarr") and not is_tiff and not os.path.isdir(output):  # noqa: PTH112
+        raise InputError(
+            f"{shown} names a {suffix} file, which cubesr does not write. End the name in .zarr for a Zarr store, "
+            "or in .tif for a COG, with --true-colour for a picture."
+        )
+    common = {"overwrite": args.overwrite, "pack": args.pack, "progress": shows_progress(args)}
+    if not (is_tiff or args.cog or args.true_colour):
+        return partial(cubesr.to_zarr, store=output, append=args.append, overviews=args.overviews, **common)
+    if suffix == ".zarr":
+        raise InputError(
+            f"--cog and --true-colour write COGs, and {shown} names a Zarr store. Give a .tif or a folder."
+        )
+    if args.append or args.overviews:
+        raise InputError(f"--append and --overviews are for a Zarr store, and {shown} would hold COGs.")
+    return partial(cubesr.to_cog, path=output if is_tiff else f"{output}/", true_colour=args.true_colour, **common)
 
 
 def add_archive(parser: ArgumentParser) -> None:
@@ -48,10 +84,10 @@ def add_archive(parser: ArgumentParser) -> None:
     add("--nodata", type=float, help="the value of empty pixels, if the files do not say")
 
 
-def archive_of(args: Namespace) -> dict[str, Any]:
+def get_archive_options(args: Namespace) -> dict[str, Any]:
     """Arguments of ``open_archive``."""
     plain = {name: getattr(args, name) for name in ("datetime", "collection", "asset", "dates", "nodata")}
-    return plain | {"source": source_of(args.archive), "bands": bands_of(args.bands)}
+    return plain | {"source": parse_source(args.archive), "bands": parse_bands(args.bands)}
 
 
 def add_sentinel2(parser: ArgumentParser) -> None:
@@ -61,28 +97,29 @@ def add_sentinel2(parser: ArgumentParser) -> None:
     add("--reflectance-scale", type=float, metavar="FACTOR", help="what turns the files' numbers into reflectance")
 
 
-def sentinel2_of(args: Namespace) -> dict[str, Any]:
-    """Arguments of ``open_sentinel2``."""
-    return {"has_offset": args.has_offset, "bands": bands_of(args.sentinel2_bands), "scale": args.reflectance_scale}
+def load_sentinel2(source: str | list[str], args: Namespace, **options: Any) -> xr.Dataset:
+    given = {"has_offset": args.has_offset, "bands": parse_bands(args.sentinel2_bands), "scale": args.reflectance_scale}
+    with rename_keywords(bands="sentinel2_bands", scale="reflectance_scale"):
+        return cubesr.open_sentinel2(source, **given, **options)
 
 
-def cube_around(archive: xr.Dataset, args: Namespace, days: int, target: str | None = None) -> xr.Dataset:
+def load_near_dates(archive: xr.Dataset, args: Namespace, days: int, target: str | None = None) -> xr.Dataset:
     """Sentinel-2 of the archive's ground, within so many days of its dates or of ``target``."""
     from cubesr.core.dates import parse_date
 
     taken, reach = pd.DatetimeIndex([parse_date(target)] if target else archive["time"]), pd.Timedelta(days=days)
-    return cube_under(archive, args, ((taken.min() - reach).date(), (taken.max() + reach).date()))
+    return load_under_archive(archive, args, ((taken.min() - reach).date(), (taken.max() + reach).date()))
 
 
-def cube_under(archive: xr.Dataset, args: Namespace, period: Any) -> xr.Dataset:
+def load_under_archive(archive: xr.Dataset, args: Namespace, period: Any) -> xr.Dataset:
     """Sentinel-2 of the archive's ground."""
-    area = bbox_of(args) or archive.rio.transform_bounds("EPSG:4326")
-    return cubesr.open_sentinel2(args.sentinel2, bbox=area, datetime=period, **sentinel2_of(args))
+    area = get_extent(args) or archive.rio.transform_bounds("EPSG:4326")
+    return load_sentinel2(args.sentinel2, args, bbox=area, datetime=period)
 
 
-def source_of(places: list[str]) -> str | list[str]:
+def parse_source(places: list[str]) -> str | list[str]:
     return places[0] if len(places) == 1 else places
 
 
-def bands_of(names: list[str] | None) -> list[str | None] | None:
+def parse_bands(names: list[str] | None) -> list[str | None] | None:
     return [None if name == "-" else name for name in names] if names else None

@@ -1,31 +1,57 @@
-"""Upscale an area from STAC or files to Zarr or a COG. Run it again to resume."""
+"""The commands that write images: ``upscale`` and ``fill-gaps``."""
 
 import argparse
+import re
+import sys
+import warnings
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import cubesr
+from cubesr.cli.advice import rename_keywords
 from cubesr.cli.options import (
-    STORING,
+    OUTPUT_HELP,
+    add_archive,
     add_common,
     add_model_check,
+    add_output,
     add_sentinel2,
-    add_storing,
-    bbox_of,
-    sentinel2_of,
-    source_of,
+    choose_writer,
+    get_archive_options,
+    get_extent,
+    load_sentinel2,
+    load_under_archive,
+    parse_bands,
+    parse_source,
 )
 from cubesr.errors import InputError
 
+_LOADING = ("datetime", "collection", "max_cloud_cover", "crs", "dates", "engine")
 _UPSCALING = ("model", "revisits", "area", "geometry", "uncertainty", "device", "precision", "check_resolution")
+_FINEST_BY_DEFAULT = 8
+_DATE = re.compile(r"\d{4}[-\d:TZ+/ ]*(\.\d+Z?)?")
 
 
-def configure(parser: argparse.ArgumentParser) -> None:
+def separate_targets(words: Sequence[str]) -> Iterator[str]:
+    """Give each date after ``--target`` a flag of its own, or the list would swallow a source and an output."""
+    words = list(words)
+    while words:
+        word = words.pop(0)
+        if word == "--target" and words and not words[0].startswith("-"):
+            yield f"--target={words.pop(0)}"
+            while words and _DATE.fullmatch(words[0]):
+                yield f"--target={words.pop(0)}"
+        else:
+            yield word
+
+
+def configure_upscale(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     sources = "earth-search, planetary-computer, copernicus, a STAC API, catalog or item; or GeoTIFF, SAFE or NetCDF"
     add("source", nargs="+", help=f"{sources} files, a folder or a pattern")
-    add("output", help="a Zarr store's path or URL, or a .tif path for a COG")
+    add("output", help=OUTPUT_HELP)
     add("--datetime", help="the period to load, such as 2023 or 2023-04-01/2023-08-31")
-    add("--target", action="append", help="the day to show; repeat for several (default: a clear day near the middle)")
+    add("--target", nargs="+", action="extend", help="the days to show (default: a clear day near the middle)")
     add("--model", default="sen4x", help="sen4x, sen4x-lite, a checkpoint's path or hf://owner/name (default: sen4x)")
     add("--revisits", type=int, help="how many dates to fuse (default: the model's own)")
     add("--geometry", default="auto", metavar="DAY", help="the day that a series is registered to, or own")
@@ -40,32 +66,79 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add_model_check(parser)
     add_common(parser)
     add_sentinel2(parser)
-    add_storing(parser)
+    add_output(parser)
 
 
-def run(args: argparse.Namespace) -> None:
-    as_cog = args.output.lower().endswith((".tif", ".tiff"))
-    storing = {name: True for name in STORING if getattr(args, name)}
-    if as_cog and storing:
-        raise InputError(f"--{next(iter(storing))} is for a Zarr store, and {args.output} would be a COG.")
-    cube = cubesr.open_sentinel2(
-        source_of(args.source),
-        bbox=bbox_of(args),
-        datetime=args.datetime,
-        collection=args.collection,
-        max_cloud_cover=args.max_cloud_cover,
-        crs=args.crs,
-        dates=args.dates,
-        engine=args.engine,
-        **sentinel2_of(args),
-    )
+def run_upscale(args: argparse.Namespace) -> None:
+    """Upscale an area from STAC or files to Zarr or COGs. Run it again to resume."""
+    write = choose_writer(args.output, args)
+    loading = {name: getattr(args, name) for name in _LOADING}
+    cube = load_sentinel2(parse_source(args.source), args, bbox=get_extent(args), **loading)
     target = args.target[0] if args.target and len(args.target) == 1 else args.target
     options = {name: getattr(args, name) for name in _UPSCALING} | {"target": target}
     if args.dry_run:
         print(cubesr.dry_run(cube, **options))
         return
     fine = cubesr.upscale(cube, **options)
-    write: Any = cubesr.to_cog if as_cog else cubesr.to_zarr
-    write(fine, args.output, overwrite=args.overwrite, progress=not args.quiet, **storing)
+    write(fine)
     if not args.quiet:
         print(f"Wrote {fine.sizes['x']} x {fine.sizes['y']} pixels in {fine.rio.crs}, from {cube.sizes['time']} dates.")
+
+
+def configure_fill_gaps(parser: argparse.ArgumentParser) -> None:
+    add, one_of = parser.add_argument, parser.add_mutually_exclusive_group(required=True).add_argument
+    add("--out", required=True, help=OUTPUT_HELP)
+    one_of("--sentinel2", metavar="SOURCE", help="where to find Sentinel-2, as for upscale")
+    one_of("--coarse", nargs="+", metavar="FILE", help="other coarse images: dated raster files, a folder or a pattern")
+    add("--coarse-bands", nargs="+", metavar="BAND", help="their bands in order, if they do not say")
+    add("--white", type=float, help="their value of white, if they are neither reflectance nor 0 to 255")
+    add("--years", nargs=2, type=int, metavar=("FIRST", "LAST"), help="(default: those of --coarse, else the archive)")
+    add("--day", metavar="MM-DD", help="the day to show of a year with no sharp image (default: the archive's usual)")
+    add("--geometry", choices=["cube", "archive"], default="cube", help="where filled years lie (default: cube)")
+    add("--resolution", type=float, metavar="METRES", help="of the output (default: the archive's, at most 8x)")
+    add("--model", default="auto", help="a name or a checkpoint, or none (default: sen4x for Sentinel-2, else none)")
+    add_model_check(parser)
+    add_common(parser)
+    add_sentinel2(parser)
+    add_archive(parser)
+    add_output(parser)
+
+
+def _guess_white(cube: Any) -> float:
+    """It only sets the contrast that the networks see. The result keeps the files' unit."""
+    from cubesr.core.radiometry import HIGHEST_REFLECTANCE, guess_white
+
+    if guess_white(peak := float(cube.to_dataarray().max())) > 255:
+        raise InputError(f"The coarse images reach {peak:g}. Give their value of white, such as --white 10000.")
+    return 255 if peak > HIGHEST_REFLECTANCE else 1
+
+
+def run_fill_gaps(args: argparse.Namespace) -> None:
+    """Write one sharp image a year, from coarse images and an archive with gaps. Run it again to resume."""
+    write = choose_writer(args.out, args)
+    native = cubesr.open_archive(bbox=get_extent(args), **get_archive_options(args))
+    years = args.years and range(args.years[0], args.years[1] + 1)
+    if args.sentinel2:
+        first, last = args.years or native.indexes["time"].year[[0, -1]]
+        years, cube = range(first, last + 1), load_under_archive(native, args, f"{first}/{last}")
+    else:
+        with rename_keywords(bands="coarse_bands"):
+            cube = cubesr.open_archive(
+                parse_source(args.coarse), bbox=get_extent(args), bands=parse_bands(args.coarse_bands)
+            )
+        args.white = _guess_white(cube) if args.white is None else args.white
+    coarse_m, sharp_m = (abs(image.rio.resolution()[0]) for image in (cube, native))
+    usual = coarse_m / min(max(round(coarse_m / sharp_m), 1), _FINEST_BY_DEFAULT)
+    resolution = usual if args.resolution is None else args.resolution
+    archive = cubesr.open_archive(like=cube, resolution=resolution, **get_archive_options(args))
+    model = None if args.model == "none" else args.model
+    options = {name: getattr(args, name) for name in ("day", "geometry", "white", "device", "check_resolution")}
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The cube has no image")
+        series = cubesr.fill_gaps(cube, archive, model=model, years=years, **options)
+    if absent := series.indexes["time"].year[~series["has_coarse_image"].values].tolist():
+        print(f"cubesr: There is no coarse image of {absent}, so they hold only observed pixels.", file=sys.stderr)
+    write(series)
+    if not args.quiet:
+        sizes = series.sizes
+        print(f"Wrote {sizes['time']} years of {sizes['x']} x {sizes['y']} pixels of {resolution:g} m.")

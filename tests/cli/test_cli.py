@@ -7,11 +7,14 @@ from matplotlib.image import imread
 from safetensors.numpy import load_file
 
 import cubesr
-from cubesr.cli import main
+from cubesr.cli import _parser, main
+from cubesr.cli.advice import translate_advice
+from cubesr.cli.upscale import separate_targets
 from cubesr.demo.town import draw_town
-from cubesr.training.harmonise import coarsen
+from cubesr.imaging.psf import degrade
 
 BBOX = (3.002, 55.04, 3.008, 55.043)
+QUICK = ["--bbox", *map(str, BBOX), "--model", "bicubic"]
 
 
 def test_demo(tmp_path, capsys):
@@ -28,8 +31,10 @@ def test_demo(tmp_path, capsys):
 
 
 def test_upscale_does_what_the_accessor_does(town, tmp_path):
-    options = ["--bbox", *map(str, BBOX), "--datetime", "2023-06", "--target", TARGET]
-    expected = pixels(cubesr.open_sentinel2(town, bbox=BBOX, datetime="2023-06").sr.upscale(target=TARGET))
+    options = ["--bbox", *map(str, BBOX), "--datetime", "2023-06", "--target", TARGET, "--model", "sen4x-lite"]
+    expected = pixels(
+        cubesr.open_sentinel2(town, bbox=BBOX, datetime="2023-06").sr.upscale("sen4x-lite", target=TARGET)
+    )
     assert main(["upscale", str(town), str(tmp_path / "a.zarr"), *options]) == 0
     assert np.array_equal(pixels(xr.open_zarr(tmp_path / "a.zarr")), expected)
     assert main(["upscale", str(town), str(tmp_path / "a.tif"), *options]) == 0
@@ -45,7 +50,7 @@ def test_upscale_does_what_the_accessor_does(town, tmp_path):
 def own_files(tmp_path):
     """Arguments for an orthophoto, and for Sentinel-2 in files that tell neither bands, scale nor offset."""
     town = draw_town(np.random.default_rng(4))[:, :256, :384]
-    seen = coarsen(town, 4)
+    seen = degrade(town, 4)
     write_raster(tmp_path / "s2/20230615.tif", np.round(5000 * (seen[[2, 1, 0, 3]] + 0.1)).astype("uint16"), 10)
     photo = write_raster(tmp_path / "ortho_20230617.tif", (500 * town).clip(1, 255).astype("uint8"), 2.5)
     told = ["--sentinel2-bands", "B02", "B03", "B04", "B08", "--reflectance-scale", "2e-4", "--has-offset"]
@@ -80,3 +85,70 @@ def test_errors_are_one_line_and_leave_nothing(town, tmp_path, capsys, options):
     (line,) = capsys.readouterr().err.splitlines()
     assert options[1] in line
     assert not any(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "in out --target 2023-06-15 2023-07",
+        "--target 2023-06-15 2023-07 in out",
+        "in --target 2023-06-15 2023-07 out",
+        "--target 2023-06-15 in --target 2023-07 out",
+    ],
+)
+def test_targets_stand_anywhere(words):
+    args = _parser().parse_args(["upscale", *separate_targets(words.split())])
+    assert (args.source, args.output, args.target) == (["in"], "out", ["2023-06-15", "2023-07"])
+
+
+def test_a_series_of_true_colour_cogs(town, tmp_path, capsys, monkeypatch):
+    monkeypatch.setenv("TQDM_DISABLE", "1")
+    assert main(["upscale", "--target", TARGET, "2023-06-20", str(town), str(tmp_path), "--true-colour", *QUICK]) == 0
+    for day in (TARGET, "2023-06-20"):
+        with rasterio.open(tmp_path / f"{day}.tif") as file:
+            assert file.dtypes == ("uint8",) * 3
+    assert not capsys.readouterr().err
+    monkeypatch.delenv("TQDM_DISABLE")
+    assert main(["upscale", str(town), str(tmp_path / "one"), "--cog", "--pack", "--target", TARGET, *QUICK]) == 0
+    with rasterio.open(tmp_path / f"one/{TARGET}.tif") as file:
+        assert file.dtypes == ("uint16",) * 4
+    assert "100%" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "words", ["a.png", "a.NC", "a.jp2/", "a.zarr --true-colour", "a.tif --append", "a --cog --overviews"]
+)
+def test_an_output_s_name_must_fit_its_format(words, tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for command in (["upscale", "absent"], ["fill-gaps", "absent", "--coarse", "absent", "--out"]):
+        assert main([*command, *words.split()]) == 1
+        assert "a Zarr store" in capsys.readouterr().err
+    assert not any(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("python", "command"),
+    [
+        ("It exists. Pass overwrite=True (--overwrite).", "It exists. Pass --overwrite."),
+        ("Odd. Use model='bicubic', or check_resolution=False.", "Odd. Use --model bicubic, or --no-check-resolution."),
+        ("None for bbox=(1.5, -2, 3, 4) and datetime=None.", "None for --bbox 1.5 -2 3 4 and no --datetime."),
+        ("Odd. Pass has_offset=True or False, or has_offset={'a': ...}.", "Odd. Pass --has-offset or --no-has-offset."),
+        ("Odd. Pass scale=1 / 10000.", "Odd. Pass --reflectance-scale 0.0001."),
+        ("Odd. Call `cube.isel(x=1)`, or load less. Use cubesr.open_archive(..., like=cube).", "Odd. Load less."),
+        ("Odd. Run `pip install x`, or cubesr.train.", "Odd. Run `pip install x`, or `cubesr train`."),
+        (
+            "No 'model=a' in /crs=1/to_cog.tif. Rename to_zarr.tif.",
+            "No 'model=a' in /crs=1/to_cog.tif. Rename to_zarr.tif.",
+        ),
+    ],
+)
+def test_advice_is_in_flags(python, command):
+    assert translate_advice(python, _parser().parse_args(["upscale", "in", "out"]).flags) == command
+
+
+def test_a_keyword_gets_the_flag_of_the_source_that_it_is_for(own_files, tmp_path, capsys):
+    photo, _, folder, *_ = own_files[0]
+    assert main(["fill-gaps", photo, "--sentinel2", folder, "--out", str(tmp_path / "a.zarr")]) == 1
+    advice = capsys.readouterr().err
+    assert "--sentinel2-bands" in advice
+    assert "=" not in advice

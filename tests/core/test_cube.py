@@ -127,6 +127,9 @@ def test_a_clear_pass_of_a_day_is_preferred_to_a_cloudy_one(cube):
     merged = checked(day, BANDS).isel(time=0, drop=True)
     first, second = (day.isel(time=step, drop=True) for step in (0, 1))
     assert merged.equals(first.where(first.scl == 4, second))
+    edge = day[BANDS].copy(deep=True)
+    edge.blue[0, :, :3] = 0
+    assert np.array_equal(checked(edge, BANDS).red[0], np.where(edge.blue[0] > 0, *edge.red.values))
 
 
 def test_one_image_with_no_date(cube):

@@ -125,7 +125,7 @@ def test_numbers_that_were_harmonised_lose_no_second_offset(tmp_path):
     given = stack(items_of(tmp_path, "planetary new", DARK), assets=KEYS)
     assert float(as_dataset(given).red.mean()) == pytest.approx(np.nanmean(DARK[:, 0]), abs=1e-5)
     with pytest.raises(InputError, match=r"taken twice.*offset=0"):
-        (given - 1000).sr.upscale("bicubic").compute()
+        as_dataset(given - 1000).compute()
     told = (given - 1000).sr.to_reflectance(scale=1e-4, offset=0)
     assert pixels(as_dataset(told)).tobytes() == pixels(as_dataset(given)).tobytes()
 

@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass
 
-import numpy as np
-
 # A band's role is its STAC common name. Inside cubesr, every band goes by its role.
 RGB = ("red", "green", "blue")
 RGBN = (*RGB, "nir")
@@ -100,7 +98,3 @@ SENTINEL2 = Sensor(
 )
 
 BANDS = SENTINEL2.roles
-PIXEL_M = SENTINEL2.pixel_m
-PSF_SIGMA_PX = tuple(SENTINEL2.psf_sigma_px.values())
-SHOWS_GROUND = np.isin(np.arange(256), SENTINEL2.mask.ground)
-SHOWS_CLOUD = np.isin(np.arange(256), SENTINEL2.mask.cloud + SENTINEL2.mask.shadow)

@@ -30,7 +30,6 @@ from cubesr.core.variables import chunk_by_date, drop_objects, images_of, split_
 from cubesr.errors import InputError
 from cubesr.sensors import RGBN, SENTINEL2
 
-CLOUD_SHADOW, VEGETATION, UNCLASSIFIED, SNOW = 3, 4, 7, 11
 # Layers that say how each pixel of a result was observed, with their types and meanings.
 QUALITY = {
     "target_hidden": (np.bool_, "cloud, shadow or no data hid the target date; the value is from another date"),

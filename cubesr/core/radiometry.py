@@ -25,7 +25,6 @@ _HIGHEST_BYTE = 300  # resampled bytes overshoot 255
 _TOO_LOW, _TOO_LOW_SHARE = -0.04, 0.1
 _SCALED_TWICE = HIGHEST_REFLECTANCE * BOA_SCALE  # the most that reflectance divided by 10000 again can be
 _MIN_PIXELS = 50  # fewer are no evidence of wrong units
-MARKERS_BELOW = -9000  # no reflectance is stored so low: -9999 and -32768 mean no data, declared or not
 _FIRST_BASELINE_WITH_OFFSET = 4.0
 _BASELINE_KEYS = ("s2:processing_baseline", "sentinel:processing_baseline", "processing:version")
 _REMOVED_KEYS = ("earthsearch:boa_offset_applied", "sentinel:boa_offset_applied")

@@ -37,8 +37,8 @@ def read_image(read: Read, markers: Markers, step: int) -> Image:
     bands = {name: read(name, step) for name in markers}
     classes = bands.pop(SCL, None)
     image = np.stack(list(bands.values()), dtype=np.float32)
-    declared = {marker for name in bands if (marker := markers[name]) is not None and not np.isnan(marker)}
-    empty = np.any([find_nodata(image, marker) for marker in [*declared] or [None]], 0)
+    declared: set[float | None] = {m for name in bands if (m := markers[name]) is not None and not np.isnan(m)}
+    empty = np.any([find_nodata(image, marker) for marker in declared or {None}], 0)
     if classes is not None:
         empty |= ~shows_ground(classes)
     np.copyto(image, np.nan, where=empty)

@@ -1,7 +1,7 @@
 """The one entrance for users' cubes, and the way back out.
 
-``as_dataset`` recognises the axes and bands, scales and orients. ``as_cube`` goes on to mask and check the bands of a
-time series. ``restore_form`` gives a result the form that its input had. All are lazy, and copy no pixels.
+A cube is recognised, scaled, oriented and masked, lazily and without a copy of its pixels. A result is then given the
+form that its input had.
 """
 
 from collections.abc import Hashable, Iterable, Sequence
@@ -96,7 +96,7 @@ def _may_be_reflectance(band: xr.Variable) -> bool:
 
 
 def as_cube_of_white(cube: xr.Dataset, bands: Sequence[str], white: float | None) -> tuple[xr.Dataset, float]:
-    """``as_cube`` of values divided by their ``white``, and that value. By default it is 255 for bytes, else 1."""
+    """``as_cube`` of values divided by ``white``, and that value: by default 255 for bytes, else 1."""
     if white is None:
         white = 255 if all(cube[band].dtype == np.uint8 for band in bands if band in cube) else 1
     if not white > 0:

@@ -55,6 +55,9 @@ class _Reference(NamedTuple):
         total = sum((feature(scene) * cells for scene, cells in self.views), np.zeros_like(self.blue))
         return total / np.maximum(sum(cells.astype(np.float32) for _, cells in self.views), 1)
 
+    def least(self, feature: Callable[[Scene], Plane]) -> Plane:
+        return np.min([np.where(cells, feature(scene), np.inf) for scene, cells in self.views], 0, initial=np.inf)
+
 
 class CloudDetector:
     """The clear pixels of each date in one window. ``days`` is each time step's day, counted from any origin.
@@ -118,7 +121,8 @@ class CloudDetector:
         for scene in self._neighbours(step, direction):
             if (cells := scene.usable & (count < 2)).any():
                 nothing = 0 if cells.all() else np.where(cells, np.float32(0), np.float32(np.nan))
-                blue, hot = np.fmin(blue, scene.blue + nothing), np.fmin(hot, scene.hot + nothing)
+                blue = np.fmin(blue, seen := scene.blue + nothing)
+                hot = np.where(seen == blue, scene.hot, hot)
                 sunlight = np.fmax(sunlight, lit := scene.sunlight + nothing)
                 red = np.where(lit == sunlight, scene.red, red)
                 count += cells
@@ -140,8 +144,10 @@ class CloudDetector:
         cloud, bright_ground = _find_clouds(scene, reference, both_sides)
         cloud |= self._clouds_without_reference(step, reference, flagged)
         near_cloud = dilate(opening(cloud | flagged, 1), _SHADOW_REACH_CELLS)
-        found = cloud | flagged | _find_shadows(scene, reference, both_sides, near_cloud)
-        found = (found | _find_fringes(scene, reference, found, flagged, bright_ground)) & ~flagged
+        shadow = _find_shadows(scene, reference, both_sides, near_cloud)
+        shadow |= flagged & to_cells(np.isin(scene.classes, SENTINEL2.mask.shadow), np.logical_or)
+        found = cloud | shadow | flagged
+        found = (found | _find_fringes(scene, reference, found, shadow) & ~bright_ground) & ~flagged
         if not found.any():
             return obscured
         # Narrow gaps between clouds are rarely clear.
@@ -199,27 +205,37 @@ def _lasting_patches(scene: Scene, reference: _Reference) -> Mask:
 def _find_clouds(scene: Scene, reference: _Reference, both_sides: Mask) -> tuple[Mask, Mask]:
     """The cells that are brighter than on other dates: those that are cloud, and those that are snow or roofs."""
     rise = np.nan_to_num(scene.blue - reference.blue)
-    # Snow and roofs vary too much between dates for a rise to tell. Over them, cloud is known by its looks.
-    brighter = np.where(reference.blue > BRIGHT, scene.opaque, _is_brighter(scene, reference, *_CLOUD_RISE))
+    brighter = _is_brighter(scene, reference, *_CLOUD_RISE)
+    if (white := reference.blue > BRIGHT).any():
+        # Snow and roofs vary too much between dates for a rise to tell. Over them, cloud is known by its looks.
+        brighter &= ~white & (rise > 0.3 * local_mean(white * np.nan_to_num(reference.blue)) + _CLOUD_RISE[0])
+        if (over := white & scene.opaque).any():
+            brighter |= over & ~_shows_pattern(scene, reference)
     if not (brighter := opening(brighter, 1)).any():
         return brighter, brighter
     # Haze only fades the ground's detail. Snow and roofs add to it, or keep it although they are far brighter.
     adds_detail = scene.blue_detail > 1.3 * reference.mean(lambda view: view.blue_detail) + 0.025 * rise
+    adds_detail |= scene.blue_detail > 2.5 * reference.least(lambda view: view.blue_detail) + 0.005
     detail, usual = scene.nir_detail, reference.mean(lambda view: view.nir_detail)
-    keeps_detail = ((local_mean(rise) > 0.12) | (reference.blue > BRIGHT)) & (detail > 0.7 * usual + 0.001)
+    keeps_detail = ((local_mean(rise) > 0.12) | white) & (detail > 0.7 * usual + 0.001)
     cloud = scene.clouds_among(brighter, adds_detail | keeps_detail)
     # No roof comes and goes between two dates.
     cloud |= scene.large_and_blank(brighter & both_sides & (rise > 0.15))
     cloud &= ~scene.snow
-    if (cloud & scene.scl_snow).any():  # the SCL is right about snow through which the ground's pattern shows in full
-        pattern = reference.mean(lambda view: view.pattern)
-        cloud &= ~scene.scl_snow | (local_mean(scene.pattern * pattern, 13) <= 0.7 * local_mean(pattern**2, 13))
+    if (cloud & scene.scl_snow).any():
+        cloud &= ~(scene.scl_snow & _shows_pattern(scene, reference))
     regions = Regions(cloud)
     # Haze raises HOT by about half as much as blue, and pale soil by a fifth.
-    white = regions.mean(np.nan_to_num(scene.hot - reference.hot)) > 0.33 * regions.mean(rise).clip(max=0.2)
-    cloud = regions.select(white | (regions.mean(scene.opaque) > 0.5))
+    neutral = regions.mean(np.nan_to_num(scene.hot - reference.hot)) > 0.33 * regions.mean(rise).clip(max=0.2)
+    cloud = regions.select(neutral | (regions.mean(scene.opaque) > 0.5))
     sure = cloud & regions.select((regions.areas >= _LEAST_CELLS) | (regions.mean(scene.soft_edges) > 0.3))
     return cloud & dilate(sure, _FRINGE_CELLS), brighter & ~cloud
+
+
+def _shows_pattern(scene: Scene, reference: _Reference) -> Mask:
+    """Where the pattern of the other dates shows in nearly full contrast, as it does through no thick cloud."""
+    pattern = reference.mean(lambda view: view.pattern)
+    return local_mean(scene.pattern * pattern, 13) > 0.6 * local_mean(pattern**2, 13) + 1e-7
 
 
 def _find_shadows(scene: Scene, reference: _Reference, both_sides: Mask, near_cloud: Mask) -> Mask:
@@ -235,28 +251,33 @@ def _find_shadows(scene: Scene, reference: _Reference, both_sides: Mask, near_cl
     outline = grown & ~erode(darker, 1)
     sharp = regions.mean((scene.nir_edges - scene.nir_detail) * outline) > 0.015 * lost * regions.mean(outline)
     brief, beside = regions.mean(both_sides) > 0.5, regions.mean(near_cloud) > 0.5
-    deep = lost > np.where(beside, 0.45, 0.55) * usual
-    shadow = np.where(brief, deep | ~sharp, (deep | beside) & ~sharp & (regions.mean(scene.burnt) < 0.5))
+    deep = lost > np.where(beside & brief, 0.45, 0.55) * usual
+    wide = regions.areas > 0.25 * darker.size
+    shadow = np.where(brief, deep | (~sharp & (wide | ~beside)), deep & ~sharp & (regions.mean(scene.burnt) < 0.5))
     return darker & regions.select(shadow & (beside | (regions.areas >= 2 * _LEAST_CELLS)))
 
 
-def _find_fringes(scene: Scene, reference: _Reference, found: Mask, flagged: Mask, bright_ground: Mask) -> Mask:
-    """Fainter haze and shade that adjoin what was ``found``."""
-    rest = ~found & np.isfinite(scene.blue + reference.blue)
-    if not (found.any() and rest.any()):
-        return found
-    # Where most of the tile is hidden, or much of it hazy, what is left is probably under the same veil.
+def _find_fringes(scene: Scene, reference: _Reference, found: Mask, shadow: Mask) -> Mask:
+    """Fainter haze that adjoins what was ``found``, and fainter shade that adjoins a ``shadow``."""
     rise = scene.blue - reference.blue
-    veiled = found.mean() > 0.5 or (found & (np.abs(rise - 0.05) < 0.03)).mean() > 0.15
+    if not (found.any() and (rest := ~found & np.isfinite(rise)).any()):
+        return found
+    # Where much of the tile is hazy, or most is hidden, what is left is probably under the same veil.
+    thin = (found & (np.abs(rise - 0.05) < 0.03)).mean() > 0.15
+    veiled = thin or found.mean() > 0.6
     aerosol = 0 if veiled else float(np.clip(np.median(rise[rest]), 0, _AEROSOL_RISE))
     hazy = _is_brighter(scene, reference, _FRINGE_RISE[0] + aerosol, _FRINGE_RISE[1] + aerosol / 2)
-    faint = (hazy & (reference.blue <= BRIGHT)) | _is_darker(scene, reference, _FRINGE_SHARE)
-    if (found & ~flagged).mean() > 0.1:
-        faint |= _has_lost_structure(scene, reference, ~dilate(found, 1))
-    near = dilate(found, _FRINGE_CELLS * (1 + veiled))
-    if veiled and np.count_nonzero(faint & rest) > 0.25 * np.count_nonzero(rest):
-        return near
-    return connected_to(found, opening(faint | found, 1) & near & rest & ~bright_ground)
+    hazy &= reference.blue <= BRIGHT
+    if thin:
+        hazy |= _has_lost_structure(scene, reference, ~dilate(found, 1))
+    shaded = _is_darker(scene, reference, _FRINGE_SHARE)
+    near = dilate(found, _FRINGE_CELLS // 3) | dilate(opening(found, 3), _FRINGE_CELLS * (1 + veiled))
+    fringes = connected_to(found, opening(hazy | found, 1) & near & rest)
+    fringes |= connected_to(shadow, opening(shaded | shadow, 1) & dilate(shadow, _FRINGE_CELLS // 2) & rest)
+    faint = (hazy | shaded)[rest].mean()
+    if (veiled and faint > 0.25) or (fringes.mean() > 0.65 and faint > 0.1):
+        return dilate(found, 2 * _FRINGE_CELLS)
+    return fringes
 
 
 def _has_lost_structure(scene: Scene, reference: _Reference, outside: Mask) -> Mask:

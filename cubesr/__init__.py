@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from cubesr.inference.upscale import upscale
     from cubesr.io.readers.archive import open_archive
     from cubesr.io.readers.sentinel2 import open_sentinel2
+    from cubesr.io.regrid import clip, reproject
     from cubesr.io.writers.cog import to_cog
     from cubesr.io.writers.zarr import to_zarr
     from cubesr.metrics.scores import evaluate
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "accessor",
+    "clip",
     "cloud_mask",
     "dry_run",
     "errors",
@@ -33,6 +35,7 @@ __all__ = [
     "models",
     "open_archive",
     "open_sentinel2",
+    "reproject",
     "select_revisits",
     "stable_mask",
     "to_cog",
@@ -44,6 +47,7 @@ __all__ = [
 
 # Loaded on first use, so that importing is quick and training needs no geospatial library.
 _HOMES = {
+    "clip": "io.regrid",
     "cloud_mask": "revisits.select",
     "dry_run": "inference.dry_run",
     "evaluate": "metrics.scores",
@@ -51,6 +55,7 @@ _HOMES = {
     "list_models": "models.listing",
     "open_archive": "io.readers.archive",
     "open_sentinel2": "io.readers.sentinel2",
+    "reproject": "io.regrid",
     "select_revisits": "revisits.select",
     "stable_mask": "gapfill.stable",
     "to_cog": "io.writers.cog",

@@ -37,6 +37,8 @@ class SuperResolution:
     stable_mask = _Method()
     fill_gaps = _Method()
     evaluate = _Method()
+    clip = _Method()
+    reproject = _Method()
     to_zarr = _Method()
     to_cog = _Method()
 

@@ -70,24 +70,24 @@ class CloudDetector:
         self.scene: Callable[[int], Scene] = cache(lambda step: Scene(frames, window, step))
         self._references: dict[tuple[int, int], _Reference] = {}
         self._packed = frames.block.masks.setdefault(str(window), {})
-        self.clear: Callable[[int], Mask] = cache(self._unpack)
-        self.haze: Callable[[int], float] = cache(self._haze)
+        self._clear: dict[int, Mask] = {}
 
-    def _unpack(self, step: int) -> Mask:
+    def clear(self, step: int) -> Mask:
         """Where a date has data and shows the ground. The block keeps the mask for its other targets."""
-        if (packed := self._packed.get(step)) is not None:
-            return np.unpackbits(packed, 1, shape_of(self.window)[1]).view(bool)
-        scene = self.scene(step)
-        clear = scene.maybe_clear & scene.valid if scene.maybe_clear.any() else scene.maybe_clear
-        if self.frames.layers.cloud_bands and clear.any():
-            clear = clear & ~self._obscured(step)
-        self._packed[step] = np.packbits(clear, 1)
-        return clear
+        if step not in self._packed:
+            scene = self.scene(step)
+            clear = scene.maybe_clear & scene.valid if scene.maybe_clear.any() else scene.maybe_clear
+            if self.frames.layers.cloud_bands and clear.any():
+                clear = clear & ~self._obscured(step)
+            self._packed[step] = np.packbits(clear, 1)
+        if step not in self._clear:
+            self._clear[step] = np.unpackbits(self._packed[step], 1, shape_of(self.window)[1]).view(bool)
+        return self._clear[step]
 
     def observation(self, step: int) -> Observation:
         return self.frames.image(step, self.window), self.clear(step)
 
-    def _haze(self, step: int) -> float:
+    def haze(self, step: int) -> float:
         """The haze that is too thin to mask: 0 for none, and 1 for as much as would be masked."""
         if not (self.frames.layers.cloud_bands and self.clear(step).any()):
             return 0.0
@@ -182,7 +182,8 @@ def _is_darker(scene: Scene, reference: _Reference, share: float | NDArray[np.fl
 def _may_differ(scene: Scene, side: _Reference) -> bool:
     """False if this side alone proves that neither cloud nor shadow will be found."""
     unknown = np.isnan(side.blue) & np.isfinite(scene.blue)
-    suspects = _is_brighter(scene, side, *_CLOUD_RISE), _is_darker(scene, side, _SHADOW_SHARE)
+    brighter = (scene.blue - side.blue > _CLOUD_RISE[0]) & (scene.hot - side.hot > _CLOUD_RISE[1])
+    suspects = brighter, _is_darker(scene, side, _SHADOW_SHARE)
     return any(erode(suspect | unknown, 1).any() for suspect in suspects)
 
 
@@ -243,9 +244,9 @@ def _find_shadows(scene: Scene, reference: _Reference, both_sides: Mask, near_cl
     if not (darker := opening(_is_darker(scene, reference, share), 1)).any():
         return darker
     regions = Regions(grown := dilate(darker, 1))
-    lost, usual = (
+    lost, usual, red, usual_red = (
         regions.mean(np.where(darker, values, 0)) / regions.mean(darker).clip(1e-6)
-        for values in (reference.sunlight - scene.sunlight, reference.sunlight)
+        for values in (reference.sunlight - scene.sunlight, reference.sunlight, scene.red, reference.red)
     )
     # A ploughed or watered field ends in a sharp edge, and a shadow in a penumbra.
     outline = grown & ~erode(darker, 1)
@@ -253,7 +254,10 @@ def _find_shadows(scene: Scene, reference: _Reference, both_sides: Mask, near_cl
     brief, beside = regions.mean(both_sides) > 0.5, regions.mean(near_cloud) > 0.5
     deep = lost > np.where(beside & brief, 0.45, 0.55) * usual
     wide = regions.areas > 0.25 * darker.size
-    shadow = np.where(brief, deep | (~sharp & (wide | ~beside)), deep & ~sharp & (regions.mean(scene.burnt) < 0.5))
+    # Water and char take the near infrared and leave the red.
+    flooded = (lost > 0.88 * usual) & (red > 0.4 * usual_red)
+    burnt = (regions.mean(scene.burnt) > 0.5) | (~beside & (red > 0.75 * usual_red))
+    shadow = np.where(brief, deep | (~sharp & (wide | ~beside)), deep & ~sharp & ~burnt) & ~flooded
     return darker & regions.select(shadow & (beside | (regions.areas >= 2 * _LEAST_CELLS)))
 
 

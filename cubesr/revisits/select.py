@@ -66,7 +66,7 @@ def cloud_mask(
     grid, times = Grid.of(dataset), dataset["time"].values.astype("M8[ns]")
     selector = Selector(grid.shape, times, Layers.of(dataset, bands, detect_clouds=True))
     pixels = pixels_of(dataset, selector.layers.names, "time", MARGIN_PX)
-    graph, regions = Graph(pixels, selector), dict(blocks(grid.shape, pixels.block_px))
+    graph, regions = Graph(pixels, selector, repeatable=True), dict(blocks(grid.shape, pixels.block_px))
     needed = {index: selector.needs(region) for index, region in regions.items()}
     shared = graph.add("block", {i: (selector.block, pixels.task(window), window) for i, window in needed.items()})
     calls: dict[tuple[int, ...], Call] = {

@@ -8,8 +8,8 @@ from typing import Any
 import cachetools
 from dask.sizeof import sizeof
 
-# Kept of whole chunks for each thread, of up to four: the chunks under one window, on nine dates.
-_CHUNK_BYTES, _MOST_THREADS = 600 * 2**20, 4
+# Kept of whole chunks for each thread, of up to four, so that neighbouring windows share them.
+_CHUNK_BYTES, _MOST_THREADS = 512 * 2**20, 4
 # Small results are kept apart, since one such as a mean may have taken a pass over the whole cube.
 _SMALL_BYTES, _ALL_SMALL_BYTES = 2**16, 2**26
 

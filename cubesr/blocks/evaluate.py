@@ -5,7 +5,7 @@ Dask would run it, on whole chunks, and its result is kept for the neighbouring 
 """
 
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from operator import attrgetter
@@ -66,7 +66,7 @@ class WindowReader:
         """``fetch(box)`` from an array that decodes many steps at once, keeping the steps around it."""
         spanned = [axis for axis, span in enumerate(box) if len(span) == 1 and min(chunks[axis], shape[axis]) > 1]
         if not spanned:
-            return self._fetch_image((key, box), fetch, box)
+            return self._fetch_image((key, box), fetch, box) if _is_one_image(map(len, box)) else fetch(box)
         axis = max(spanned, key=chunks.__getitem__)
         step, size = box[axis].start, chunks[axis]
         steps = int(np.clip(_RUN_BYTES // (self._step_px * itemsize), 1, _RUN_STEPS))
@@ -77,6 +77,10 @@ class WindowReader:
             first, stop = max(start, first), min(start + steps, stop)
         run = (*box[:axis], range(first, stop), *box[axis + 1 :])
         return self._fetch_run((key, run), fetch, run)[slices_of(box, run)]
+
+
+def _is_one_image(shape: Iterable[int]) -> bool:
+    return sum(size > 1 for size in shape) <= 2
 
 
 def _fetch(_: Hashable, fetch: Fetch, box: Box) -> NDArray[Any]:
@@ -166,7 +170,7 @@ class _Evaluation:
             return None
         shape = [len(range(size)[entry]) for size, entry in zip(array.shape, index, strict=True)]
         chunks = (1, 1, 1) if isinstance(array, SourceArray) else storage_chunks(array) or (*shape[:-2], 1, 1)
-        one_image = all(sum(size > 1 for size in sizes) <= 2 for sizes in (shape, chunks))
+        one_image = _is_one_image(shape) and _is_one_image(chunks)
         largest = max(_SMALL_CHUNK_BYTES // array.dtype.itemsize, math.prod(chunks))
         if one_image and math.prod(shape) <= largest and not isinstance(array, SourceArray):
             return None
@@ -237,7 +241,7 @@ class _Computed(View):
 
     def _read(self, box: Box) -> NDArray[Any]:
         shape, itemsize = self._layout()
-        if sum(size > 1 for size in shape) <= 2 or self._key in self._reader.held:
+        if _is_one_image(shape) or self._key in self._reader.held:
             return self._value()[slices_of(box)] if box else self._value()
         return self._reader.fetch_in_runs(self._key, self._copy, box, shape, shape, itemsize)
 

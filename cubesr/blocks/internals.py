@@ -48,12 +48,16 @@ def node_of(layer: Layer, key: Hashable, keys: Container[Any]) -> GraphNode:
     return node if isinstance(node, GraphNode) else DataNode(key, node)
 
 
+def largest_chunk(layer: Layer) -> tuple[int, ...] | None:
+    """None if the layer is not an array's."""
+    return (layer.collection_annotations or {}).get("chunksize")
+
+
 def known_lengths(layer: Layer) -> list[int | None] | None:
     """The lengths that all chunks of an array's layer share, by axis. None if the layer is not an array's."""
-    recorded = layer.collection_annotations or {}
-    if "chunksize" not in recorded:
+    if (largest := largest_chunk(layer)) is None:
         return None
-    pairs = zip(recorded["chunksize"], recorded["shape"], strict=True)
+    pairs = zip(largest, (layer.collection_annotations or {})["shape"], strict=True)
     return [longest if longest in (1, size) else None for longest, size in pairs]
 
 

@@ -1,5 +1,6 @@
 """A cube's Dask graph as a compact value that a task can carry."""
 
+import math
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ from dask.core import flatten
 from dask.highlevelgraph import Layer, MaterializedLayer
 from dask.task_spec import Alias, GraphNode, TaskRef
 
-from cubesr.blocks.internals import node_of
+from cubesr.blocks.internals import largest_chunk, node_of, storage_chunks
 from cubesr.blocks.sources import SourceArray
 
 _CARRIED_BYTES = 4 * 2**20  # a layer with more data than this stays with the scheduler
@@ -74,8 +75,18 @@ class Subgraph:
     @property
     def has_source(self) -> bool:
         """Whether any pixels come from ``make_lazy_arrays``."""
-        nodes = (self.find_node(name) for name in self.layers if name in self)
-        return any(isinstance(getattr(node, "value", None), SourceArray) for node in nodes)
+        return any(isinstance(array, SourceArray) for array in self._stored_arrays())
+
+    @property
+    def images_per_chunk(self) -> int:
+        """The most images that any chunk holds, in Dask or in storage."""
+        shapes = [*map(storage_chunks, self._stored_arrays()), *map(largest_chunk, self.layers.values())]
+        return max((math.prod(sorted(shape)[:-2]) for shape in shapes if shape), default=1)
+
+    def _stored_arrays(self) -> list[Any]:
+        """The arrays outside Dask that tasks read from."""
+        values = (getattr(self.find_node(name), "value", None) for name in self.layers if name in self)
+        return [value for value in values if hasattr(value, "shape")]
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,8 @@ from cubesr.core.variables import is_in_memory
 
 # Gives one variable's (y, x) pixels at one step of time, for a window agreed beforehand. They must not be changed.
 Read = Callable[[str, int], NDArray[Any]]
-_SOURCE_BLOCK_PX = 1024  # a source reads margins anew, so its blocks are larger
+_LARGE_BLOCK_PX = 1024
+_FEW_IMAGES = 16  # in a chunk, such as the bands of one date
 _DISK_CHUNK_PX = 1024
 _MAX_DEPTH = 100  # tasks in a chain, which is followed by recursion
 READER_KEY = "cubesr_reader"
@@ -200,7 +201,7 @@ def pixels_of(cube: xr.Dataset, names: Sequence[str], dim: str, margin: int, blo
     carried = {name: array for name, array in lazy.items() if _is_worth_carrying(array)}
     parts: dict[tuple[str, ...], Pixels] = {}
     if carried and (culled := cull_arrays(carried)).depth <= _MAX_DEPTH:
-        block_px = _SOURCE_BLOCK_PX if culled.carried.has_source else block_px
+        block_px = _LARGE_BLOCK_PX if _suits_large_blocks(culled, block_px) else block_px
         parts[*carried,] = OnDemand(culled, block_px)
         lazy = {name: array for name, array in lazy.items() if name not in carried}
     if lazy:
@@ -217,6 +218,13 @@ def _steps_first(variable: xr.Variable, dim: str) -> Any:
         sides = {axis: (side := stored.get(axis, 1)) * -(-_DISK_CHUNK_PX // side) for axis in ("y", "x")}
         variable = xr.DataArray(variable).chunk(dict.fromkeys(variable.dims, 1) | sides).variable
     return variable.set_dims((dim, "y", "x")).data
+
+
+def _suits_large_blocks(culled: Culled, block_px: int) -> bool:
+    """Fewer margins mean less reading of a source or of wide chunks, but long runs of dates would not fit in memory."""
+    graph = culled.carried
+    is_wide = any(max(*rows, *columns) > block_px for _, (_, rows, columns) in graph.variables.values())
+    return graph.has_source or (is_wide and not culled.held and graph.images_per_chunk <= _FEW_IMAGES)
 
 
 def _is_worth_carrying(array: da.Array) -> bool:

@@ -184,9 +184,9 @@ def test_kept_chunks_are_bounded_and_small_results_outlast_them(monkeypatch):
 
 def test_a_reader_and_its_pixels_go_without_the_garbage_collector(stored):
     def use(read):
-        return weakref.ref(read), weakref.ref(read("a", 3).base)
+        return weakref.ref(read), weakref.ref(read("a", 3).base)  # a run of dates
 
-    pixels = pixels_of(xr.open_zarr(stored).chunk(x=7) + 0, ["a"], "time", 0)
+    pixels = pixels_of(mapped(xr.open_zarr(stored).chunk(-1), np.copy), ["a"], "time", 0)
     graph = Graph(pixels)
     gc.disable()
     try:
@@ -250,6 +250,16 @@ def test_results_of_cubesr_are_computed_by_the_scheduler_unless_repeatable(repea
     copy = Graph(pixels, repeatable=repeatable).array("copy", calls, [[1] * 12, [40], [40]], "f4")
     assert np.array_equal(read_windows(xr.Dataset({"a": (DIMS, copy)}), [3])[0][0, 0], source.values["a"][3][WINDOW])
     assert len(source.asked) == dates
+
+
+@pytest.mark.parametrize(
+    ("chunks", "block_px"), [((1, 1024, 1024), 1024), ((1, 256, 256), 512), ((40, 1024, 1024), 512)]
+)
+def test_wide_chunks_of_one_date_are_read_in_large_blocks(tmp_path, chunks, block_px):
+    cube = xr.Dataset({"a": (DIMS, da.zeros((40, 2048, 2048), chunks=chunks))})
+    cube.to_zarr(tmp_path, zarr_format=2, compute=False)
+    for lazy in (cube, xr.open_zarr(tmp_path, chunks=None) if chunks[1] > 512 else cube):
+        assert pixels_of(lazy, ["a"], "time", 0).block_px == block_px
 
 
 def test_the_graph_holds_no_task_for_each_chunk_of_a_source():

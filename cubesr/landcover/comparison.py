@@ -61,7 +61,7 @@ def compare(
     out : str or os.PathLike, optional
         An HTML file for the report.
     target : str or datetime, optional
-        The day to upscale. By default the reference's.
+        The day or period to upscale. By default the reference's.
     test, validation : area, optional
         Areas to score on, and to stop training by. By default a tenth and a fifth of the labelled tiles.
     seeds : int

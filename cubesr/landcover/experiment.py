@@ -12,7 +12,7 @@ from scipy import ndimage
 from scipy.stats import entropy
 
 from cubesr.core.area import Area
-from cubesr.core.dates import Date
+from cubesr.core.dates import Date, is_period
 from cubesr.core.grid import Grid, Window, blocks, nesting
 from cubesr.core.nodata import valid_pixels
 from cubesr.core.radiometry import BRIGHTEST_GROUND
@@ -28,6 +28,7 @@ from cubesr.metrics.reference import match_reference
 from cubesr.metrics.scores import evaluate
 from cubesr.models import Checkpoint, Model
 from cubesr.revisits.select import select_revisits
+from cubesr.revisits.targets import parse_target
 from cubesr.sensors import RGBN
 from cubesr.training.split import Place
 
@@ -62,7 +63,10 @@ class Experiment:
         numbers = get_pixels(labels, grid)
         self.split = split = TileSplit.of(numbers, grid, validation=validation, test=test, with_test=True)
         shown = select_revisits(cube, 1, target=target or _get_reference_day(reference, cube))
-        self.target, self.tested, every = str(shown["time"].values.astype("M8[D]")), split.tiles("test"), [*split.parts]
+        self.target = str(shown["time"].values.astype("M8[D]"))
+        if target is not None and is_period(target):
+            self.target = str(parse_target(target, cube["time"].values))
+        self.tested, every = split.tiles("test"), list(split.parts)
         coarse = split.cut(da.stack([shown[band].data[0] for band in self.bands]), every, self.scale)
         images, cut = self._read(reference, every), split.cut(numbers, every)
         self.tiles = {at: self._match(images.pop(at), cut[at], coarse[at], align, harmonise) for at in every}

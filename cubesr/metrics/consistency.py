@@ -3,7 +3,8 @@
 import json
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
+from operator import or_
 
 import dask.array as da
 import numpy as np
@@ -13,8 +14,8 @@ from cubesr.blocks.graph import Call
 from cubesr.blocks.passes import BlockPass, BlockWindows, LazyObject, Results, apply_lazily
 from cubesr.core.bands import SCL
 from cubesr.core.cube import as_cube_of_white
-from cubesr.core.dates import Date, parse_date
-from cubesr.core.grid import Window
+from cubesr.core.dates import parse_date
+from cubesr.core.grid import Window, shape_of
 from cubesr.core.radiometry import guess_white
 from cubesr.errors import InputError
 from cubesr.imaging import Image
@@ -24,64 +25,79 @@ from cubesr.metrics.fidelity import sum_and_count, sum_magnitudes, to_mean
 from cubesr.metrics.inputs import HIDDEN, MaskedImage, check_same_unit
 from cubesr.revisits.mosaic import Stack
 from cubesr.revisits.plan import plan_selection
+from cubesr.revisits.targets import TargetLike, days_from, parse_target
 from cubesr.sensors import RGBN
 
 _PSF_REACH_PX = 2
 _CHUNK_PX = 512
+_DAYS = "days_from_target"
 
 
 def rebuild_coarse_image(
     cube: xr.Dataset,
     image: xr.Dataset,
     bands: Sequence[str],
-    target: Date | None,
+    target: TargetLike | None,
     data_range: float | None,
     overlap: tuple[Window, Window],
 ) -> MaskedImage:
-    """What ``cube`` gave for one date of ``image``, on the ``overlap`` of the two.
+    """What ``cube`` gave for one date of ``image``, on the ``overlap`` of the two, without what stood in for clouds."""
+    window, (ys, xs) = overlap
+    scale = (ys.stop - ys.start) // shape_of(window)[0]
+    centres = image.isel(y=slice(ys.start, ys.stop, scale), x=slice(xs.start, xs.stop, scale))
+    hidden = [centres[HIDDEN].variable != 0] if HIDDEN in image else []
+    time, yearly = _get_time(image), "has_coarse_image" in image.coords  # made by fill_gaps
 
-    It is masked by ``target_hidden``, the selection's as well as the image's.
-    """
-    coarse, (ys, xs) = _select_shown_date(cube, image, bands, target, data_range).crop(overlap[0]), overlap[1]
-    if HIDDEN not in image:
-        return coarse
-    scale = (ys.stop - ys.start) // coarse.shape[0]
-    hidden = image[HIDDEN].variable.isel(y=slice(ys.start, ys.stop, scale), x=slice(xs.start, xs.stop, scale)) != 0
-    hidden = hidden | (coarse.layers[HIDDEN].variable != 0) if HIDDEN in coarse.layers else hidden
-    return replace(coarse, layers=coarse.layers.assign({HIDDEN: hidden}))
+    if "revisit" in cube.dims or "time" not in cube.dims or (cube.sizes["time"] == 1 and not yearly):
+        cube = cube.isel(revisit=0, time=0, missing_dims="ignore")
+        coarse = MaskedImage.of(cube, bands, [SCL, HIDDEN]).crop(window)
+        own = None if HIDDEN in cube else _get_time(cube)
+        if hidden and _DAYS in image and time is not None and own is not None:  # it may be the stand-in itself
+            hidden[0] = hidden[0] & (centres[_DAYS].variable != days_from(np.array(own), time))
+    else:
+        selection, has_image = _select_again(cube, image, bands, target, data_range, yearly)
+        coarse = MaskedImage.of(selection, bands, [HIDDEN] * has_image).crop(window)
+        hidden = hidden if has_image else []
+        if target is None and _DAYS in image:  # a user's mask, which is not recorded, may have changed the date
+            hidden.append(centres[_DAYS].variable != selection[_DAYS].variable[window])
+    hidden += [coarse.layers[HIDDEN].variable != 0] if HIDDEN in coarse.layers else []
+    return replace(coarse, layers=coarse.layers.assign({HIDDEN: reduce(or_, hidden)})) if hidden else coarse
 
 
-def _select_shown_date(
-    cube: xr.Dataset, image: xr.Dataset, bands: Sequence[str], target: Date | None, data_range: float | None
-) -> MaskedImage:
-    yearly = "has_coarse_image" in image.coords  # made by fill_gaps
-    if "revisit" in cube.dims:
-        return MaskedImage.of(cube.isel(revisit=0), bands, [HIDDEN])
-    if "time" not in cube.dims:
-        return MaskedImage.of(cube, bands, [SCL, HIDDEN])
-    if cube.sizes["time"] == 1 and not yearly:
-        return MaskedImage.of(cube.isel(time=0), bands)
-
+def _select_again(
+    cube: xr.Dataset,
+    image: xr.Dataset,
+    bands: Sequence[str],
+    target: TargetLike | None,
+    data_range: float | None,
+    yearly: bool,
+) -> tuple[xr.Dataset, bool]:
+    """The first revisit by the image's recorded options, and whether the cube has any date in the target."""
     read = [*(band for band in RGBN if band in cube), *(band for band in bands if band not in RGBN)]
-    options = json.loads(image.attrs.get("cubesr_options", "{}"))
+    options, time = json.loads(image.attrs.get("cubesr_options", "{}")), _get_time(image)
     cube, white = as_cube_of_white(cube, read, options.get("white") or _infer_white(cube, read, data_range))
-    day = _resolve_day(image, options.get("target"), target)
-    if yearly and day is not None:
-        days = cube["time"].values.astype("M8[D]")
+    times = cube["time"].values
+    target = _recall_target(image, options.get("target"), times) if target is None else target
+    if yearly and target is not None:
+        day, days, options = parse_date(target), times.astype("M8[D]"), {}
         if not len(steps := np.flatnonzero(days.astype("M8[Y]") == day.astype("M8[Y]"))):
             nothing = da.full((cube.sizes["y"], cube.sizes["x"]), np.nan, dtype=np.float32)
-            return MaskedImage.of(xr.Dataset(dict.fromkeys(bands, (("y", "x"), nothing))), bands)
-        cube = cube.isel(time=steps)
-        day = np.clip(day, days[steps].min(), days[steps].max())
-    anchor = None if yearly else options.get("geometry")
-    plan = plan_selection(cube, read, n=1, targets=None if day is None else [day], geometry=anchor, key=white)
-    layers = xr.Dataset({HIDDEN: plan.quality(plan.block_px, 1)[HIDDEN]})
+            return xr.Dataset(dict.fromkeys([*bands, _DAYS], (("y", "x"), nothing))), False
+        cube, target = cube.isel(time=steps), np.clip(day, days[steps].min(), days[steps].max())
+    targets, recorded = (
+        None if target is None else [target],
+        {key: options.get(key) for key in ("geometry", "max_days")},
+    )
+    plan = plan_selection(cube, read, n=1, targets=targets, detect_clouds=white == 1, key=white, **recorded)
+    layers = xr.Dataset(plan.quality(plan.block_px, 1))
+    if plan.targets and time is not None:  # a period of every= may be labelled by another day than its first
+        layers[_DAYS] = layers[_DAYS] + days_from(plan.times.values, time)[0]
     for band in bands:
         calls: dict[tuple[int, ...], Call] = {
             i: (_rescale_band, ref, read.index(band), white) for i, ref in plan.stacks.items()
         }
         layers[band] = ("time", "y", "x"), plan.graph.array(band, calls, plan.chunks(plan.block_px, 1), np.float32)
-    return MaskedImage.of(layers.isel(time=0), bands, [HIDDEN])
+    return layers.isel(time=0), all(each.days_outside(times).min() == 0 for each in plan.targets)
 
 
 def _infer_white(cube: xr.Dataset, bands: Sequence[str], data_range: float | None) -> float | None:
@@ -93,14 +109,22 @@ def _infer_white(cube: xr.Dataset, bands: Sequence[str], data_range: float | Non
     return 255 if guess_white(level) == 255 else None
 
 
-def _resolve_day(image: xr.Dataset, recorded: object, target: Date | None) -> np.datetime64 | None:
-    """None for the day that ``upscale`` chooses by itself."""
-    if target is not None:
-        return parse_date(target)
+def _get_time(image: xr.Dataset) -> np.datetime64 | None:
+    """Of one step. None if it has none, or it is not computed yet."""
+    time = image.coords.get("time")
+    return time.values[()] if time is not None and time.dtype.kind == "M" and time.chunks is None else None
+
+
+def _recall_target(image: xr.Dataset, recorded: str | list[str] | None, times: np.ndarray) -> TargetLike | None:
+    """The day or the recorded period that one step of a result shows. None where ``upscale`` chooses by itself."""
+    if (time := _get_time(image)) is not None:
+        targets = [parse_target(each, times) for each in ([recorded] if isinstance(recorded, str) else recorded or [])]
+        nearest = min(targets, key=lambda each: (each.time != time, each.days_outside(np.array(time))), default=None)
+        return str(nearest) if nearest and nearest.period else time
     if "time" in image.coords and image["time"].dtype.kind == "M":
-        return None if image["time"].chunks is not None else parse_date(image["time"].values[()])
+        return None
     if isinstance(recorded, str):
-        return parse_date(recorded)
+        return recorded
     raise InputError("The image has no date, and the cube has several. Say which it shows: target='2023-06-15'.")
 
 

@@ -96,7 +96,7 @@ def evaluate(
     cube : xarray.Dataset or xarray.DataArray, optional
         The coarse input: a time series, a single image, or the result of ``select_revisits``.
     target : str, datetime or a sequence of them, optional
-        The day of ``cube`` that the image shows, or one for each step. By default the image's own ``time``.
+        The day or period of ``cube`` that the image shows, or one for each step. By default the image's own.
     metrics : str or iterable of str, optional
         Names among ``psnr``, ``ssim``, ``mse``, ``sam``, ``lpips``, ``inconsistency``, and opensr-test's
         ``reflectance``, ``spectral``, ``spatial``, ``synthesis``, ``hallucination``, ``omission`` and

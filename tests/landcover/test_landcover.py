@@ -242,6 +242,11 @@ def test_labels_count_only_where_the_cube_and_the_reference_have_data(survey):
     np.testing.assert_array_equal(found, expected)
 
 
+def test_a_period_is_upscaled_as_a_period(survey):
+    experiment = Experiment(*survey[:3], target="2023-06", align=False)
+    assert experiment.target == "2023-06-01/2023-06-30"
+
+
 def test_labels_whose_pixels_drift_from_the_image_s_are_refused():
     grid = Grid((2, 20_000), Grid.of(IMAGE).transform, IMAGE.rio.crs)
     drifting = Grid(grid.shape, grid.transform * Affine.scale(1.00005, 1), grid.crs)  # a pixel off at the far end

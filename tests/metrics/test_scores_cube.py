@@ -93,6 +93,28 @@ def test_what_either_the_image_or_the_selection_hid_is_left_out(cloudy):
     assert evaluate(fine, 500 * fine[BANDS], cube=cloudy, harmonise=True).pixels == fine.red.size
 
 
+@pytest.mark.parametrize(
+    "options", [{"target": "2023-06-27"}, {"target": "2023-06-22/2023-06-27"}, {"every": "W"}, {"every": "10D"}]
+)
+def test_periods_and_days_without_an_image_are_compared_with_what_they_show(cloudy, options):
+    fine = cubesr.upscale(cloudy, "sen4x-lite", **options).compute()
+    scores = evaluate(fine, cube=cloudy).compute()
+    assert (scores.inconsistency < 0.004).all()
+    assert (scores.coarse_pixels > 0.7 * 48 * 56).all()
+
+
+def test_one_image_is_compared_with_the_day_that_it_stood_in_for(cloudy):
+    cube = cloudy.isel(time=[2])
+    assert evaluate(cubesr.upscale(cube, "sen4x-lite", target="2023-06-27"), cube=cube).inconsistency < 0.004
+
+
+def test_a_date_that_a_mask_replaced_is_not_held_against_the_image(cloudy):
+    period = "2023-06-24/2023-06-30"
+    preferred = cubesr.upscale(cloudy, "bicubic", target=period).compute().days_from_target.median().item()
+    mask = (cloudy.time.dt.day == 24 + preferred).broadcast_like(cloudy.red)
+    assert evaluate(cubesr.upscale(cloudy, "bicubic", target=period, mask=mask), cube=cloudy).coarse_pixels == 0
+
+
 def test_a_date_that_upscale_chose_is_not_computed_early(cloudy):
     cube = cloudy[BANDS].to_dataarray("band").isel(time=slice(1, None))
     with no_computing():
@@ -112,7 +134,7 @@ def test_a_series_is_compared_in_its_own_geometry(cloudy):
 @pytest.mark.parametrize("white", [1, 255])
 def test_filled_years_are_compared_with_their_own_years(white):
     truth = ground(128, 128)
-    frames = white * np.stack([sensed(truth), sensed(truth) + 0.05])
+    frames = white * np.stack([sensed(truth), sensed(truth) - 0.05])
     cube = as_cube(frames if white == 1 else frames.round().astype("uint8"), days=[0, 731])
     archive = on_fine_grid(500 * truth, cube).expand_dims(time=cube.time[:1])
     scores = evaluate(cubesr.fill_gaps(cube, archive, model=None), cube=cube).compute()

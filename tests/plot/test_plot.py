@@ -114,6 +114,12 @@ def test_the_default_date_is_clear():
     assert titles(Plots(as_cube(frames, scl=scl))()) == ["2023-06-15, 10 m"]
 
 
+def test_the_default_date_is_clear_without_an_scl():
+    frames = revisits(5, 48, 48)
+    frames[2, :, 10:40, 10:40] = 0.7
+    assert titles(Plots(as_cube(frames))())[0][:10] in ("2023-06-20", "2023-06-30")
+
+
 def test_a_moment_shows_its_own_day_though_another_is_nearer():
     cube = as_cube(revisits(2, 8, 8), days=[0, 1])
     assert titles(Plots(cube)(time="2023-06-15T23:30")) == ["2023-06-15, 10 m"]
@@ -213,8 +219,11 @@ def test_timeline_has_the_clouds_and_the_choices_of_its_tile():
         assert (heights[0], heights[2]) == (clear, [1 - share for share in clear])
 
 
-def test_timeline_does_not_call_unknown_skies_clear(cube):
-    assert "clouds are unknown" in legend(Plots(cube).revisits())[1]
+def test_timeline_shows_clouds_without_an_scl():
+    frames = revisits(5, 48, 48)
+    frames[2] = 0.7
+    clear = Plots(as_cube(frames)).revisits(target=TARGET).axes[0].containers[0]
+    assert [bar.get_height() for bar in clear] == [1, 1, 0, 1, 1]
 
 
 def test_stable_masks_tell_no_data_from_change():

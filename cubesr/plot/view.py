@@ -21,7 +21,7 @@ from cubesr.errors import InputError
 from cubesr.plot.cost import cost_of, overviews_of
 from cubesr.plot.place import Place, describe_part, window_around, window_covering
 from cubesr.revisits.plan import plan_selection
-from cubesr.sensors import RGB, RGBN
+from cubesr.sensors import RGB
 
 Image = xr.Dataset | xr.DataArray
 # Multiples of the compute budget past which a picture is refused: by default, and with a width from the caller.
@@ -89,10 +89,10 @@ def find_step(cube: xr.Dataset, time: Date, place: Place) -> int:
     return pick_clear_step(cube, np.flatnonzero(distance == distance.min()).tolist(), place)
 
 
-def pick_clear_step(cube: xr.Dataset, steps: Sequence[int], place: Place, *, detect_clouds: bool = True) -> int:
+def pick_clear_step(cube: xr.Dataset, steps: Sequence[int], place: Place) -> int:
     """The clearest of a few ``steps`` around their middle, judged on a window at the centre of the picture.
 
-    ``detect_clouds`` judges Sentinel-2 reflectance as ``upscale`` does. Otherwise only an SCL is read, if there is one.
+    Sentinel-2 reflectance within the compute budget is judged as ``upscale`` does, and all else by its SCL, if any.
     """
     near = [steps[i] for i in np.argsort(np.abs(np.arange(len(steps)) - len(steps) // 2), kind="stable")[:_CANDIDATES]]
     if len(near) == 1:
@@ -100,9 +100,7 @@ def pick_clear_step(cube: xr.Dataset, steps: Sequence[int], place: Place, *, det
     grid, array = Grid.of(cube), next(array for array in cube.values() if "y" in array.dims and "x" in array.dims)
     ys, xs = window_around(array, grid, place.centre, (_SAMPLE_PX, _SAMPLE_PX))
     sample = cube.isel(time=near, y=ys, x=xs)
-    if detect_clouds and grid.is_sentinel2:
-        if SCL not in cube:  # every date must be read, so read each once
-            sample = sample[[band for band in RGBN if band in cube]].compute()
+    if grid.is_sentinel2 and cost_of(array) <= 1:
         with suppress(InputError):  # not dated reflectance
             day = plan_selection(sample, RGB, n=1, targets=None).times.values[0]
             return near[np.abs(sample["time"].values - day).argmin()]
@@ -127,8 +125,7 @@ def pick_series_steps(cube: xr.Dataset, times: Sequence[Date] | None, place: Pla
     groups = np.split(order, np.unique(years, return_index=True)[1][1:])
     if len(order) <= _MAX_DATES or len(groups) == 1:
         groups = np.array_split(order, min(len(order), _MAX_DATES))
-    shown = (groups[index].tolist() for index in sample_evenly(len(groups), _MAX_DATES))
-    return [pick_clear_step(cube, steps, place, detect_clouds=False) for steps in shown]
+    return [pick_clear_step(cube, groups[index].tolist(), place) for index in sample_evenly(len(groups), _MAX_DATES)]
 
 
 def choose_extent(

@@ -95,7 +95,7 @@ def test_what_an_scl_masks_is_left_out():
     assert float(scores.mse) == pytest.approx(mean_squared_error(ours[..., 30:], truth[..., 30:]), rel=1e-5)
 
 
-@pytest.mark.parametrize("marker", [-9999])
+@pytest.mark.parametrize("marker", [-9999, 65535])
 def test_a_band_may_have_a_no_data_value_of_its_own(marker):
     truth = texture(20, 20)
     reference = image_of(truth.copy())

@@ -32,7 +32,7 @@ from cubesr.sensors import RGBN, SENTINEL2
 
 # Layers that say how each pixel of a result was observed, with their types and meanings.
 QUALITY = {
-    "target_hidden": (np.bool_, "cloud, shadow or no data hid the target date; the value is from another date"),
+    "target_hidden": (np.bool_, "the value is not from the target day or period"),
     "clear_revisits": (np.uint8, "how many of the chosen revisits saw this pixel clearly"),
     "days_from_target": (np.float32, "days from the target to the observation that this pixel shows"),
 }

@@ -7,25 +7,30 @@ import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
 
-from cubesr.sensors import SENTINEL2
+from cubesr.sensors import RGBN, SENTINEL2
 
 Planes = NDArray[Any] | Sequence[NDArray[Any]]  # (band, ...), or one array a band
 MARKER_ATTRS = ("_FillValue", "nodata", "missing_value")
 # Sentinel-2's stored 0 is a reflectance of -0.1. That, and anything lower such as -999, is a fill value.
 LOWEST_REFLECTANCE = -0.09985
 _COARSEST_16_BIT_SCALE = 1e-3
-_DARK_WATER = 0.1  # reflectance that no band of water reaches where another was clipped to 0
-_DARK_CANOPY = 0.025  # the same for the visible bands of forest, whose near infrared is bright
+_DARK = 0.1  # the reflectance that water, shadow and the visible bands of plants stay below
+_BLACK = 0.01
 
 
 def find_nodata(
-    image: Planes, marker: float | None = None, *, scale: float | None = None, offset: float = 0.0
+    image: Planes,
+    marker: float | None = None,
+    *,
+    scale: float | None = None,
+    offset: float = 0.0,
+    roles: Sequence[str] = RGBN,
 ) -> NDArray[np.bool_]:
     """The pixels of a (band, y, x) image that hold no data.
 
     ``marker`` is the declared no-data value; NaN declares that zeros were measured. Reflectance is
     ``image * scale + offset``. Leave ``scale`` out for imagery in unknown units, such as an orthophoto.
-    Pass a satellite's visible and near-infrared bands only.
+    With it, pass the visible and near-infrared bands only; ``roles`` says which is which.
 
     A pixel is no-data if:
 
@@ -48,7 +53,7 @@ def find_nodata(
     nodata |= ~planes.any(0)
     if scale is not None and _zero_may_be_fill(marker, scale):
         partial = ~planes.all(0) & ~nodata
-        nodata[partial] = ~_is_dark(planes[:, partial] * scale + offset)
+        nodata[partial] = ~_is_dark(planes[:, partial] * scale + offset, roles)
     return nodata
 
 
@@ -64,12 +69,13 @@ def _zero_may_be_fill(marker: float | None, scale: float) -> bool:
     return scale == 1 and not marker
 
 
-def _is_dark(spectra: NDArray[np.floating]) -> NDArray[np.bool_]:
+def _is_dark(spectra: NDArray[np.floating], roles: Sequence[str]) -> NDArray[np.bool_]:
     """Where atmospheric correction can take a band below 0, which products without an offset clip to 0."""
-    if len(spectra) < 2:
-        return np.zeros(spectra.shape[1:], bool)
-    second, brightest = np.sort(spectra, 0)[-2:]
-    return np.asarray((second > 0) & ((brightest < _DARK_WATER) | (second < _DARK_CANOPY)))
+    dark = (spectra.max(0) < _DARK) & (np.count_nonzero(spectra, 0) >= 2)
+    if len(roles) == len(spectra) and set(RGBN) <= set(roles):
+        red, green, blue, nir = (spectra[roles.index(role)] for role in RGBN)
+        dark |= (blue < _BLACK) & (np.maximum(red, green) < _DARK) & (nir > 0)  # forest, whose blue is clipped first
+    return np.asarray(dark)
 
 
 def valid_pixels(image: NDArray[np.float32]) -> NDArray[np.bool_]:

@@ -1,7 +1,7 @@
 """Stored numbers as reflectance: the scale and offset that metadata gives, their use, and a check of the result."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -50,18 +50,19 @@ def decode_band(
     offset: float,
     marker: float | None = None,
     read_bands: Callable[[], Planes] = list,
+    roles: Sequence[str] = (),
 ) -> NDArray[np.float32]:
     """One band's stored numbers as reflectance, with NaN where ``find_nodata`` finds this band empty.
 
-    ``read_bands`` gives the stored visible and near-infrared bands of the same pixels, with or without this one.
-    It is called only if this band holds a 0 or a marker that may be a measurement.
+    ``read_bands`` gives the other visible and near-infrared bands of the same pixels, as stored. It is called only
+    if this band holds a 0 or a marker that may be a measurement. ``roles`` names this band and then those.
     """
     values = reflectance_of(stored, scale, offset)
     if (empty := find_nodata(stored[None], marker, scale=scale, offset=offset)).any():
         doubtful = empty & (values > LOWEST_REFLECTANCE) & (stored >= 0) & (stored <= 255)
         if doubtful.any():
             spectra = [band[doubtful] for band in (stored, *read_bands())]
-            empty[doubtful] = find_nodata(spectra, marker, scale=scale, offset=offset)
+            empty[doubtful] = find_nodata(spectra, marker, scale=scale, offset=offset, roles=roles)
         values[empty] = np.nan
     return values
 

@@ -32,7 +32,8 @@ def scale_bands(
     None: the user has stated the scale of the values as they are. With ``check``, an implausible result is refused.
     """
     dataset = chunk_by_date(dataset, list(scalings))
-    main = [name for name, role in find_spectral_bands(scalings).items() if role in RGBN] or list(scalings)
+    roles = find_spectral_bands(scalings)
+    main = [name for name, role in roles.items() if role in RGBN] or list(scalings)
     result = drop_scaling(dataset, list(scalings))
     result.attrs = drop_attrs(result.attrs, MARKER_ATTRS)
     for name in scalings:
@@ -45,6 +46,7 @@ def scale_bands(
             da.from_array(dates, chunks=1),
             table=np.array([scalings[each] for each in names], np.float64),
             chunks=band.chunks,
+            roles=tuple(roles.get(each, each) for each in names),
             marker=get_marker(dataset, name),
             history=history,
             check=check,
@@ -69,7 +71,12 @@ _scale_chunk.elementwise = True  # type: ignore[attr-defined]  # cubesr.blocks m
 
 
 def _scale_plane(
-    planes: list[NDArray[Any]], scalings: list[Scaling], marker: float | None, history: History | None, check: bool
+    planes: list[NDArray[Any]],
+    scalings: list[Scaling],
+    roles: Sequence[str],
+    marker: float | None,
+    history: History | None,
+    check: bool,
 ) -> NDArray[np.float32]:
     sample = np.s_[:: len(planes[0]) // _SAMPLE_PX + 1, :: planes[0].shape[1] // _SAMPLE_PX + 1]
     scale, offset, declared = scalings[0]
@@ -83,7 +90,7 @@ def _scale_plane(
     elif is_scaled or np.isnan(scale):
         scalings = [Scaling(1, 0)] * len(planes)
     scale, offset, _ = scalings[0]
-    values = decode_band(planes[0], scale, offset, marker, lambda: planes[1:])
+    values = decode_band(planes[0], scale, offset, marker, lambda: planes[1:], roles)
     if check or offset:
         image = [reflectance_of(plane[sample], *each[:2]) for plane, each in zip(planes, scalings, strict=True)]
         check_reflectance(np.where([plane[sample] == marker for plane in planes], np.nan, image))

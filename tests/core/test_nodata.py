@@ -8,6 +8,7 @@ from cubesr.core.nodata import find_nodata
 from cubesr.core.radiometry import check_reflectance, decode_band
 from cubesr.core.scl import decode_scl, find_mask_classes, is_binary_mask
 from cubesr.errors import InputError
+from cubesr.sensors import RGBN
 
 FIELDS = np.reshape([0.04, 0.07, 0.03, 0.3], (4, 1, 1)) * np.random.default_rng(0).uniform(0.7, 1.3, (16, 16))
 
@@ -18,12 +19,14 @@ FIELDS = np.reshape([0.04, 0.07, 0.03, 0.3], (4, 1, 1)) * np.random.default_rng(
         ((400, 700, 300, 3000), False),
         ((150, 300, 250, 0), False),  # water
         ((0, 120, 200, 0), False),  # deep water
-        ((90, 200, 0, 2200), False),  # overcorrected forest
+        ((350, 590, 0, 4200), False),  # overcorrected forest
+        ((0, 0, 0, 1100), False),
         ((-300, 200, -500, 2200), False),
         ((0, 0, 0, 0), True),
-        ((400, 700, 0, 3000), True),  # the edge of a swath, band by band
+        ((400, 0, 300, 3000), True),  # the edge of a swath, band by band
+        ((2500, 2000, 0, 3000), True),
+        ((1200, 900, 600, 0), True),
         ((0, 0, 300, 0), True),
-        ((0, 0, 0, 3000), True),
         ((2500, 2000, 1500, 0), True),
         ((400, 700, 300, np.nan), True),
         ((400, 700, 300, np.inf), True),
@@ -35,7 +38,9 @@ def test_stored_numbers_and_reflectance_follow_one_rule(stored, empty):
     image = np.reshape(stored, (4, 1, 1)).astype("float32")
     assert find_nodata(image, scale=1e-4) == find_nodata(image, 0, scale=1e-4) == empty
     assert find_nodata(image / 10_000, scale=1) == empty
-    decoded = np.stack([decode_band(band, 1e-4, 0, None, lambda: image) for band in image])
+    decoded = np.stack(
+        [decode_band(band, 1e-4, 0, None, lambda: image, [role, *RGBN]) for role, band in zip(RGBN, image, strict=True)]
+    )
     assert np.isnan(decoded).any() == empty
     assert np.array_equal(decoded[~np.isnan(decoded)], (image / 10_000)[~np.isnan(decoded)])
 
@@ -52,10 +57,10 @@ def test_stored_numbers_and_reflectance_follow_one_rule(stored, empty):
         ((65535, 9, 9), {"marker": 65535}, True),
         ((-5, 9, 9), {}, False),
         ((-999, 9, 9), {}, True),
-        ((0.04, 0.07, 0, 0.3), {"marker": np.nan, "scale": 1}, False),
-        ((400, 700, 0, 3000), {"marker": -9999, "scale": 1e-4}, False),
+        ((0, 0.07, 0.03, 0.3), {"marker": np.nan, "scale": 1}, False),
+        ((0, 700, 300, 3000), {"marker": -9999, "scale": 1e-4}, False),
         ((1150, 1300, 1250, 0), {"scale": 1e-4, "offset": -0.1}, True),
-        ((1400, 1700, 1000, 4000), {"scale": 1e-4, "offset": -0.1}, False),
+        ((1000, 1700, 1300, 4000), {"scale": 1e-4, "offset": -0.1}, False),
     ],
 )
 def test_markers_and_other_units(pixel, options, empty):
@@ -67,11 +72,16 @@ def test_other_bands_are_read_only_for_a_doubtful_zero():
         assert decode_band(np.array([stored]), 1e-4, offset, None, pytest.fail)[0, 1] == np.float32(0.04)
 
 
-def test_a_real_reservoir_has_no_holes(real_data):
-    with rasterio.open(real_data / "sentinel2" / "boadella" / "2020-09-14.tif") as file:
-        stored = file.read()
-    assert (stored == 0).sum() > 500
-    assert not find_nodata(stored, 0, scale=1e-4).any()
+@pytest.mark.parametrize(("place", "share"), [("boadella", 0), ("austria", 0.002)])
+def test_zeros_of_real_water_and_forest_are_values(real_data, place, share):
+    clipped = holes = 0
+    for path in (real_data / "sentinel2" / place).rglob("*.tif"):
+        with rasterio.open(path) as file:
+            stored = file.read()
+        partial = stored.any(0) & ~stored.all(0)
+        clipped, holes = clipped + partial.sum(), holes + find_nodata(stored, 0, scale=1e-4)[partial].sum()
+    assert clipped > 500
+    assert holes <= share * clipped
 
 
 @pytest.mark.parametrize(

@@ -240,9 +240,9 @@ def test_real_files_in_degrees(real_data):
     paths = sorted((real_data / "sentinel2" / "boadella").glob("2020-01*.tif"))
     dates = xr.Variable("time", [path.stem for path in paths])
     given = xr.concat([rioxarray.open_rasterio(path)[:, 100:132, 100:132] for path in paths], dates)
-    fine = given.sr.to_reflectance(scale=1e-4).sr.upscale("sen4x-lite", target="2020-01-18")
+    fine = given.sr.to_reflectance(scale=1e-4).sr.upscale("sen4x-lite", target="2020-01-28")
     assert fine.rio.bounds() == pytest.approx(given.rio.bounds(), abs=1e-9)
-    np.testing.assert_allclose(fine.mean(["y", "x"]), given[1].mean(["y", "x"]) / 1e4, atol=2e-3)
+    np.testing.assert_allclose(fine.mean(["y", "x"]), given[3].mean(["y", "x"]) / 1e4, atol=2e-3)
     twelve = rioxarray.open_rasterio(real_data / "as-found" / "Boadella_2020-06-21.tif")
     with pytest.raises(InputError, match=r"assign_coords\(band=\['B01'"):
         twelve.sr.upscale()
@@ -264,7 +264,8 @@ def test_bright_ground_whose_offset_cannot_be_told(tmp_path):
 def test_zeros_of_dark_water_and_of_a_swath_s_edge():
     stored = np.nan_to_num(DARK * 1e4).round().astype("uint16")
     stored[1, :, 8:, :4] = np.reshape([150, 300, 250, 0], (4, 1, 1))
-    stored[1, :, :, -1], stored[1, :, :, -2] = 0, np.reshape([400, 700, 0, 3000], (4, 1))
+    stored[1, :, :, -1], stored[1, :, :, -2] = 0, np.reshape([0, 700, 300, 3000], (4, 1))
+    stored[1, :, :2, :2] = np.reshape([350, 590, 0, 4200], (4, 1, 1))
     cube = as_cube(stored).sr.to_reflectance(scale=1e-4).isel(time=1)
     assert (cube.nir[8:, :4] == 0).all()
     assert np.array_equal(np.isnan(pixels(cube)).any(0), np.broadcast_to(np.arange(20) >= 18, (16, 20)))

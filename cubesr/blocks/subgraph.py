@@ -101,11 +101,19 @@ class Culled:
 
 def cull_arrays(arrays: Mapping[str, da.Array]) -> Culled:
     whole = Subgraph.of(arrays)
+    # In a Blockwise layer all chunks are alike, so the first speaks for the rest.
+    if all(isinstance(layer, Blockwise) or name in whole for name, layer in whole.layers.items()):
+        culled = _cull(whole, {(array.name, 0, 0, 0) for array in arrays.values()})
+        if not culled.held:
+            return culled
+    return _cull(whole, {key for array in arrays.values() for key in flatten(array.__dask_keys__())})
+
+
+def _cull(whole: Subgraph, waiting: set[Any]) -> Culled:
     layers: dict[str, Layer] = {}
     nodes: dict[str, dict[Any, Any]] = defaultdict(dict)
     needs: dict[Any, Collection[Any]] = {}
     held: dict[Any, Any] = {}
-    waiting = {key for array in arrays.values() for key in flatten(array.__dask_keys__())}
     while waiting:
         by_layer = defaultdict(set)
         for key in waiting:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import chain, product
-from typing import Any, Protocol
+from typing import Any
 
 import dask.array as da
 import numpy as np
@@ -25,38 +25,6 @@ _LARGE_BLOCK_PX = 1024
 _FEW_IMAGES = 16  # in a chunk, such as the bands of one date
 _DISK_CHUNK_PX = 1024
 _MAX_DEPTH = 100  # tasks in a chain, which is followed by recursion
-READER_KEY = "cubesr_reader"
-
-
-class Reader(Protocol):
-    """A source that can read any window of any date by itself. A cube carries it in ``encoding[READER_KEY]``."""
-
-    @property
-    def origin(self) -> tuple[int, int, int]:
-        """Where a slice starts in the whole cube."""
-
-    def open(self, window: Window) -> Read: ...
-
-    def array(self, name: str) -> da.Array:
-        """One variable of the whole cube."""
-
-    def behind(self, cube: xr.Dataset, names: Sequence[str]) -> "Reader | None":
-        """The reader of exactly these variables' pixels, or None if the cube has been altered."""
-
-
-def origin_in(
-    reader: Reader, times: NDArray[Any], grid: Any, cube: xr.Dataset, names: Sequence[str]
-) -> tuple[int, int, int] | None:
-    """Dask names an array by how it was made, so equal names prove that a cube is a plain slice of a reader's."""
-    axes = {"time": times, "y": grid.coords["y"].values, "x": grid.coords["x"].values}
-    if (
-        any(cube[name].dims != tuple(axes) or cube[name].chunks is None for name in names)
-        or cube["time"].dtype.kind != "M"
-    ):
-        return None
-    time, y, x = (int(np.abs(values - cube[dim].values[0]).argmin()) for dim, values in axes.items())
-    index = tuple(slice(start, start + cube.sizes[dim]) for start, dim in zip((time, y, x), axes, strict=True))
-    return (time, y, x) if all(reader.array(name)[index].name == cube[name].data.name for name in names) else None
 
 
 class Pixels:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import json
+import math
 import time
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -9,25 +11,27 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import xarray as xr
 from dask.utils import format_bytes
+from numpy.typing import NDArray
 
 from cubesr.blocks.scheduler import cores
 from cubesr.blocks.windows import pixels_of
 from cubesr.core.area import in_pixels, part_in
-from cubesr.core.bands import with_scl
-from cubesr.core.cube import as_dataset
-from cubesr.core.grid import Grid, blocks, full_window, pad_window, shape_of
-from cubesr.core.times import merge_same_day
+from cubesr.core.cube import SCL, as_dataset
+from cubesr.core.grid import Grid, Window, blocks, full_window, pad_window, shape_of
 from cubesr.inference.tiling import TILE_PX, run_tiled
 from cubesr.inference.upscale import upscale
 from cubesr.models.registry import Model, resolve
+from cubesr.revisits.frames import Layers
 from cubesr.revisits.mosaic import MARGIN_PX
+from cubesr.revisits.plan import prepare_cube
+from cubesr.revisits.targets import Target, days_from, parse_target
 
 if TYPE_CHECKING:
     from cubesr.models.registry import ModelLike
 
 # Core-seconds for a million input pixels, on the machine of docs/benchmarks.md: reading local COGs and
 # registering, for each revisit; and compressing the output.
-_SECONDS_A_REVISIT, _SECONDS_TO_WRITE = 0.25, 0.8
+_SECONDS_PER_REVISIT, _SECONDS_TO_WRITE = 0.25, 0.8
 
 
 @dataclass(frozen=True)
@@ -64,44 +68,89 @@ class Estimate:
 
 
 def dry_run(cube: xr.Dataset | xr.DataArray, model: ModelLike = "sen4x", **options: Any) -> Estimate:
-    """The area, reads, output size and rough time of ``upscale(cube, model, **options)`` and its write.
+    """Estimate the area, reads, output size and time of ``upscale`` and its write.
 
     No pixel of the cube is read. The network is timed here, on one small tile of noise.
+
+    Parameters
+    ----------
+    cube : xarray.Dataset or xarray.DataArray
+        As for :func:`upscale`.
+    model : str, path or torch.nn.Module, default "sen4x"
+        As for :func:`upscale`.
+    **options
+        Any options of :func:`upscale`.
+
+    Returns
+    -------
+    Estimate
+        Print it for a summary.
+
+    Raises
+    ------
+    InputError, ModelError
+        If :func:`upscale` would refuse the cube, the model or an option.
+
+    Examples
+    --------
+    >>> from cubesr import demo
+    >>> estimate = demo.make_cube().sr.dry_run("bicubic", target=["2023-06-15", "2023-06-20"])
+    >>> estimate.targets
+    2
     """
     dataset, found = as_dataset(cube), resolve(model, options.get("scale"), options.get("revisits"))
-    fine, grid, spec = upscale(dataset, found, **options), Grid.of(dataset), found.spec
+    fine, grid, spec = as_dataset(upscale(cube, found, **options)), Grid.of(dataset), found.spec
     area = None if options.get("area") is None else in_pixels(options["area"], grid)
-    dim = "revisit" if "revisit" in dataset.dims else "time"
-    dataset = merge_same_day(dataset)
-    dates, targets = dataset.sizes.get(dim, 1), fine.sizes.get("time", 1)
-    revisits = dates if dim == "revisit" else min(options.get("revisits") or spec.revisits, dates)
-    names = with_scl(spec.bands, dataset)
-    source = pixels_of(dataset, names, dim, MARGIN_PX)
+    targets = fine.sizes.get("time", 1)
+    if "revisit" in dataset.dims:
+        bands = names = list(spec.bands)
+        dates = revisits = dates_read = dataset.sizes["revisit"]
+        margin, block_px = spec.halo, pixels_of(dataset, names, "revisit", spec.halo).block_px
+    else:
+        dataset, _ = prepare_cube(dataset, spec.bands)
+        layers, times = Layers.of(dataset, spec.bands, detect_clouds=True), dataset["time"].values
+        bands, names = list(layers.image_bands), [*layers.image_bands, *[SCL] * layers.has_scl]
+        dates, pixels = len(times), pixels_of(dataset, layers.names, "time", MARGIN_PX)
+        revisits, margin, block_px = min(options.get("revisits") or spec.revisits, dates), MARGIN_PX, pixels.block_px
+        dates_read = dates if pixels.reads_all_steps else _count_clear_sky_dates(times, fine, revisits, layers)
 
-    def wanted(side: int) -> list[Any]:
+    def blocks_in_area(side: int) -> list[Window]:
         return [window for _, window in blocks(grid.shape, side) if area is None or part_in(area, window).area]
 
-    windows = [np.prod(shape_of(pad_window(block, MARGIN_PX, grid.shape))) for block in wanted(source.block_px)]
-    dates_read = dates if source.reads_all_steps else min(revisits * targets, dates)
-    pixels = np.prod(grid.shape) if area is None else area.area
-    computed = targets * sum(np.prod(shape_of(tile)) for tile in wanted(TILE_PX)) / 1e6
-    rate = _seconds_a_megapixel(found, revisits, options) + revisits * _SECONDS_A_REVISIT + _SECONDS_TO_WRITE
-    working = max(min(cores(), targets * len(wanted(2 * TILE_PX))), 1)
+    windows = [math.prod(shape_of(pad_window(block, margin, grid.shape))) for block in blocks_in_area(block_px)]
+    area_px = math.prod(grid.shape) if area is None else area.area
+    megapixels = targets * sum(math.prod(shape_of(tile)) for tile in blocks_in_area(TILE_PX)) / 1e6
+    rate = _time_network(found, revisits, options) + revisits * _SECONDS_PER_REVISIT + _SECONDS_TO_WRITE
+    busy_cores = max(min(cores(), targets * len(blocks_in_area(2 * TILE_PX))), 1)
     return Estimate(
-        area_km2=float(pixels * np.prod(grid.ground_m) / 1e6),
+        area_km2=float(area_px * math.prod(grid.ground_m) / 1e6),
         targets=targets,
         dates=dates,
         least_reads=len(windows) * dates_read * len(names),
         most_reads=len(windows) * dates * len(names),
-        least_read_bytes=int(2 * sum(windows) * dates_read * len(spec.bands)),
+        least_read_bytes=2 * sum(windows) * dates_read * len(bands),
         shape=(fine.sizes["y"], fine.sizes["x"]),
-        output_bytes=int(sum(layer.nbytes for layer in fine.data_vars.values()) * pixels / np.prod(grid.shape)),
-        seconds=float(computed * rate / working),
-        cores=working,
+        output_bytes=int(sum(layer.nbytes for layer in fine.data_vars.values()) * area_px / math.prod(grid.shape)),
+        seconds=float(megapixels * rate / busy_cores),
+        cores=busy_cores,
     )
 
 
-def _seconds_a_megapixel(model: Model, revisits: int, options: dict[str, Any]) -> float:
+def _count_clear_sky_dates(times: NDArray[np.datetime64], fine: xr.Dataset, revisits: int, layers: Layers) -> int:
+    """The dates nearest to each target, and the neighbours with which cloud detection compares the nearest."""
+    recorded = json.loads(fine.attrs["cubesr_options"])["target"]
+    targets = [parse_target(text, times) for text in np.atleast_1d(recorded or []).tolist()]
+    read = set()
+    for target in targets or [Target(times[len(times) // 2])]:
+        nearest = np.argsort(np.abs(days_from(times, target.middle)), kind="stable").tolist()
+        read.update(nearest[:revisits])
+        if layers.cloud_bands:  # the dates of a period are also ranked by haze, which looks both ways
+            read.update(range(nearest[0] - 2 * bool(target.period), nearest[0] + 3))
+    return len(read & set(range(len(times))))
+
+
+def _time_network(model: Model, revisits: int, options: dict[str, Any]) -> float:
+    """Seconds for a million input pixels."""
     from cubesr.inference.resources import share_of_cores
     from cubesr.inference.runner import runner_for
 

@@ -4,6 +4,7 @@ import gc
 import pickle
 import weakref
 from collections import Counter
+from pathlib import Path
 
 import dask
 import dask.array as da
@@ -11,14 +12,17 @@ import distributed
 import numpy as np
 import pytest
 import xarray as xr
+from helpers import BANDS, TARGET, item, texture
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from zarr.storage import LocalStore
 
+import cubesr
 from cubesr.blocks import cache, evaluate, subgraph
 from cubesr.blocks.graph import Graph
 from cubesr.blocks.sources import make_lazy_arrays
 from cubesr.blocks.windows import pixels_of
+from cubesr.core.cube import as_dataset
 
 DIMS = ("time", "y", "x")
 WINDOW = np.s_[5:21, 9:19]
@@ -293,3 +297,24 @@ def test_futures_are_used_and_edits_of_them_stay_selective(tmp_path):
         del kept, factor
         assert np.array_equal(read_windows(edited, [3])[0][0, 0], expected)
     assert [path.name for path in tmp_path.iterdir()] == ["3"]
+
+
+def test_stackstac_and_odc_cubes_are_read_only_near_the_target(tmp_path):
+    import odc.stac
+    import stackstac
+
+    items = [item(tmp_path, f"d{day}", texture(32, 32), day=day) for day in range(-60, 65, 10)]
+    expected = (
+        cubesr.open_sentinel2(items).sr.upscale("bicubic", target=TARGET, revisits=3)[BANDS].to_dataarray().values
+    )
+    assets = ["B04", "B03", "B02", "B08", "SCL"]
+    cubes = [
+        odc.stac.load(items, assets, chunks={"x": 20}),
+        stackstac.stack(items, assets, epsg=items[0].ext.proj.epsg, resolution=10, chunksize=20),
+    ]
+    for far in items[:3] + items[-3:]:
+        for asset in far.assets.values():
+            Path(asset.href).write_bytes(b"reading this fails")
+    for cube in cubes:
+        fine = as_dataset(cube.sr.to_reflectance(items=items).sr.upscale("bicubic", target=TARGET, revisits=3))
+        np.testing.assert_allclose(fine[BANDS].to_dataarray(), expected, atol=1e-6)

@@ -1,0 +1,32 @@
+"""A dry run foretells the reads of the job."""
+
+import pytest
+from helpers import TARGET, item, no_computing, texture
+
+import cubesr
+from cubesr.blocks.sources import SourceArray
+
+
+@pytest.fixture(scope="module")
+def cube(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("scenes")
+    return cubesr.open_sentinel2([item(folder, f"d{day}", texture(24, 24), day=day) for day in range(-40, 45, 5)])
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"target": TARGET, "revisits": 1},
+        {"target": TARGET, "revisits": 7},
+        {"target": [TARGET, "2023-06-20"], "revisits": 3, "geometry": "own"},
+        {"target": "2023-06-05/2023-06-25", "revisits": 5},
+        {"target": "2023-06-01/2023-07-31", "every": "MS", "revisits": 3, "geometry": "own"},
+    ],
+)
+def test_reads_under_a_clear_sky(cube, monkeypatch, options):
+    reads, original = [], SourceArray.__getitem__
+    monkeypatch.setattr(SourceArray, "__getitem__", lambda *args: reads.append(args) or original(*args))
+    with no_computing():
+        estimate = cube.sr.dry_run("bicubic", **options)
+    cube.sr.upscale("bicubic", **options).compute()
+    assert estimate.least_reads == len(reads) < estimate.most_reads

@@ -85,6 +85,6 @@ def _plan_year(
 
     near = sorted(with_data, key=lambda other: (abs(other - year), other))
     images = [select_coarse(near[0])] if own or near[0] == year else []
-    if own and len(near) > 1:  # with the nearest year among them, so that the steps are consecutive
+    if own and len(near) > 1:
         images.append(select_coarse(*near[1 : 1 + _SPARE_YEARS], near[0]))
     return YearPlan(images[0].day if images and not own else day.to_datetime64(), own, others, near[0] == year, images)

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import dask.array as da
 import numpy as np
@@ -16,7 +16,7 @@ from dask.task_spec import List
 
 from cubesr.blocks.graph import Call, Graph
 from cubesr.blocks.images import Markers, markers_of, read_image
-from cubesr.blocks.windows import Pixels, Read, pixels_of, slice_cube
+from cubesr.blocks.windows import Pixels, Read, pixels_of
 from cubesr.core.axes import Cube, directions_of, orient
 from cubesr.core.bands import with_scl
 from cubesr.core.cube import (
@@ -248,11 +248,14 @@ def _plan_layers(cube: xr.Dataset, covered: Window, archive: Pixels, year: YearP
     kinds = [*[(np.nan, np.float32)] * len(job.bands), (MISSING, np.uint16)]
     if not year.coarse:
         return [da.full(tuple(map(sum, chunks)), value, dtype=dtype, chunks=chunks) for value, dtype in kinds]
-    graph, names, stacks = Graph(archive), with_scl(job.read_bands, cube), []
+    graph, stacks = Graph(archive), []
     for number, (steps, day) in enumerate(year.coarse):
         n = job.model.spec.revisits if job.model and year.has_coarse and not number else 1
-        part, key = slice_cube(cube, names, steps, covered), (year, job)
-        plan = plan_selection(part, job.read_bands, n=n, targets=[day], halo=MARGIN_PX, key=key)
+        part = cube.isel(time=steps, y=covered[0], x=covered[1])
+        # In a lone image of another sensor, which may be an aerial mosaic, a white roof cannot be told from cloud.
+        detect = job.white == 1 and (len(steps) > 1 or Grid.of(cube).is_sentinel2)
+        options: dict[str, Any] = {"targets": [day], "detect_clouds": detect, "halo": MARGIN_PX, "key": (year, job)}
+        plan = plan_selection(part, job.read_bands, n=n, **options)
         graph.join(plan.graph)
         stacks.append(plan.over_chunks(job.block_px))
     shared = graph.constant("job", job)

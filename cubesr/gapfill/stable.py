@@ -15,8 +15,7 @@ import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
 
-from cubesr.blocks.clone import clone_after
-from cubesr.blocks.graph import Call, Graph
+from cubesr.blocks.graph import Call, Graph, recompute_after
 from cubesr.blocks.images import Markers, markers_of, read_image, scene_limits
 from cubesr.blocks.windows import Read, pixels_of
 from cubesr.core.axes import directions_of, orient
@@ -101,8 +100,7 @@ def stable_mask(
     test = StabilityTest([name for name in markers if name != SCL], int(window), int(stride), threshold, align)
     grid, margin, limits = Grid.of(dataset), window + stride + _CONTEXT_PX, scene_limits(dataset)
     pixels = pixels_of(dataset, list(markers), "time", margin)
-    if pixels.arrays:
-        pixels.arrays = clone_after(pixels.arrays, limits)
+    recompute_after([pixels], limits)
 
     graph, times = Graph(pixels, test, limits.name), dataset["time"].values
     pairs, stretch = list(combinations(np.argsort(times, kind="stable").tolist(), 2)), graph.use(limits)

@@ -16,7 +16,7 @@ from cubesr.core.nodata import valid_pixels
 from cubesr.imaging import Image
 from cubesr.imaging.inpaint import inpaint
 from cubesr.imaging.resample import lanczos, translate
-from cubesr.sensors import RGB, RGBN
+from cubesr.sensors import RGB
 
 Shift = tuple[float, float]
 # Level-2A revisits agree within about 1.2 pixels, and cloudy ones can be worse.
@@ -38,7 +38,7 @@ class Detail(NamedTuple):
     usable: NDArray[np.bool_]
 
 
-def detail_of(image: Image, clear: NDArray[np.bool_], bands: Sequence[str] = RGBN) -> Detail | None:
+def detail_of(image: Image, clear: NDArray[np.bool_], bands: Sequence[str]) -> Detail | None:
     """The Laplacian of (band, y, x), limited so that no cloud or glint outvotes the ground. None if too small."""
     usable = (clear if clear.all() else ndimage.minimum_filter(clear, 5))[1:-1, 1:-1]
     if (count := np.count_nonzero(usable)) < _MIN_PIXELS:
@@ -56,7 +56,7 @@ def detail_of(image: Image, clear: NDArray[np.bool_], bands: Sequence[str] = RGB
 def _sum_band_groups(image: Image, bands: Sequence[str]) -> Image:
     """The visible bands and the others apart, since vegetation's edges would cancel in one sum."""
     groups: dict[bool, NDArray[np.float32]] = {}
-    for band, plane in zip(bands, image, strict=False):
+    for band, plane in zip(bands, image, strict=True):
         visible = band in RGB
         groups[visible] = groups[visible] + plane if visible in groups else plane
     return np.stack([groups[visible] for visible in (True, False) if visible in groups])

@@ -11,8 +11,6 @@ import xarray as xr
 from numpy.typing import NDArray
 
 from cubesr.blocks.images import scene_limits
-from cubesr.blocks.windows import slice_cube
-from cubesr.core.bands import with_scl
 from cubesr.core.cube import as_cube, as_dataset, naming_remedy
 from cubesr.core.grid import Grid, Window, nesting, scale_window, shape_of, shared_pixels, shift_window
 from cubesr.core.nodata import find_nodata, get_marker, valid_pixels
@@ -28,6 +26,7 @@ from cubesr.imaging.psf import degrade
 from cubesr.imaging.register import Shift, shift_between, translate_valid
 from cubesr.imaging.tone import match_tone
 from cubesr.revisits.plan import plan_selection
+from cubesr.revisits.select import cloud_mask
 from cubesr.sensors import RGB, RGBN, SENTINEL2
 from cubesr.training.samples import SCALE
 from cubesr.training.settings import Settings
@@ -152,7 +151,7 @@ class PairSource(ArchiveSource):
 
     def __init__(self, cube: xr.Dataset | xr.DataArray, archive: xr.Dataset | xr.DataArray, settings: Settings) -> None:
         super().__init__(archive, settings)
-        self.revisits = 8
+        self.revisits, self.detect_clouds = 8, True
         cube = as_dataset(cube)
         remedy = naming_remedy(cube if self.bands else self.archive)
         self.bands = [band for band in self.bands if band in cube]
@@ -199,22 +198,22 @@ class PairSource(ArchiveSource):
 
     def _read_frames(self, near: NDArray[np.int_], window: Window, day: np.datetime64) -> Image:
         """The best revisits, (revisit, band, y, x). If there are too few, the first is repeated."""
-        names = with_scl(self.bands, self.cube)
-        cube = slice_cube(self.cube, names, near.tolist(), shift_window(window, *self._origin))
-        frames, chosen = self._select(cube, day)
+        ys, xs = shift_window(window, *self._origin)
+        cube = self.cube.isel(time=near, y=ys, x=xs)
+        frames, chosen = self._select(cube, day, detect_clouds=self.detect_clouds)
         if self.settings.clip and chosen:
+            # Clipping dims clouds, so they are found before it, and among all dates.
+            hidden = cloud_mask(cube).isel(time=chosen).compute() if self.detect_clouds else None
             limits = np.array([self._limits(int(near[step])) for step in chosen], np.float32)
             cube = cube.isel(time=chosen).compute()
             low, high = (xr.DataArray(limit, dims=("time", "band")) for limit in np.moveaxis(limits, -1, 0))
             clipped = _mask_nodata(cube, self.bands, scale=1).to_dataarray("band").clip(low, high)
-            cube = cube.assign(clipped.to_dataset("band"))
-            frames, _ = self._select(cube, day)
+            frames, _ = self._select(cube.assign(clipped.to_dataset("band")), day, mask=hidden, detect_clouds=False)
         return frames[[slot if slot < len(frames) else 0 for slot in range(self.revisits)]]
 
-    def _select(self, cube: xr.Dataset, day: np.datetime64) -> tuple[Image, list[int]]:
-        times = cube["time"].values
-        plan = plan_selection(cube, self.bands, n=self.revisits, targets=[np.clip(day, times.min(), times.max())])
-        (stack,) = plan.compute_stacks()
+    def _select(self, cube: xr.Dataset, day: np.datetime64, **options: Any) -> tuple[Image, list[int]]:
+        target = np.clip(day, cube["time"].values.min(), cube["time"].values.max())
+        (stack,) = plan_selection(cube, self.bands, n=self.revisits, targets=[target], **options).compute_stacks()
         return stack.images, sorted({choice.step for choices in stack.choices.values() for choice in choices})
 
     def _find_clip_limits(self, step: int) -> list[NDArray[np.float64]]:

@@ -111,8 +111,8 @@ def train(
         raise InputError("Training needs high-resolution imagery. Pass archive=; the cube may be None.")
     chosen = resolve_settings(recipe, ({"loss": "adversarial"} if model == "esrgan" else {}) | settings)
     folder, hardware = Path(out).expanduser().resolve(), device_named(device)
-    made = cube is None and bool(chosen.scale or chosen.masked_pairs)
-    if made:
+    downsampled = cube is None and bool(chosen.scale or chosen.masked_pairs)
+    if downsampled:
         cube, archive = downsample_archive(archive, chosen.scale or SCALE, chosen.stretch)
     grid = Grid.of(as_dataset(archive)).coarser(SCALE) if cube is None else Grid.of(as_dataset(cube))
     pixel_m = round(math.sqrt(math.prod(grid.ground_m)), 6)
@@ -135,7 +135,7 @@ def train(
             f"and at most {SCENE_PX} for simulated revisits."
         )
     if isinstance(source, PairSource):
-        source.revisits = network.revisits
+        source.revisits, source.detect_clouds = network.revisits, not downsampled
     weights = snapshot(network, bands=bands).sha256
     _claim_folder(folder, asdict(chosen) | {"starting weights": weights, "data": tokenize(source.inputs())})
 
@@ -168,7 +168,7 @@ def train(
         )
     report = {
         "started_from": start,
-        "revisits": "downsampled" if made else "real" if real else "simulated",
+        "revisits": "downsampled" if downsampled else "real" if real else "simulated",
         "validation_db": round(measure_gain_db(network, _make_scoring_batches(validation, real)()), 3),
         "test_db": round(measure_gain_db(network, _make_scoring_batches(test, real)()), 3),
         "tiles": Counter(entry["split"] for entry in entries),

@@ -246,6 +246,27 @@ def test_sentinel2_revisits_clouds_and_sen4x(tmp_path):
     assert np.abs(output - fine)[..., 340:].max() < 0.003
 
 
+def test_a_cloud_that_no_mask_flags_is_filled_from_the_same_year():
+    frames = np.stack([F.avg_pool2d(torch.tensor(GROUND), 4).numpy()] * 3)
+    archive = sharp_cube(GROUND[None], [2021], 2.5)
+    cloudy = frames.copy()
+    cloudy[1] += np.exp(-((np.hypot(*(np.mgrid[:64, :64] - 32)) / 12) ** 4)) * (0.6 - frames[1])
+    clear, filled = (
+        sharp_cube(images, [2023] * 3, 10).assign_coords(time=pd.date_range("2023-06-26", periods=3, freq="5D"))
+        for images in (frames, cloudy)
+    )
+    clear, filled = (values(cube.sr.fill_gaps(archive, model=None)) for cube in (clear, filled))
+    assert np.abs(filled - clear).mean() < 0.001
+
+
+def test_a_white_roof_in_a_yearly_aerial_mosaic_is_no_cloud():
+    built = GROUND.copy()
+    built[:, 64:192, 64:192] = 0.8 * ndimage.gaussian_filter(np.pad(np.ones((96, 96)), 16), 6) + 0.15
+    cube = coarse_cube(built[None], [2019], 4)
+    assert cube.sr.cloud_mask().any()
+    assert cube.sr.fill_gaps(sharp_cube(built[None], [2018])).red.notnull().all()
+
+
 def test_only_the_nearest_years_are_read(tmp_path, monkeypatch):
     cube, read, opened = as_cube(F.avg_pool2d(torch.tensor(GROUND), 4)[None].numpy()), set(), rasterio.open
     for year in range(2015, 2023):

@@ -10,7 +10,7 @@ from itertools import chain, pairwise
 import numpy as np
 import pytest
 import torch
-from helpers import BANDS, as_cube, no_computing, pixels, write_raster
+from helpers import BANDS, as_cube, item, no_computing, pixels, write_raster
 from safetensors.numpy import load_file
 from safetensors.torch import save_file
 
@@ -82,7 +82,7 @@ def test_the_paper_s_preparation(tmp_path):
     ground = np.tile(TOWN, (1, 2, 4))[:, :632, : 3 * 632]
     frame = observe(torch.from_numpy(ground.copy()), Acquisition(), np.random.default_rng(0)).numpy()
     frame[..., :158] *= 2
-    cube = as_cube(np.stack([frame, frame + 0.3, frame + 0.01]), days=[0, 735, -700])
+    cube = as_cube(np.stack([frame, frame + 0.3, frame + 0.01, frame]), days=[0, 735, -700, 7])
     archive = cubesr.open_archive(photograph(tmp_path, (4000 * ground).astype("f4")[:3]), like=cube, bands=BANDS[:3])
     cubesr.train(cube, archive, out=tmp_path / "run", recipe="paper", **QUICK | {"steps": 1})
     entries = read(tmp_path / "run", "tiles.json")
@@ -91,10 +91,24 @@ def test_the_paper_s_preparation(tmp_path):
     assert (tile["frames"].shape, tile["truth"].shape) == ((8, 3, 158, 158), (3, 632, 632))
     low, high = np.percentile(frame[:3], (2, 98), (1, 2))[..., None, None]  # of the scene, not of the tile
     assert np.allclose(tile["frames"][0], frame[:3, :, :158].clip(low, high), atol=2e-4)
-    assert np.allclose(tile["frames"][1:].mean((1, 2, 3)) - tile["frames"][0].mean(), [0.01] + [0] * 6, atol=1e-3)
+    assert np.allclose(tile["frames"][1:].mean((1, 2, 3)) - tile["frames"][0].mean(), [0, 0.01] + [0] * 5, atol=1e-3)
     quartiles = [np.nanpercentile(image, (25, 50, 75), (1, 2)) for image in (tile["truth"], tile["frames"][0])]
     assert np.allclose(*quartiles, atol=2e-3)
     assert {"optimiser": "adam", "learning_rate": 1e-4}.items() <= read(tmp_path / "run", "run.json").items()
+
+
+@pytest.mark.parametrize("clip", [False, True])
+def test_a_cloud_that_no_mask_flags_is_not_trained_on(cube, archive, tmp_path, clip):
+    cloud = np.exp(-(((np.hypot(*(np.mgrid[:128, :128] - 64))) / 20) ** 4)).astype("f4")
+    cloudy = cube.copy(deep=True)
+    for band in BANDS:
+        cloudy[band][0] += cloud * (0.6 - cube[band][0].values)
+    blue = []
+    for name, source in [("clear", cube), ("cloudy", cloudy)]:
+        cubesr.train(source, archive, out=tmp_path / name, clip=clip, **QUICK | {"steps": 1})
+        tiles = [load_file(path) for path in (tmp_path / name).glob("tiles/*.safetensors")]
+        blue.append([np.mean([tile["frames"][:, 2] for tile in tiles]), len(tiles)])
+    assert blue[1] == pytest.approx(blue[0], abs=0.002)
 
 
 def test_the_split_is_by_place():
@@ -125,13 +139,16 @@ def test_an_archive_of_part_of_the_cube(cube, archive, tmp_path):
     assert read(tmp_path, "report.json")["test_db"] > 1
 
 
-def test_a_slice_of_a_stac_cube_reads_only_the_chosen_dates(town, tmp_path, monkeypatch):
-    cube = cubesr.open_sentinel2(town).isel(x=slice(9, 120), y=slice(5, 100))
-    archive = cubesr.open_archive(photograph(tmp_path, corner=(499_980, 6_100_020)), like=cube)
+def test_a_slice_of_a_long_stac_cube_reads_only_dates_near_the_archive_s(cube, tmp_path, monkeypatch):
+    frame = pixels(cube)[:, 0]
+    items = [item(tmp_path / "cube", f"day{day}", frame, day=day) for day in range(-50, 50, 5)]
+    opened = cubesr.open_sentinel2(items).isel(x=slice(9, 120), y=slice(5, 100))
+    archive = cubesr.open_archive(photograph(tmp_path, corner=(499_980, 6_100_020)), like=opened)
     days, read_file = set(), reader.read_file
     monkeypatch.setattr(reader, "read_file", lambda scene, *rest: days.add(scene.id) or read_file(scene, *rest))
-    cubesr.train(cube, archive.isel(x=slice(8, None)), out=tmp_path / "run", **QUICK | {"model": "swin2sr", "steps": 1})
-    assert len(days) < 9
+    options = QUICK | {"model": "espcn", "steps": 1}
+    cubesr.train(opened, archive.isel(x=slice(8, None)), out=tmp_path / "run", **options)
+    assert 0 < len(days) < 9
     assert np.abs([entry["shift_px"] for entry in read(tmp_path / "run", "tiles.json")]).max() < 1
 
 

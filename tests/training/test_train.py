@@ -139,7 +139,7 @@ def test_an_archive_of_part_of_the_cube(cube, archive, tmp_path):
     assert read(tmp_path, "report.json")["test_db"] > 1
 
 
-def test_a_slice_of_a_long_stac_cube_reads_only_dates_near_the_archive_s(cube, tmp_path, monkeypatch):
+def test_a_slice_of_a_stac_cube_reads_only_the_dates_that_selection_needs(cube, tmp_path, monkeypatch):
     frame = pixels(cube)[:, 0]
     items = [item(tmp_path / "cube", f"day{day}", frame, day=day) for day in range(-50, 50, 5)]
     opened = cubesr.open_sentinel2(items).isel(x=slice(9, 120), y=slice(5, 100))
@@ -148,7 +148,11 @@ def test_a_slice_of_a_long_stac_cube_reads_only_dates_near_the_archive_s(cube, t
     monkeypatch.setattr(reader, "read_file", lambda scene, *rest: days.add(scene.id) or read_file(scene, *rest))
     options = QUICK | {"model": "espcn", "steps": 1}
     cubesr.train(opened, archive.isel(x=slice(8, None)), out=tmp_path / "run", **options)
-    assert 0 < len(days) < 9
+    trained_on = days.copy()
+    days.clear()
+    opened.sr.select_revisits(1, target="2023-06-17").compute()
+    assert trained_on == days
+    assert 0 < len(days) < len(items)
     assert np.abs([entry["shift_px"] for entry in read(tmp_path / "run", "tiles.json")]).max() < 1
 
 

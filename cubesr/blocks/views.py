@@ -123,7 +123,8 @@ class Indexed(View):
                 local.append(0)
             else:
                 span = next(wanted)
-                positions = self._positions(axis, entry)[span.start : span.stop]
+                is_whole = isinstance(entry, slice) and entry == slice(None)
+                positions = span if is_whole else self._positions(axis, entry)[span.start : span.stop]
                 inner.append(range(first := int(min(positions)), int(max(positions)) + 1))
                 local.append(slice(None, None, entry.step) if isinstance(entry, slice) else positions - first)
         pending = request.plan(self.base, tuple(inner))

@@ -304,14 +304,10 @@ def test_stackstac_and_odc_cubes_are_read_only_near_the_target(tmp_path):
     import stackstac
 
     items = [item(tmp_path, f"d{day}", texture(32, 32), day=day) for day in range(-60, 65, 10)]
-    expected = (
-        cubesr.open_sentinel2(items).sr.upscale("bicubic", target=TARGET, revisits=3)[BANDS].to_dataarray().values
-    )
-    assets = ["B04", "B03", "B02", "B08", "SCL"]
-    cubes = [
-        odc.stac.load(items, assets, chunks={"x": 20}),
-        stackstac.stack(items, assets, epsg=items[0].ext.proj.epsg, resolution=10, chunksize=20),
-    ]
+    own, assets = cubesr.open_sentinel2(items), ["B04", "B03", "B02", "B08", "SCL"]
+    expected = own.sr.upscale("bicubic", target=TARGET, revisits=3)[BANDS].to_dataarray().values
+    grid = {"epsg": own.rio.crs.to_epsg(), "bounds": own.rio.bounds(), "resolution": 10}
+    cubes = [odc.stac.load(items, assets, chunks={"x": 20}), stackstac.stack(items, assets, chunksize=20, **grid)]
     for far in items[:3] + items[-3:]:
         for asset in far.assets.values():
             Path(asset.href).write_bytes(b"reading this fails")

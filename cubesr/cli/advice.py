@@ -24,6 +24,7 @@ _PYTHON = re.compile(
 )
 _COMMANDS = {"train": "`cubesr train`", "fill_gaps": "`cubesr fill-gaps`", "to_cog": "--cog"}
 _OTHER_NAMES = {"scale": "reflectance-scale"}  # where a command has no flag of the keyword's own name
+_ANSWERS = {"True": "yes", "False": "no"}
 _SENTENCE_END = re.compile(r"(?<=[.?]) ")
 _ALTERNATIVE = re.compile(rf"(, or |; |(?::|,? as in|,? such as| or) (?={_PYTHON_ONLY}))")
 
@@ -54,8 +55,9 @@ def _translate(match: re.Match[str], flags: Collection[str]) -> str | None:
     name, value = match["keyword"].replace("_", "-"), match["value"] or ""
     if value == "True or False":
         return f"--{name} or --no-{name}" if f"--no-{name}" in flags else None
-    names = [f"no-{name}"] if value == "False" else [name, _OTHER_NAMES.get(name)]
-    if (flag := next((f"--{each}" for each in names if f"--{each}" in flags), None)) is None or value.startswith("{"):
+    prefix = "no-" if value == "False" else "scene-" if value.startswith("{") else ""
+    names = (f"--{prefix}{each}" for each in (name, _OTHER_NAMES.get(name)))
+    if (flag := next((each for each in names if each in flags), None)) is None:
         return None
     return f"no {flag}" if value == "None" else " ".join([flag, *_split_value(value)])
 
@@ -64,6 +66,9 @@ def _split_value(value: str) -> list[str]:
     """A Python value as the words of a shell."""
     if value in ("True", "False"):
         return []
+    if value.startswith("{"):
+        pairs = re.findall(rf"({_QUOTED}): ([\w.]+)", value)
+        return [shlex.quote(f"{key[1:-1]}={_ANSWERS.get(answer, 'yes|no')}") for key, answer in pairs]
     if "/" in value:
         with suppress(ValueError, ZeroDivisionError):
             return [f"{float(Fraction(value.replace(' ', ''))):.8g}"]

@@ -2,7 +2,7 @@
 
 import os
 import re
-from argparse import ArgumentParser, BooleanOptionalAction, Namespace
+from argparse import ArgumentParser, ArgumentTypeError, BooleanOptionalAction, Namespace
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -16,6 +16,8 @@ from cubesr.core.secrets import redact
 from cubesr.errors import InputError
 
 _FILE_SUFFIX = re.compile(r"(?<=[^/\\])\.[a-zA-Z][a-zA-Z0-9]{1,7}$")  # not the ".5m" of "hanoi-2.5m"
+_TIFF = (".tif", ".tiff")
+_ANSWERS = {"true": True, "yes": True, "false": False, "no": False}
 OUTPUT_HELP = "a Zarr store's path or URL; a .tif path for a COG; or with --cog, a folder for one COG a date"
 
 
@@ -23,6 +25,7 @@ def add_common(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("--bbox", nargs=4, type=float, metavar=("WEST", "SOUTH", "EAST", "NORTH"), help="in degrees")
     add("--area", metavar="FILE", help="polygons in any CRS: GeoJSON, a GeoPackage or a shapefile; or W,S,E,N")
+    add("--exclude", nargs="+", default=(), metavar="ID", help="items or files to leave out; wildcards work")
     add("--device", help="a torch device (default: cuda, else mps, else cpu)")
     add("--quiet", action="store_true", help="print nothing but errors")
 
@@ -51,18 +54,22 @@ def add_output(parser: ArgumentParser) -> None:
     add("--true-colour", action="store_true", help="write COGs of 8-bit red, green and blue, for a GIS or a web map")
 
 
+def writes_cogs(output: str, args: Namespace) -> bool:
+    return redact(output).rstrip("/").lower().endswith(_TIFF) or args.cog or args.true_colour
+
+
 def choose_writer(output: str, args: Namespace) -> Callable[[xr.Dataset], None]:
     """The function that writes a result to ``output``, in the format that its name and the flags agree on."""
     shown = redact(output)
     suffix = match[0].lower() if (match := _FILE_SUFFIX.search(shown.rstrip("/"))) else ""
-    is_tiff = suffix in (".tif", ".tiff")
+    is_tiff = suffix in _TIFF
     if suffix not in ("", ".zarr") and not is_tiff and not os.path.isdir(output):  # noqa: PTH112
         raise InputError(
             f"{shown} names a {suffix} file, which cubesr does not write. End the name in .zarr for a Zarr store, "
             "or in .tif for a COG, with --true-colour for a picture."
         )
     common = {"overwrite": args.overwrite, "pack": args.pack, "progress": shows_progress(args)}
-    if not (is_tiff or args.cog or args.true_colour):
+    if not writes_cogs(output, args):
         return partial(cubesr.to_zarr, store=output, append=args.append, overviews=args.overviews, **common)
     if suffix == ".zarr":
         raise InputError(
@@ -86,21 +93,32 @@ def add_archive(parser: ArgumentParser) -> None:
 
 def get_archive_options(args: Namespace) -> dict[str, Any]:
     """Arguments of ``open_archive``."""
-    plain = {name: getattr(args, name) for name in ("datetime", "collection", "asset", "dates", "nodata")}
+    plain = {name: getattr(args, name) for name in ("datetime", "collection", "exclude", "asset", "dates", "nodata")}
     return plain | {"source": parse_source(args.archive), "bands": parse_bands(args.bands)}
 
 
 def add_sentinel2(parser: ArgumentParser) -> None:
-    add = parser.add_argument_group("what the Sentinel-2 source does not say").add_argument
-    add("--has-offset", action=BooleanOptionalAction, help="whether all scenes carry +1000 (default: by scene)")
+    group = parser.add_argument_group("what the Sentinel-2 source does not say")
+    add, one_of = group.add_argument, group.add_mutually_exclusive_group().add_argument
+    one_of("--has-offset", action=BooleanOptionalAction, help="whether the scenes in doubt carry +1000")
+    meaning = "whether these scenes do, whatever their metadata says; '*=no' is for all"
+    one_of("--scene-has-offset", nargs="+", type=_parse_answer, metavar="ID=yes|no", help=meaning)
     add("--sentinel2-bands", nargs="+", metavar="BAND", help="the files' bands in order, such as B02 B03 B04 B08")
     add("--reflectance-scale", type=float, metavar="FACTOR", help="what turns the files' numbers into reflectance")
 
 
+def _parse_answer(word: str) -> tuple[str, bool]:
+    scene, _, answer = word.rpartition("=")
+    if not scene or answer.lower() not in _ANSWERS:
+        raise ArgumentTypeError(f"{word!r} must be ID=yes or ID=no")
+    return scene, _ANSWERS[answer.lower()]
+
+
 def load_sentinel2(source: str | list[str], args: Namespace, **options: Any) -> xr.Dataset:
-    given = {"has_offset": args.has_offset, "bands": parse_bands(args.sentinel2_bands), "scale": args.reflectance_scale}
+    options["has_offset"] = dict(args.scene_has_offset) if args.scene_has_offset else args.has_offset
+    options |= {"bands": parse_bands(args.sentinel2_bands), "scale": args.reflectance_scale}
     with rename_keywords(bands="sentinel2_bands", scale="reflectance_scale"):
-        return cubesr.open_sentinel2(source, **given, **options)
+        return cubesr.open_sentinel2(source, exclude=args.exclude, **options)
 
 
 def load_near_dates(archive: xr.Dataset, args: Namespace, days: int, target: str | None = None) -> xr.Dataset:

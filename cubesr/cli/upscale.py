@@ -1,11 +1,14 @@
 """The commands that write images: ``upscale`` and ``fill-gaps``."""
 
 import argparse
+import os.path
 import re
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
+
+import xarray as xr
 
 import cubesr
 from cubesr.cli.advice import rename_keywords
@@ -23,6 +26,7 @@ from cubesr.cli.options import (
     load_under_archive,
     parse_bands,
     parse_source,
+    writes_cogs,
 )
 from cubesr.errors import InputError
 
@@ -51,7 +55,10 @@ def configure_upscale(parser: argparse.ArgumentParser) -> None:
     add("source", nargs="+", help=f"{sources} files, a folder or a pattern")
     add("output", help=OUTPUT_HELP)
     add("--datetime", help="the period to load, such as 2023 or 2023-04-01/2023-08-31")
-    add("--target", nargs="+", action="extend", help="the days to show (default: a clear day near the middle)")
+    periods = "days or periods to show, such as 2023-06-15, 2023-06 or 2023-06/2023-08"
+    add("--target", nargs="+", action="extend", help=f"the {periods} (default: a clear day near the middle)")
+    add("--every", metavar="FREQUENCY", help="divide the target, or all that is loaded, into periods; MS is months")
+    add("--max-days", type=float, metavar="DAYS", help="how far from the target a pixel may be (default: 90)")
     add("--model", default="sen4x", help="sen4x, sen4x-lite, a checkpoint's path or hf://owner/name (default: sen4x)")
     add("--revisits", type=int, help="how many dates to fuse (default: the model's own)")
     add("--geometry", default="auto", metavar="DAY", help="the day that a series is registered to, or own")
@@ -75,7 +82,8 @@ def run_upscale(args: argparse.Namespace) -> None:
     loading = {name: getattr(args, name) for name in _LOADING}
     cube = load_sentinel2(parse_source(args.source), args, bbox=get_extent(args), **loading)
     target = args.target[0] if args.target and len(args.target) == 1 else args.target
-    options = {name: getattr(args, name) for name in _UPSCALING} | {"target": target}
+    options = {name: value for name in (*_UPSCALING, "every", "max_days") if (value := getattr(args, name)) is not None}
+    options["target"] = target
     if args.dry_run:
         print(cubesr.dry_run(cube, **options))
         return
@@ -83,6 +91,26 @@ def run_upscale(args: argparse.Namespace) -> None:
     write(fine)
     if not args.quiet:
         print(f"Wrote {fine.sizes['x']} x {fine.sizes['y']} pixels in {fine.rio.crs}, from {cube.sizes['time']} dates.")
+        for tags in _read_date_tags(args, fine.sizes.get("time", 1)):
+            filled = f"{float(tags['filled_share']):.1%} filled from outside the target"
+            shown = f"shows {tags['dates'].replace(',', ', ')}; {filled}" if tags["dates"] else "no data"
+            print(f"{tags['time'][:10]}: {shown}.")
+
+
+def _read_date_tags(args: argparse.Namespace, steps: int) -> Iterator[dict[str, str]]:
+    """What the last ``steps`` dates of the output show. Asking the lazy result would upscale it again."""
+    import rasterio
+
+    from cubesr.io.writers.cog import list_images, summarise_dates
+
+    if writes_cogs(args.output, args):
+        for path in list_images(args.output):
+            with rasterio.open(path) as file:
+                yield file.tags()
+    else:
+        stored = xr.open_zarr(os.path.expanduser(args.output), decode_timedelta=False)  # noqa: PTH111
+        dates = [stored.isel(time=step) for step in range(-steps, 0)] if "time" in stored.dims else [stored]
+        yield from map(summarise_dates, dates)
 
 
 def configure_fill_gaps(parser: argparse.ArgumentParser) -> None:

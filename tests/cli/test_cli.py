@@ -132,7 +132,8 @@ def test_an_output_s_name_must_fit_its_format(words, tmp_path, capsys, monkeypat
         ("It exists. Pass overwrite=True (--overwrite).", "It exists. Pass --overwrite."),
         ("Odd. Use model='bicubic', or check_resolution=False.", "Odd. Use --model bicubic, or --no-check-resolution."),
         ("None for bbox=(1.5, -2, 3, 4) and datetime=None.", "None for --bbox 1.5 -2 3 4 and no --datetime."),
-        ("Odd. Pass has_offset=True or False, or has_offset={'a': ...}.", "Odd. Pass --has-offset or --no-has-offset."),
+        ("Odd. Pass has_offset=True or False, or dates={'a': ...}.", "Odd. Pass --has-offset or --no-has-offset."),
+        ("Odd. Pass has_offset={'*': False}.", "Odd. Pass --scene-has-offset '*=no'."),
         ("Odd. Pass scale=1 / 10000.", "Odd. Pass --reflectance-scale 0.0001."),
         ("Odd. Call `cube.isel(x=1)`, or load less. Use cubesr.open_archive(..., like=cube).", "Odd. Load less."),
         ("Odd. Run `pip install x`, or cubesr.train.", "Odd. Run `pip install x`, or `cubesr train`."),
@@ -152,3 +153,41 @@ def test_a_keyword_gets_the_flag_of_the_source_that_it_is_for(own_files, tmp_pat
     advice = capsys.readouterr().err
     assert "--sentinel2-bands" in advice
     assert "=" not in advice
+
+
+@pytest.mark.parametrize("output", ["a.zarr", "a --cog"])
+def test_periods_end_with_what_they_show(town, tmp_path, capsys, monkeypatch, output):
+    monkeypatch.chdir(tmp_path)
+    options = ["--target", "2023-06/2023-07", "--every", "MS", "--max-days", "20", *QUICK]
+    assert main(["upscale", str(town), *output.split(), *options]) == 0
+    fine = cubesr.open_sentinel2(town, bbox=BBOX).sr.upscale("bicubic", target=["2023-06", "2023-07"], max_days=20)
+    for line, (start, month) in zip(capsys.readouterr().out.splitlines()[1:], fine.groupby("time"), strict=True):
+        days = start.astype("M8[D]") + np.unique(month.days_from_target).astype("m8[D]")
+        shown = f"{str(start)[:10]}: shows {', '.join(map(str, days))}"
+        assert line == f"{shown}; {month.target_hidden.values.mean():.1%} filled from outside the target."
+
+
+def test_scenes_can_be_left_out_or_overruled(town, tmp_path, monkeypatch):
+    given = {}
+    monkeypatch.setattr(cubesr, "dry_run", lambda cube, **options: given.update(cube=cube))
+    assert (
+        main(
+            [
+                "upscale",
+                str(town),
+                "a.zarr",
+                "--dry-run",
+                "--exclude",
+                "*0615*",
+                "*06-15*",
+                "--scene-has-offset",
+                "*=no",
+            ]
+        )
+        == 0
+    )
+    expected = cubesr.open_sentinel2(town, has_offset={"*": False}).drop_sel(
+        time=cubesr.open_sentinel2(town).time.sel(time=TARGET)
+    )
+    assert np.array_equal(given["cube"].red[-1], expected.red[-1], equal_nan=True)
+    assert np.array_equal(given["cube"].time, expected.time)

@@ -87,6 +87,7 @@ def test_a_glint_leaves_its_surroundings_alone(upscaled):
 
 
 def test_negative_reflectance_of_dark_water_is_kept(upscaled):
+    """It guards the floors under the output, not the weights."""
     water = np.random.default_rng(0).normal(-0.004, 0.001, (8, 4, 20, 20)).astype("float32")
     assert upscaled(water).mean() == pytest.approx(-0.004, abs=1e-4)
 

@@ -142,8 +142,11 @@ def test_an_unchunked_store_stays_on_disk_until_computed(tmp_path):
 
 
 def test_results_can_be_edited():
-    for frames in (revisits(1, 4, 4), np.full((1, 4, 4, 4), np.nan, "float32")):
-        assert all(layer.values.flags.writeable for layer in upscale(as_cube(frames)).values())
+    frames = revisits(1, 4, 520)
+    frames[..., 512:] = np.nan
+    fine = as_cube(frames).sr.upscale("bicubic")
+    for chunk in (slice(2048), slice(2048, None)):
+        assert all(layer.values.flags.writeable for layer in fine.isel(x=chunk).compute().values())
 
 
 def test_torch_is_imported_only_to_run(town):
@@ -152,7 +155,8 @@ def test_torch_is_imported_only_to_run(town):
 
 
 def test_list_of_targets_shows_each_date():
-    frames = revisits(3, 20, 20) + np.reshape([0, 0.05, 0.1], (3, 1, 1, 1)).astype("float32")
+    frames = revisits(3, 20, 20)
+    frames[:, 0] += np.reshape([0, 0.05, 0.1], (3, 1, 1))
     series = upscale(as_cube(frames), target=["2023-06-25", TARGET])
     assert series.red.dims == ("time", "y", "x")
     assert np.array_equal(series.time, pd.to_datetime(["2023-06-25", TARGET]))
@@ -225,7 +229,6 @@ def test_bad_cubes(spoil, message):
     [
         ({"target": "2019-06-15"}, InputError, "outside the cube's period, 2023-06-15 to 2023-06-20. Choose"),
         ({"target": "0023-06-15"}, InputError, "not a date|outside"),
-        ({"target": "2023-06"}, InputError, "one day is needed"),
         ({"target": "06/07/2023"}, InputError, "year first"),
         ({"target": "2023-02-30"}, InputError, "not a date"),
         ({"target": []}, InputError, "empty"),

@@ -8,21 +8,28 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import dask
+import dask.array as da
 import numpy as np
-import pandas as pd
 import xarray as xr
 
 from cubesr.core.axes import NORTH_UP, orient
 from cubesr.core.bands import find_bands
 from cubesr.core.cube import LAYERS, UNCERTAINTY, as_stored, standardise_axes
-from cubesr.core.grid import blocks
 from cubesr.core.nodata import get_marker
 from cubesr.core.variables import images_of
 from cubesr.errors import InputError, OutputExistsError
 from cubesr.imaging.stretch import fit_stretch
 from cubesr.io.writers.geotiff import BLOCK_PX, Encoding, Raster, read_values, write_cog
 from cubesr.io.writers.inputs import check_finished
-from cubesr.io.writers.stac import COLLECTION_FILE, ITEM_SUFFIX, list_series_files, write_collection, write_item
+from cubesr.io.writers.stac import (
+    COLLECTION_FILE,
+    DATE_TAGS,
+    ITEM_SUFFIX,
+    list_series_files,
+    write_collection,
+    write_item,
+)
 from cubesr.io.writers.staging import check_overwrite, claim_scratch, local, move_files
 from cubesr.io.writers.zarr import to_zarr
 from cubesr.sensors import RGB, SENTINEL2
@@ -109,6 +116,14 @@ def to_cog(
         if is_folder:
             write_collection(staged, place.name)
         move_files(staged, main, replaced=_list_replaced(main, names, overwrite))
+
+
+def list_images(path: str | os.PathLike[str]) -> list[Path]:
+    """The COGs, without their quality layers, that ``to_cog`` wrote to ``path``."""
+    if (place := local(path)).is_file():
+        return [place]
+    names = sorted(list_series_files(place / COLLECTION_FILE) or [])
+    return [place / name for name in names if name.endswith(".tif") and not name.endswith(_QUALITY_SUFFIX)]
 
 
 def _choose_variables(dataset: xr.Dataset, true_colour: bool) -> tuple[list[str], list[str]]:
@@ -199,7 +214,8 @@ def _write_date(
     bands: xr.Dataset, layers: xr.Dataset, encoding: Encoding, attrs: dict[str, Any], path: Path, collection: str
 ) -> bool:
     """Write one date's COG and the files beside it. Give whether any pixel is valid."""
-    tags = {key: value for key, value in attrs.items() if key not in ("time", "dates")} | _list_dates(bands, layers)
+    tags = {key: value for key, value in attrs.items() if key not in ("time", *DATE_TAGS)}
+    tags |= summarise_dates(layers or bands)
     if encoding.stretch is not None:
         tags["stretch"] = json.dumps(encoding.stretch._asdict())
     roles = {name: role for role, name in find_bands(map(str, bands), SENTINEL2.all_roles).items()}
@@ -214,13 +230,15 @@ def _write_date(
     return has_data
 
 
-def _list_dates(bands: xr.Dataset, layers: xr.Dataset) -> dict[str, str]:
-    """The tags ``time``, which is the target, and ``dates``, on which the pixels were observed."""
-    if "time" not in bands.coords or (time := bands["time"].values).dtype.kind != "M" or np.isnat(time):
+def summarise_dates(image: xr.Dataset) -> dict[str, str]:
+    """The tags of one date: its target, the days of its pixels, and the share of them from outside the target."""
+    if "time" not in image.coords or (time := image["time"].values).dtype.kind != "M" or np.isnat(time):
         return {}
-    if "days_from_target" not in layers:
-        return {"time": str(time)}
-    days, shape = layers["days_from_target"].variable, (layers.sizes["y"], layers.sizes["x"])
-    found = np.concatenate([pd.unique(days[window].values.ravel()) for _, window in blocks(shape, BLOCK_PX)])
-    shown = time.astype("M8[D]") + np.unique(found[np.isfinite(found)].round()).astype("m8[D]")
-    return {"time": str(time), "dates": ",".join(np.datetime_as_string(shown))}
+    tags = {"time": str(time)}
+    if "days_from_target" in image and "target_hidden" in image:
+        days, hidden = (image[name].chunk(BLOCK_PX).data for name in ("days_from_target", "target_hidden"))
+        seen = da.isfinite(days)
+        found, valid, filled = dask.compute(da.unique(days), seen.sum(), (seen & (hidden == 1)).sum())
+        shown = time.astype("M8[D]") + np.unique(found[np.isfinite(found)].round()).astype("m8[D]")
+        tags |= {"dates": ",".join(np.datetime_as_string(shown)), "filled_share": f"{filled / max(valid, 1):.4g}"}
+    return tags

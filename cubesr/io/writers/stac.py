@@ -16,12 +16,13 @@ from cubesr.core.vectors import LON_LAT
 from cubesr.io.writers.geotiff import Raster
 
 COLLECTION_FILE, ITEM_SUFFIX = "collection.json", ".stac.json"
+DATE_TAGS = ("dates", "filled_share")
 _FILES_KEY = "cubesr:files"
 _EXTENSIONS = [
     f"https://stac-extensions.github.io/{name}/schema.json"
     for name in ("projection/v2.0.0", "eo/v1.1.0", "raster/v1.1.0")
 ]
-_PROVENANCE = ("model", "model_sha256", "source", "dates")
+_PROVENANCE = ("model", "model_sha256", "source", *DATE_TAGS)
 
 
 def write_item(path: Path, files: Mapping[str, Raster], tags: Mapping[str, Any], collection: str) -> None:

@@ -25,8 +25,9 @@ LAYERS = ("target_hidden", "clear_revisits", "days_from_target")
 
 @pytest.fixture(scope="module")
 def series():
-    """Two dates, of which the first has a cloud and the second is brighter, with a hole in both."""
-    frames = revisits(2, 24, 270) + np.reshape([0, 0.02], (2, 1, 1, 1)).astype("float32")
+    """Two dates, of which the first has a cloud and the second is redder, with a hole in both."""
+    frames = revisits(2, 24, 270)
+    frames[1, 0] += 0.03
     scl = clear_scl(frames)
     cover(frames, scl, np.s_[0, 8:16, 100:140])
     frames[..., :3, :5] = np.nan
@@ -66,6 +67,8 @@ def test_a_cog_with_its_layers_and_dates(fine, tmp_path):
         assert file.overviews(1)
         assert file.tags()["model_sha256"] == fine.attrs["model_sha256"]
         assert (file.tags()["time"][:10], file.tags()["dates"]) == (TARGET, ",".join(DAYS))
+        share = fine.target_hidden.where(fine.red.notnull()).mean()
+        assert float(file.tags()["filled_share"]) == pytest.approx(float(share), rel=1e-3)
     with rasterio.open(tmp_path / "a.quality.tif") as file:
         assert file.descriptions == LAYERS
         layers = file.read(masked=True).astype(float).filled(np.nan)

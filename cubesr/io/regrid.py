@@ -47,7 +47,7 @@ def reproject(image: Cube, crs: Any, *, resolution: float | None = None, resampl
     Examples
     --------
     >>> from cubesr import demo
-    >>> web = reproject(demo.make_cube().sr.upscale("bicubic"), 3857)
+    >>> web = demo.make_cube().sr.upscale("bicubic").sr.reproject(3857)
     >>> web.rio.crs.to_epsg(), web.target_hidden.dtype
     (3857, dtype('bool'))
     """
@@ -90,7 +90,7 @@ def clip(image: Cube, area: Area) -> Cube:
     >>> from cubesr import demo
     >>> fine = demo.make_cube().sr.upscale("bicubic")
     >>> west, south, east, north = fine.rio.transform_bounds(4326)
-    >>> clip(fine, (west, south, (west + east) / 2, north)).sizes["x"] < fine.sizes["x"]
+    >>> fine.sr.clip((west, south, (west + east) / 2, north)).sizes["x"] < fine.sizes["x"]
     True
     """
     dataset = as_stored(image)

@@ -42,7 +42,7 @@ def test_any_shape_comes_out_on_the_nested_grid(shape):
 def test_a_spot_stays_where_it_is():
     y, x = np.mgrid[:40, :50]
     spot = np.exp(-((y - 17.3) ** 2 + (x - 31.6) ** 2) / 2)
-    weights = upscale(as_cube(np.tile(0.1 + 0.3 * spot, (8, 4, 1, 1)).astype("float32"))).red - 0.1
+    weights = upscale(as_cube(np.tile(0.1 + 0.3 * spot, (8, 4, 1, 1)).astype("float32"))).red.astype(float) - 0.1
     assert float((weights * weights.x).sum() / weights.sum()) == pytest.approx(400_005 + 316, abs=0.4)
     assert float((weights * weights.y).sum() / weights.sum()) == pytest.approx(4_999_995 - 173, abs=0.4)
 

@@ -7,8 +7,8 @@ import xarray as xr
 from helpers import TARGET, as_cube, clear_scl, cover, no_computing, revisits
 from odc.geo import Geometry
 
+from cubesr import clip, reproject
 from cubesr.errors import InputError
-from cubesr.io.regrid import clip, reproject
 
 
 @pytest.fixture(scope="module")

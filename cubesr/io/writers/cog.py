@@ -142,7 +142,8 @@ def _drop_extra_dims(dataset: xr.Dataset, is_folder: bool) -> xr.Dataset:
     extra = {dim: size for dim, size in dataset.sizes.items() if dim not in ("y", "x", *["time"] * is_folder)}
     if extra.get("time", 1) != 1:
         raise InputError(
-            f"A COG holds one date, and this has {extra['time']}. Give a folder, such as 'series/', to get one a date."
+            f"A COG holds one date, and this has {extra['time']}. Give a folder, such as 'series/', to get one a "
+            "date, or pick one with `isel`."
         )
     if any(size != 1 for size in extra.values()):
         raise InputError(f"A COG holds one image, and this has the dimensions {extra}. Pick one with `isel`.")

@@ -65,7 +65,7 @@ def parse_period(period: Any) -> tuple[pd.Timestamp | None, pd.Timestamp | None]
     ends = period.split("/") if isinstance(period, str) else period if isinstance(period, tuple | list) else [period]
     if len(ends) not in (1, 2):
         raise InputError(
-            f"{period!r} is not a date or a period. Write it year first, as '2023', '2023-06' or '2023-06-01/2023-08-31'."
+            f"{period!r} is no date or period. Write it year first, as '2023-06' or '2023-06-01/2023-08-31'."
         )
     start = None if ends[0] in (None, "", "..") else _extent(ends[0])[0]
     end = None if ends[-1] in (None, "", "..") else _extent(ends[-1])[1]

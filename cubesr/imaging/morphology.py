@@ -9,12 +9,16 @@ _EIGHT_NEIGHBOURS = np.ones((3, 3), bool)
 
 
 def dilate(mask: Mask, radius: int) -> Mask:
-    grown = mask.copy()
-    for lines in (grown, grown.T):
-        for _ in range(radius):
-            lines[1:] |= lines[:-1]
-            lines[:-1] |= lines[1:]
-    return grown
+    """As one long row, in which a vertical shift is a horizontal one of a row's length. The reach doubles each pass."""
+    height, width = mask.shape
+    padded = np.zeros((height + 2 * radius + 1, width + 2 * radius), bool)
+    padded[radius : radius + height, radius : radius + width] = mask
+    line = padded.ravel()
+    for stride in (1, padded.shape[1]):
+        covered = 1
+        while (step := min(covered, 2 * radius + 1 - covered)) > 0:
+            line, covered = line[: -step * stride] | line[step * stride :], covered + step
+    return line[: height * padded.shape[1]].reshape(height, -1)[:, :width]
 
 
 def erode(mask: Mask, radius: int) -> Mask:

@@ -120,11 +120,13 @@ class CloudDetector:
         count, views = np.isnan(own) * np.uint8(2), []
         for scene in self._neighbours(step, direction):
             if (cells := scene.usable & (count < 2)).any():
-                nothing = 0 if cells.all() else np.where(cells, np.float32(0), np.float32(np.nan))
-                blue = np.fmin(blue, seen := scene.blue + nothing)
-                hot = np.where(seen == blue, scene.hot, hot)
-                sunlight = np.fmax(sunlight, lit := scene.sunlight + nothing)
-                red = np.where(lit == sunlight, scene.red, red)
+                seen, lit = (f if cells.all() else np.where(cells, f, np.nan) for f in (scene.blue, scene.sunlight))
+                if views:
+                    blue, sunlight = np.fmin(blue, seen), np.fmax(sunlight, lit)
+                    hot, red = np.where(seen == blue, scene.hot, hot), np.where(lit == sunlight, scene.red, red)
+                else:
+                    blue, sunlight = seen, lit
+                    hot, red = (f if cells.all() else np.where(cells, f, np.nan) for f in (scene.hot, scene.red))
                 count += cells
                 views.append((scene, cells))
             if np.count_nonzero(count < 2) <= 0.1 * count.size:
@@ -136,12 +138,13 @@ class CloudDetector:
         scene, sides = self.scene(step), []
         for side in self._sides(step):
             sides.append(side)
-            if not (scene.scl_obscured.any() or scene.opaque.any() or _may_differ(scene, side)):
+            if not (scene.scl_obscured.any() or _may_differ(scene, side)):
                 return scene.scl_obscured
         reference, both_sides = _Reference.merge(*sides), np.isfinite(sides[0].blue + sides[1].blue)
         obscured = scene.scl_obscured & ~_lasting_patches(scene, reference)
         flagged = to_cells(obscured, np.logical_or)
-        cloud, bright_ground = _find_clouds(scene, reference, both_sides)
+        changed = _differs_in_blue(scene, sides[0]) & _differs_in_blue(scene, sides[1])
+        cloud, bright_ground = _find_clouds(scene, reference, both_sides, changed)
         cloud |= self._clouds_without_reference(step, reference, flagged)
         near_cloud = dilate(opening(cloud | flagged, 1), _SHADOW_REACH_CELLS)
         shadow = _find_shadows(scene, reference, both_sides, near_cloud)
@@ -183,8 +186,15 @@ def _may_differ(scene: Scene, side: _Reference) -> bool:
     """False if this side alone proves that neither cloud nor shadow will be found."""
     unknown = np.isnan(side.blue) & np.isfinite(scene.blue)
     brighter = (scene.blue - side.blue > _CLOUD_RISE[0]) & (scene.hot - side.hot > _CLOUD_RISE[1])
-    suspects = brighter, _is_darker(scene, side, _SHADOW_SHARE)
-    return any(erode(suspect | unknown, 1).any() for suspect in suspects)
+    if scene.opaque.any():
+        if (scene.opaque & unknown).any():
+            return True
+        brighter |= scene.opaque & _differs_in_blue(scene, side)
+    return any(erode(suspect | unknown, 1).any() for suspect in (brighter, _is_darker(scene, side, _SHADOW_SHARE)))
+
+
+def _differs_in_blue(scene: Scene, side: _Reference) -> Mask:
+    return ~(np.abs(scene.blue - side.blue) <= _CLOUD_RISE[0])
 
 
 def _lasting_patches(scene: Scene, reference: _Reference) -> Mask:
@@ -203,14 +213,14 @@ def _lasting_patches(scene: Scene, reference: _Reference) -> Mask:
     return scene.doubtful & to_pixels(lasting, scene.doubtful.shape)
 
 
-def _find_clouds(scene: Scene, reference: _Reference, both_sides: Mask) -> tuple[Mask, Mask]:
+def _find_clouds(scene: Scene, reference: _Reference, both_sides: Mask, changed: Mask) -> tuple[Mask, Mask]:
     """The cells that are brighter than on other dates: those that are cloud, and those that are snow or roofs."""
     rise = np.nan_to_num(scene.blue - reference.blue)
     brighter = _is_brighter(scene, reference, *_CLOUD_RISE)
     if (white := reference.blue > BRIGHT).any():
         # Snow and roofs vary too much between dates for a rise to tell. Over them, cloud is known by its looks.
         brighter &= ~white & (rise > 0.3 * local_mean(white * np.nan_to_num(reference.blue)) + _CLOUD_RISE[0])
-        if (over := white & scene.opaque).any():
+        if (over := white & changed & scene.opaque).any():
             brighter |= over & ~_shows_pattern(scene, reference)
     if not (brighter := opening(brighter, 1)).any():
         return brighter, brighter

@@ -19,16 +19,14 @@ from cubesr.sensors import SENTINEL2
 _LENDING_DAYS, _SHOWING_DAYS = 300, 150
 # Penalty, in days, for showing a date with as much haze as goes unmasked.
 _HAZE_DAYS = 20
-_BRIGHT = 0.8
 
 
 def penalty(detector: CloudDetector, step: int, *, showing: bool, exact: bool, among: Mask | None = None) -> float:
     """Of the pixels ``among``, or of all. Unless ``exact``, a lower bound that reads only the SCL."""
     scene = detector.scene(step)
-    good, snow = detector.clear(step) if exact else scene.maybe_clear, scene.classes == SENTINEL2.mask.snow
-    if exact and good.any():
-        good = good & (snow | (detector.frames.image(step, detector.window).max(0) <= _BRIGHT))
-    good = good if showing else good & ~snow
+    good = detector.clear(step) if exact else scene.maybe_clear
+    good = good & ~scene.overexposed if exact and good.any() else good
+    good = good if showing else good & (scene.classes != SENTINEL2.mask.snow)
     spoilt = 1 - np.count_nonzero(good) / good.size if among is None else 1 - good[among].mean()
     if not showing:
         return _LENDING_DAYS * spoilt

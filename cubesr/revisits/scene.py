@@ -50,7 +50,7 @@ class Scene:
 
     def __init__(self, frames: Frames, window: Window, step: int) -> None:
         self._frames, self._at = frames, (step, window)
-        self.classes = frames.classes(step, window)
+        self.classes = np.ascontiguousarray(frames.classes(step, window))
         self.scl_ground: Mask = _GROUND.take(self.classes) if frames.layers.has_scl else self.classes > 0
 
     @cached_property
@@ -79,6 +79,11 @@ class Scene:
     @property
     def valid(self) -> Mask:
         return self._frames.valid(*self._at)
+
+    @cached_property
+    def overexposed(self) -> Mask:
+        """The pixels that pass 0.8 in any band, and are not snow."""
+        return (self._frames.image(*self._at) > 0.8).any(0) & (self.classes != _CLASSES.snow)
 
     @cached_property
     def _no_data(self) -> Mask | None:
@@ -184,7 +189,7 @@ class Scene:
     def opaque(self) -> Mask:
         """The cells that look like thick cloud: bright, white, and without the ground's edges."""
         bright = self.blue > BRIGHT
-        if not bright.any() or not (bright := opening(bright & (self.blue > 0.8 * self.red), 1)).any():
+        if not bright.any() or not (bright := opening(bright & (self.blue > 0.8 * self.red), 2)).any():
             return bright
         return self.clouds_among(bright, self.blue_detail > 0.025 * self.blue) & ~self.snow
 

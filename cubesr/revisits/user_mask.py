@@ -39,6 +39,7 @@ def assign_mask(cube: xr.Dataset, mask: MaskLike) -> xr.Dataset:
         raise InputError(f"The mask has the dimensions {other} beside {_AXES}. Reduce them, as with `mask.any(...)`.")
     if (crs := mask.rio.crs if mask.ndim > 1 else None) and crs != cube.rio.crs:
         raise InputError(f"The mask is in {crs}, and the cube in {cube.rio.crs}. Use `rio.reproject_match` on it.")
+    mask = mask.expand_dims("time") if "time" in mask.coords and "time" not in mask.dims else mask
     mask = mask.astype(bool, copy=False).reset_coords(drop=True)
     for dim in ("y", "x"):
         mask = _match_axis(mask, cube[dim]) if dim in mask.dims else mask

@@ -93,10 +93,10 @@ class CloudDetector:
             return 0.0
         cells, scene, rises = to_cells(self.clear(step), np.logical_and), self.scene(step), []
         for side in self._sides(step):
-            if (compared := cells & np.isfinite(side.blue)).any():
+            if (compared := cells & np.isfinite(side.blue) & (scene.blue <= BRIGHT)).any():
                 blue, hot = (np.median(rise[compared]) for rise in (scene.blue - side.blue, scene.hot - side.hot))
                 rises.append(min(blue / _CLOUD_RISE[0], hot / _CLOUD_RISE[1]))
-        return float(np.clip(1.5 * min(rises, default=0) - 0.5, 0, 1))
+        return float(np.clip(1.1 * min(rises, default=0) - 0.1, 0, 1))
 
     def _neighbours(self, step: int, direction: int) -> Iterator[Scene]:
         """The dates on one side, nearest first, without those that the SCL calls mostly hidden."""
@@ -144,7 +144,7 @@ class CloudDetector:
         obscured = scene.scl_obscured & ~_lasting_patches(scene, reference)
         flagged = to_cells(obscured, np.logical_or)
         changed = _differs_in_blue(scene, sides[0]) & _differs_in_blue(scene, sides[1])
-        cloud, bright_ground = _find_clouds(scene, reference, both_sides, changed)
+        cloud, bright_ground = _find_clouds(scene, reference, both_sides, changed, flagged)
         cloud |= self._clouds_without_reference(step, reference, flagged)
         near_cloud = dilate(opening(cloud | flagged, 1), _SHADOW_REACH_CELLS)
         shadow = _find_shadows(scene, reference, both_sides, near_cloud)
@@ -209,11 +209,14 @@ def _lasting_patches(scene: Scene, reference: _Reference) -> Mask:
     )
     roof = (patches.mean(scene.blue > BRIGHT) > 0) & (usual_blue > 0.7 * blue)
     pond = (blue + sunlight < 0.1) & (np.abs(blue - usual_blue) < 0.02) & (usual_sunlight - sunlight < 0.02)
-    lasting = patches.select((roof | pond) & (patches.mean(known) > 0.8))
+    speck = (patches.areas < _LEAST_CELLS) & (blue - usual_blue < 0.02) & (sunlight > _FRINGE_SHARE * usual_sunlight)
+    lasting = patches.select((roof | pond | speck) & (patches.mean(known) > 0.8))
     return scene.doubtful & to_pixels(lasting, scene.doubtful.shape)
 
 
-def _find_clouds(scene: Scene, reference: _Reference, both_sides: Mask, changed: Mask) -> tuple[Mask, Mask]:
+def _find_clouds(
+    scene: Scene, reference: _Reference, both_sides: Mask, changed: Mask, flagged: Mask
+) -> tuple[Mask, Mask]:
     """The cells that are brighter than on other dates: those that are cloud, and those that are snow or roofs."""
     rise = np.nan_to_num(scene.blue - reference.blue)
     brighter = _is_brighter(scene, reference, *_CLOUD_RISE)
@@ -229,7 +232,7 @@ def _find_clouds(scene: Scene, reference: _Reference, both_sides: Mask, changed:
     adds_detail |= scene.blue_detail > 2.5 * reference.least(lambda view: view.blue_detail) + 0.005
     detail, usual = scene.nir_detail, reference.mean(lambda view: view.nir_detail)
     keeps_detail = ((local_mean(rise) > 0.12) | white) & (detail > 0.7 * usual + 0.001)
-    cloud = scene.clouds_among(brighter, adds_detail | keeps_detail)
+    cloud = scene.clouds_among(brighter, adds_detail | keeps_detail, flagged)
     # No roof comes and goes between two dates.
     cloud |= scene.large_and_blank(brighter & both_sides & (rise > 0.15))
     cloud &= ~scene.snow
@@ -277,13 +280,14 @@ def _find_fringes(scene: Scene, reference: _Reference, found: Mask, shadow: Mask
     if not (found.any() and (rest := ~found & np.isfinite(rise)).any()):
         return found
     # Where much of the tile is hazy, or most is hidden, what is left is probably under the same veil.
-    thin = (found & (np.abs(rise - 0.05) < 0.03)).mean() > 0.15
-    veiled = thin or found.mean() > 0.6
+    thin = (found & (np.abs(rise - 0.05) < 0.03)).mean()
+    veiled = thin > 0.15 or found.mean() > 0.6
     aerosol = 0 if veiled else float(np.clip(np.median(rise[rest]), 0, _AEROSOL_RISE))
     hazy = _is_brighter(scene, reference, _FRINGE_RISE[0] + aerosol, _FRINGE_RISE[1] + aerosol / 2)
     hazy &= reference.blue <= BRIGHT
-    if thin:
-        hazy |= _has_lost_structure(scene, reference, ~dilate(found, 1))
+    if thin > 0.1:
+        blurred = _has_lost_structure(scene, reference, ~dilate(found, 1))
+        hazy, veiled = hazy | blurred, veiled or blurred[rest].mean() > 0.5
     shaded = _is_darker(scene, reference, _FRINGE_SHARE)
     near = dilate(found, _FRINGE_CELLS // 3) | dilate(opening(found, 3), _FRINGE_CELLS * (1 + veiled))
     fringes = connected_to(found, opening(hazy | found, 1) & near & rest)

@@ -100,7 +100,7 @@ class _Composite:
     def extend(self, step: int, *, match: bool) -> None:
         (image, clear), seen = self.register(step), self._detector.clear(step)
         if match:
-            self.image = fill_holes(self.image, self.covered, image, clear)
+            self.image = fill_holes(self.image, self.covered, image, clear, shown=True)
         else:
             self.image = np.where(self.covered, self.image, image)
         self.steps[~self.covered & (clear | seen)] = step
@@ -124,13 +124,17 @@ def _keep_positive(altered: NDArray[np.float32], measured: NDArray[np.float32]) 
 
 
 def fill_holes(
-    image: NDArray[np.float32], clear: Mask, donor: NDArray[np.float32], donor_clear: Mask
+    image: NDArray[np.float32], clear: Mask, donor: NDArray[np.float32], donor_clear: Mask, *, shown: bool
 ) -> NDArray[np.float32]:
-    """``image`` where it is clear, and elsewhere ``donor``, brought to its brightness if enough of both is clear."""
+    """``image`` where it is clear, and elsewhere ``donor``, brought to its brightness.
+
+    A donor that is ``shown`` stays as it is unless enough of both is clear. In a lender, a seam would do more harm.
+    """
     if clear.all():
         return image
     compared = erode(clear & donor_clear, _FRINGE_PX)
-    if (support := min((compared.mean() - _LEAST_SUPPORT) / (_FULL_SUPPORT - _LEAST_SUPPORT), 1)) <= 0:
+    support = np.interp(compared.mean(), (_LEAST_SUPPORT, _FULL_SUPPORT), (0, 1)) if shown else compared.any()
+    if not support:
         return np.where(clear, image, donor)
     lifted = np.maximum(donor + _PEDESTAL, _PEDESTAL / 2)
     ratio = np.log(np.maximum(image + _PEDESTAL, _PEDESTAL / 2) / lifted)
@@ -165,7 +169,7 @@ def compose_tile(detector: CloudDetector, distances: Distances, n: int, anchor: 
     stack = np.empty((n, *shown.shape), np.float32)
     stack[0], stack[1 + len(lenders) :] = shown, shown
     for slot, step in enumerate(lenders, 1):
-        stack[slot] = fill_holes(*composite.register(step), shown, composite.covered)
+        stack[slot] = fill_holes(*composite.register(step), shown, composite.covered, shown=False)
 
     views = np.sum([detector.clear(step) for step in (lead, *lenders)], axis=0, dtype=np.uint8).clip(1) * ~unseen
     choices = [

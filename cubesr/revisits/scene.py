@@ -165,16 +165,17 @@ class Scene:
     def soft_edges(self) -> Mask:
         return (self.blue_detail < _SOFT_RATIO * self._blue_gradient) & (self._blue_gradient > 0.01)
 
-    def clouds_among(self, bright: Mask, textured: Mask) -> Mask:
+    def clouds_among(self, bright: Mask, textured: Mask, flagged: Mask) -> Mask:
         """Which ``bright`` cells are cloud, and not snow or roofs.
 
-        ``textured`` is where there is enough fine detail to be ground. Each region is judged by whether its edges are
-        mostly sharp or soft. Of one that is ground, only the parts around soft edges are cloud.
+        ``textured`` is where there is enough fine detail to be ground, and ``flagged`` what is known to be cloud.
+        Each region is judged by whether its edges are mostly sharp or soft. Of one that is ground, only the parts
+        around soft edges are cloud.
         """
         soft = self.soft_edges
         sharp = textured & ((self.blue_detail > _SHARP_RATIO * self._blue_gradient) | (self.scl_snow & ~soft))
         regions = Regions(bright)
-        obscured = regions.mean(to_cells(self.scl_obscured, np.logical_or)) > 0.15
+        obscured = regions.mean(flagged) > 0.15
         cloud = regions.select(obscured | (regions.mean(sharp) < np.maximum(regions.mean(soft), 0.2)))
         rest = bright & ~cloud & ~sharp
         return cloud | connected_to(opening(rest & soft, 3), rest)
@@ -191,7 +192,8 @@ class Scene:
         bright = self.blue > BRIGHT
         if not bright.any() or not (bright := opening(bright & (self.blue > 0.8 * self.red), 2)).any():
             return bright
-        return self.clouds_among(bright, self.blue_detail > 0.025 * self.blue) & ~self.snow
+        flagged = to_cells(self.scl_obscured & ~self.doubtful, np.logical_or)
+        return self.clouds_among(bright, self.blue_detail > 0.025 * self.blue, flagged) & ~self.snow
 
     @cached_property
     def usable(self) -> Mask:

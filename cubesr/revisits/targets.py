@@ -87,13 +87,14 @@ def split_periods(every: str, spans: Sequence[Target] | None, times: Times) -> l
     labels_ends, targets = pd.Grouper(freq=offset).label == "right", []
     for first, last in [span.ends for span in spans] if spans else [(times.min(), times.max())]:
         days = pd.date_range(np.datetime64(first, "D"), np.datetime64(last, "D"))
-        for label in pd.Series(0, days).resample(offset).size().index:
+        labels = pd.Series(0, days).resample(offset).size().index
+        if len(targets) + len(labels) > MAX_TARGETS:
+            raise InputError(f"every={every!r} makes more periods than the limit of {MAX_TARGETS}.")
+        for label in labels:
             ends = (label - offset + _DAY, label) if labels_ends else (label, label + offset - _DAY)
             start, end = (np.datetime64(day, "D") for day in ends)
             period = (max(start, first), min(end, last)) if spans else (start, end)
             targets.append(Target(np.datetime64(label, "ns"), period))
-    if len(targets) > MAX_TARGETS:
-        raise InputError(f"every={every!r} makes {len(targets)} periods, and the limit is {MAX_TARGETS}.")
     return targets
 
 

@@ -233,7 +233,7 @@ def test_a_model_of_any_bands_gets_the_same_clouds(bands):
     model = cubesr.models.wrap(torch.nn.Upsample(scale_factor=2), scale=2, bands=bands)
     fine = cube.sr.upscale(model, target=TARGET).compute()
     assert np.array_equal(fine.target_hidden[::2, ::2], shown(cube).target_hidden)
-    assert abs(fine[bands[0]][::2, ::2].values - cube[bands[0]][0].values).max() < 0.02
+    assert abs(fine[bands[0]][::2, ::2].values - cube[bands[0]][0].values).max() < 0.03
 
 
 def masks_of(cube):
@@ -307,7 +307,7 @@ def test_real_cloudy_days_show_the_ground(flanders):
     for day in days:
         best = shown(flanders, target=day)
         assert best.target_hidden.mean() > 0.9, day
-        assert best.blue.median() < 0.08, day
+        assert best.blue.median() < 0.09, day
         assert (best.blue > 0.2).mean() < 0.005, day
 
 

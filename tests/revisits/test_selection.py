@@ -194,7 +194,7 @@ def test_unseen_ground_is_nan_and_nothing_else_is():
     scl = clear_scl(frames)
     frames[:, :, :, 150:350] = np.nan  # wider than a tile
     frames[0, 2, 5, 5] = np.inf
-    cover(frames, scl, np.s_[:, 20:25, 20:25])
+    cover(frames, scl, np.s_[:, :, 20:75])
     unseen = np.isnan(frames[0, 0]) | (scl[0] == CLOUD)
     unseen[:, 150:350] = True
     best = select(as_cube(frames, scl=scl))

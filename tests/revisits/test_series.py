@@ -106,7 +106,7 @@ def test_outside_an_area_nothing_is_computed_and_inside_nothing_changes(monkeypa
     distance = shapely.distance(area.geom, shapely.points(*np.meshgrid(part.x[:700], part.y)))
     known = part.red.notnull().values
     assert known[:, :700][distance == 0].all()
-    assert not known[:, :700][distance > 14.2].any()
+    assert not known[:, :700][distance > 1.8].any()
     assert np.array_equal(known, part.clear_revisits > 0)
     assert np.allclose(pixels(part)[:, known], pixels(whole)[:, known], rtol=0, atol=1e-4)
 

@@ -20,7 +20,7 @@ from cubesr.imaging.inpaint import coarsen_mask, inpaint
 from cubesr.sensors import SENTINEL2
 
 # The width of the detector and the sigma of the optics, in coarse pixels. Sentinel-2 lies near position 2.7.
-PSF_FAMILY = ((0.5, 0.0), (1.0, 0.0), (1.0, 0.3), (1.0, 0.5), (1.0, 0.75))
+PSF_FAMILY = [(0.5, 0.0), (1.0, 0.0), (1.0, 0.3), (1.0, 0.5), (1.0, 0.75)]
 
 
 def degrade(fine: Image, scale: int, bands: Sequence[str] | None = None) -> Image:

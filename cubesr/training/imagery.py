@@ -71,5 +71,5 @@ def load(file: Path, *, validation: bool, gap_filling: bool = False) -> list[Col
         usable = not gap_filling or (kind in _GAP_FILLING_WEIGHTS and len(site) > 1)
         if usable and bool(held_out.fullmatch(name)) == validation:
             sites[kind].append(site)
-    weights = {kind: {"weight": weight} for kind, weight in _GAP_FILLING_WEIGHTS.items() if gap_filling}
+    weights: dict[str, Any] = {kind: {"weight": weight} for kind, weight in _GAP_FILLING_WEIGHTS.items() if gap_filling}
     return [Collection(members, **_KINDS[kind] | weights.get(kind, {})) for kind, members in sites.items()]

@@ -7,6 +7,7 @@ A date's mask depends only on the cube, never on the target.
 
 from collections.abc import Callable, Iterator
 from functools import cache
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -25,6 +26,7 @@ _CLOUD_RISE = 0.035, 0.015
 _FRINGE_RISE, _AEROSOL_RISE = (0.015, 0.005), 0.015
 # The share of sunlight that is left in a shadow, and in its fringe. Wet soil keeps about 0.6 of dry soil's.
 _SHADOW_SHARE, _SHADOW_SHARE_NEAR_CLOUD, _FRINGE_SHARE = 0.55, 0.7, 0.8
+_CLOUD_CORE = 0.38  # blue reflectance
 # Smaller regions are left alone unless they are plainly cloud, or the tile has other cloud.
 _LEAST_CELLS = 36
 _SHADOW_REACH_CELLS, _FRINGE_CELLS, _BUFFER_PX = 24, 12, 3
@@ -115,9 +117,9 @@ class CloudDetector:
             yield self._references[step, direction]
 
     def _reference(self, step: int, direction: int) -> _Reference:
-        own = self.scene(step).blue
-        blue = hot = sunlight = red = np.full_like(own, np.nan)
-        count, views = np.isnan(own) * np.uint8(2), []
+        own = self.scene(step)
+        blue = hot = sunlight = red = np.full_like(own.blue, np.nan)
+        count, views = np.isnan(own.blue) * np.uint8(2), []
         for scene in self._neighbours(step, direction):
             if (cells := scene.usable & (count < 2)).any():
                 seen, lit = (f if cells.all() else np.where(cells, f, np.nan) for f in (scene.blue, scene.sunlight))
@@ -129,6 +131,8 @@ class CloudDetector:
                     hot, red = (f if cells.all() else np.where(cells, f, np.nan) for f in (scene.hot, scene.red))
                 count += cells
                 views.append((scene, cells))
+            if 0 < np.count_nonzero(scene.opaque) < 0.5 * count.size:
+                count += ~cells & _looks_alike(own, scene)  # bright ground that no date will show otherwise
             if np.count_nonzero(count < 2) <= 0.1 * count.size:
                 break
         return _Reference(blue, hot, sunlight, red, views)
@@ -163,12 +167,18 @@ class CloudDetector:
         if not (opaque := scene.opaque & np.isnan(reference.blue)).any():
             return opaque
         regions = Regions(opaque)
-        classified = to_cells(scene.scl_ground & (scene.classes != SENTINEL2.mask.unclassified), np.logical_and)
-        ground = regions.mean(classified) > 0.5
+        # Pale soil and concrete can be as smooth, but are neither as bright as a cloud's core nor as wide as overcast.
+        overcast = (regions.areas > 0.5 * opaque.size) & (regions.mean(scene.blue > scene.red) > 0.5)
+        cloud = overcast | (regions.mean(scene.blue > _CLOUD_CORE) > 0.1)
+        cloud &= regions.mean(to_cells(scene.scl_classified, np.logical_and)) < 0.5
         for direction in (-1, 1):
-            for other in self._neighbours(step, direction):
-                ground |= regions.mean(np.abs(other.blue - scene.blue) < 0.1 * scene.blue) > 0.8
-        return regions.select(~ground | (regions.mean(flagged) > 0.15))
+            for other in islice(self._neighbours(step, direction), 2 * cloud[1:].any()):
+                cloud &= regions.mean(_looks_alike(scene, other)) < 0.8
+        return regions.select(cloud | (regions.mean(flagged) > 0.15))
+
+
+def _looks_alike(scene: Scene, other: Scene) -> Mask:
+    return np.abs(other.blue - scene.blue) < 0.1 * scene.blue
 
 
 def _is_brighter(scene: Scene, reference: _Reference, blue: float, hot: float) -> Mask:
@@ -241,7 +251,9 @@ def _find_clouds(
     regions = Regions(cloud)
     # Haze raises HOT by about half as much as blue, and pale soil by a fifth.
     neutral = regions.mean(np.nan_to_num(scene.hot - reference.hot)) > 0.33 * regions.mean(rise).clip(max=0.2)
-    cloud = regions.select(neutral | (regions.mean(scene.opaque) > 0.5))
+    # Sun glint and sediment whiten water by as much as thin haze does.
+    glint = (regions.mean(reference.sunlight < 0.02) > 0.8) & (regions.mean(rise) < 0.08)
+    cloud = regions.select((neutral & ~glint) | (regions.mean(scene.opaque) > 0.5))
     sure = cloud & regions.select((regions.areas >= _LEAST_CELLS) | (regions.mean(scene.soft_edges) > 0.3))
     return cloud & dilate(sure, _FRINGE_CELLS), brighter & ~cloud
 
@@ -285,7 +297,7 @@ def _find_fringes(scene: Scene, reference: _Reference, found: Mask, shadow: Mask
     aerosol = 0 if veiled else float(np.clip(np.median(rise[rest]), 0, _AEROSOL_RISE))
     hazy = _is_brighter(scene, reference, _FRINGE_RISE[0] + aerosol, _FRINGE_RISE[1] + aerosol / 2)
     hazy &= reference.blue <= BRIGHT
-    if thin > 0.1:
+    if thin > 0.1 or (shadow.mean() > 0.1 and (found & ~shadow).any()):
         blurred = _has_lost_structure(scene, reference, ~dilate(found, 1))
         hazy, veiled = hazy | blurred, veiled or blurred[rest].mean() > 0.5
     shaded = _is_darker(scene, reference, _FRINGE_SHARE)

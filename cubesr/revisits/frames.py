@@ -86,8 +86,9 @@ def _read_image(step: int, block: Block) -> Observation:
     if image.min() > 0 and 0.01 < image.max() <= BRIGHTEST_GROUND:
         return image, np.ones(image.shape[1:], bool)
     check_reflectance(image)
-    main = [plane for band, plane in zip(bands, image, strict=True) if band in RGBN]
-    nodata = find_nodata(main or image, block.layers.marker, scale=1) | ~np.isfinite(image).all(0)
+    roles = [band for band in bands if band in RGBN] or bands
+    nodata = find_nodata([image[bands.index(role)] for role in roles], block.layers.marker, scale=1, roles=roles)
+    nodata |= ~np.isfinite(image).all(0)
     np.copyto(image, 0, where=nodata)
     return image, ~nodata
 

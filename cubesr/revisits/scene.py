@@ -58,6 +58,11 @@ class Scene:
         """The pixels that the SCL calls cloud or shadow."""
         return ~self.scl_ground if self.scl_ground.all() else _OBSCURED.take(self.classes)
 
+    @property
+    def scl_classified(self) -> Mask:
+        """The pixels that the SCL calls some kind of ground."""
+        return self.scl_ground & (self.classes != _CLASSES.unclassified)
+
     @cached_property
     def scl_snow(self) -> Mask:
         """The cells that the SCL calls snow."""

@@ -25,7 +25,9 @@ RETRY_DELAYS = (0.2, 0.5, 1, 2, 5, 10, 30, 60, 120)
 _RETRIES_IF_REFUSED = 2  # enough for GDAL to forget the failure, and for a new signature
 _RETRIES_IF_FAULTY = 7  # the longest delays are for a rate limit only
 _MISSING = re.compile(r"HTTP response code: 404|key does not exist|NoSuchKey|NotFoundError")
-_REFUSED = re.compile(r"HTTP response code: 40[013]|AWS_SECRET_ACCESS_KEY|Access ?Denied|Access Key Id", re.IGNORECASE)
+_REFUSED = re.compile(
+    r"response code: 40[013]|AWS_SECRET_ACCESS_KEY|valid AWS credentials|Access ?Denied|Access Key Id", re.IGNORECASE
+)
 _RATE_LIMITED = re.compile(r"code: ?429")
 
 _CLOUD_DEFAULTS = {
@@ -53,6 +55,7 @@ _COPERNICUS_CONNECTIONS = 4  # of one account
 _IN_LOCAL_ZIP = re.compile(r"/vsizip/\{(?!/vsi)(.+)\}/")
 _ANY_GRID = GeoBox.from_bbox((0, 0, 1, 1), resolution=1)  # odc asks for one, and does not use it
 
+_read_anonymously: dict[str | None, bool] = {}  # by bucket: what worked last
 _copernicus_slots = threading.BoundedSemaphore(_COPERNICUS_CONNECTIONS)
 redact_logs()
 
@@ -115,13 +118,21 @@ def build_gdal_options(href: str, settings: Settings) -> dict[str, Any]:
 def read_with_retries(read: Callable[[str, Any], Result], href: str, settings: Settings, what: str) -> Result:
     """Call ``read`` with the signed address and odc's context until it works, or raise a ``ReadError``."""
     driver, options, problems = RioDriver(), build_gdal_options(href, settings), list[str]()
+    # A public bucket needs no keys, and refuses those of another service. So both ways are tried.
+    bucket = urlsplit(href).netloc if href.startswith("s3://") and not _COPERNICUS.match(href) else None
+    anonymous = _read_anonymously.get(bucket, False)
     for retries, delay in enumerate((*RETRY_DELAYS, None)):
         with ExitStack() as scope:
             try:
                 address = sign_href(href)
                 scope.enter_context(hide_tokens(address, _list_secrets(options)))
-                with _limit_connections(href), driver.restore_env(options, driver.new_load(_ANY_GRID)) as context:
-                    return read(address, context)
+                environment = driver.restore_env(
+                    options | (_ANONYMOUS if anonymous else {}), driver.new_load(_ANY_GRID)
+                )
+                with _limit_connections(href), environment as context:
+                    result = read(address, context)
+                _read_anonymously[bucket] = anonymous
+                return result
             except CubesrError:
                 raise
             except Exception as error:  # GDAL's, zarr's and the token service's errors share no base class
@@ -130,8 +141,8 @@ def read_with_retries(read: Callable[[str, Any], Result], href: str, settings: S
             break
         time.sleep(delay)
         options |= _UNCACHED
-        if href.startswith("s3://") and not _COPERNICUS.match(href) and sum(map(_is_refusal, problems)) == 2:
-            options |= _ANONYMOUS  # a public bucket needs no keys, and refuses those of another service
+        if bucket and sum(map(_is_refusal, problems)) == _RETRIES_IF_REFUSED:
+            anonymous = not anonymous
     # Raised out here so that the first error, whose text may hold a token, is not attached.
     missing = all(map(_MISSING.search, problems)) if is_remote(href) else not _locate_on_disk(href).exists()
     raise (MissingFileError if missing else ReadError)(

@@ -21,7 +21,7 @@ from rasterio.windows import Window as FileWindow
 from cubesr.core.bands import SCL
 from cubesr.core.grid import Grid, Window, full_window, intersect_windows, relative_window, shape_of
 from cubesr.errors import SourceError
-from cubesr.io.readers.access import Settings, read_with_retries, strip_token
+from cubesr.io.readers.access import Settings, is_remote, read_with_retries, strip_token
 from cubesr.io.readers.grids import enclose_grid, find_aligned_window
 from cubesr.io.readers.netcdf import read_eopf_grid, read_netcdf
 from cubesr.io.readers.scene import Asset, Scene
@@ -73,6 +73,8 @@ def read_header(href: str, settings: Settings, what: str) -> Header:
                 raise SourceError(f"{what} holds several rasters. Open NetCDF and SAFE with open_sentinel2.")
             tags = {key.upper(): value for key, value in (file.tags() | file.tags(ns="IMAGERY")).items()}
             georeferenced = file.crs and not file.transform.is_identity
+            if not georeferenced and is_remote(href):  # as a header is that was cut on its way, so it is read again
+                raise OSError("the file is not georeferenced")
             return Header(
                 href,
                 Grid(file.shape, file.transform, file.crs).geobox if georeferenced else None,

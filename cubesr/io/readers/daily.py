@@ -1,9 +1,9 @@
 """Daily composites of satellite reflectance, in which a pixel comes from the first scene that has it."""
 
+import logging
 import threading
-import warnings
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, MutableMapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import date, timedelta
 from functools import cached_property, partial
@@ -20,19 +20,21 @@ from cubesr.core.bands import SCL
 from cubesr.core.grid import Window, shape_of
 from cubesr.core.radiometry import decode_band
 from cubesr.core.vectors import LON_LAT
-from cubesr.errors import ReadError
+from cubesr.errors import ReadError, SourceError
 from cubesr.io.readers.access import MissingFileError
 from cubesr.io.readers.assets import read_file, read_grid, resample_onto
 from cubesr.io.readers.grids import find_aligned_window
 from cubesr.io.readers.mosaic import Mosaic
 from cubesr.io.readers.offset import OffsetJudge, UnknownOffsetError
-from cubesr.io.readers.scene import Scene
+from cubesr.io.readers.scene import Scene, describe_wrong_pixel, measure_pixel_m
 from cubesr.sensors import RGBN, SENTINEL2
 
 _OWNING_BAND = "red"  # a pixel takes all its bands and its class from the first scene that has this one
 _CACHE_BYTES = 64 * 2**20  # of stored windows that another band's read will want
 _CACHED_FACTS = 4096  # about files and scenes
 _WITNESSES = 3  # scenes of other days that are tried, to tell one missing file from a missing source
+
+_log = logging.getLogger(__name__)  # not warnings, which are lost among threads
 
 
 def group_by_solar_day(scenes: Sequence[Scene], grid: GeoBox) -> list[list[Scene]]:
@@ -103,14 +105,14 @@ class ReflectanceMosaic(Mosaic):
                 raise problem
         if errors:
             self._left_out.add((scene, role))
-            warnings.warn(f"{scene.id} is left out, and other dates are used. {errors[0]}", stacklevel=1)
+            _log.warning("%s is left out, and other dates are used. %s", scene.id, errors[0])
         return np.full(shape_of(window), _get_fill(role))
 
     def _can_leave_out(self, scene: Scene, problem: Exception) -> bool:
         """Only for a lasting fault of this scene alone. An outage must never become a hole."""
         if isinstance(problem, MissingFileError):
             return any(map(self._is_intact, self._list_neighbours(scene)[:_WITNESSES]))
-        return isinstance(problem, UnknownOffsetError) and bool(self._judge.list_references(scene))
+        return isinstance(problem, UnknownOffsetError) and any(self._judge.find_references(scene))
 
     def _read_scene(self, scene: Scene, role: str, window: Window, keep: bool) -> NDArray[Any]:
         if role not in scene.assets:  # no SCL, so nothing is known against the pixels
@@ -134,6 +136,8 @@ class ReflectanceMosaic(Mosaic):
         own = scene.assets[role].geobox
         if own is None or not find_aligned_window(grid, own):
             own = self._read_grid((scene, role))
+            if role in RGBN and (defect := describe_wrong_pixel(measure_pixel_m(own))):
+                raise SourceError(f"{scene.id} {defect}")
         resampling = Resampling.nearest if role == SCL else Resampling.cubic
         return resample_onto(
             grid, own, lambda part: self._decode(scene, role, own[part], keep), _get_fill(role), resampling
@@ -144,10 +148,10 @@ class ReflectanceMosaic(Mosaic):
         if role == SCL:
             stored = read_file(scene, role, grid, self.settings)
             return asset.to_classes(np.where(stored == asset.nodata, 0, stored) if asset.nodata else stored)
-        stored = self._read_stored(scene, role, grid, keep)
+        stored, others = self._read_stored(scene, role, grid, keep), [other for other in RGBN if other != role]
 
         def read_others() -> list[NDArray[np.float32]]:
-            return [self._read_stored(scene, other, grid, keep=True) for other in RGBN if other != role]
+            return [self._read_stored(scene, other, grid, keep=True) for other in others]
 
         scale, offset = asset.scale, asset.offset
         if scale is None or offset is None:
@@ -155,7 +159,7 @@ class ReflectanceMosaic(Mosaic):
                 return np.full_like(stored, np.nan)  # an empty scene cannot be judged
             judged = self._judge.find_radiometry(scene)
             scale, offset = scale or judged[0], judged[1] if offset is None else offset
-        return decode_band(stored, scale, offset, asset.nodata, read_others)
+        return decode_band(stored, scale, offset, asset.nodata, read_others, roles=[role, *others])
 
     def _read_stored(self, scene: Scene, role: str, grid: GeoBox, keep: bool) -> NDArray[np.float32]:
         """A window with a zero is kept too, since the other bands will ask for it if they have one."""
@@ -186,14 +190,14 @@ class ReflectanceMosaic(Mosaic):
         def open_bands(scene: Scene) -> bool:
             try:
                 return all(self._read_grid((scene, role)) is not None for role in scene.bands)
-            except ReadError:
+            except (ReadError, SourceError):
                 return False
 
         return shared_cache(open_bands, _CACHED_FACTS)
 
     @cached_property
     def _read_grid(self) -> Callable[[tuple[Scene, str]], GeoBox]:
-        return shared_cache(lambda asset: read_grid(*asset, self.settings), _CACHED_FACTS)
+        return shared_cache(lambda key: read_grid(key[0], key[1], self.settings), _CACHED_FACTS)
 
     @cached_property
     def _judge(self) -> OffsetJudge:
@@ -201,7 +205,7 @@ class ReflectanceMosaic(Mosaic):
         return OffsetJudge(sample, self._read_grid, self._list_neighbours, self.has_offset)
 
     @cached_property
-    def _stored_windows(self) -> tuple[dict[Any, NDArray[np.float32]], threading.Lock]:
+    def _stored_windows(self) -> tuple[MutableMapping[Any, NDArray[np.float32]], threading.Lock]:
         return cachetools.LRUCache(_CACHE_BYTES, lambda window: window.nbytes), threading.Lock()
 
     @cached_property

@@ -12,11 +12,11 @@ from numpy.typing import NDArray
 from odc.geo.geobox import GeoBox
 
 from cubesr.core.bands import SCL, find_bands
+from cubesr.core.cube import standardise_axes
 from cubesr.core.grid import Grid, Window
 from cubesr.core.nodata import MARKER_ATTRS, get_marker
 from cubesr.core.provenance import ITEMS
 from cubesr.core.radiometry import packing_in
-from cubesr.core.vectors import LON_LAT
 from cubesr.errors import SourceError
 from cubesr.io.readers.access import fingerprint_file, read_with_retries
 from cubesr.io.readers.local import make_undated_error, parse_day
@@ -24,19 +24,19 @@ from cubesr.io.readers.scene import Asset, Scene, with_packing
 from cubesr.sensors import SENTINEL2
 
 SUFFIXES = (".nc", ".nc4")
-_AXES = {"lon": "x", "longitude": "x", "lat": "y", "latitude": "y"}
 
 
 def parse_netcdf(href: str, date: pd.Timestamp | None, scale: float | None) -> list[Scene]:
     """One scene a time step. ``date`` is for a file that has no time."""
     name = Path(href).name
     bands = read_with_retries(lambda *_: _open_bands(href, fingerprint_file(href)), href, None, name)
-    times = list(bands.indexes["time"]) if "time" in bands.coords else [date or parse_day(name)]
+    times = list(pd.DatetimeIndex(np.ravel(bands["time"]))) if "time" in bands.coords else [date or parse_day(name)]
     if None in times:
         raise make_undated_error(name)
     geobox, assets = Grid.of(bands).geobox, {}
+    offset = 0.0 if ITEMS in bands.coords else None  # a saved cube of ours has none
     for role in (role for role in (*SENTINEL2.roles, SCL) if role in bands):
-        asset = Asset(href, geobox, offset=0.0 if ITEMS in bands.attrs else None, nodata=get_marker(bands, role))
+        asset = Asset(href, geobox, offset=offset, nodata=get_marker(bands, role))
         packing = str(bands[role].dtype), *packing_in(bands[role].attrs)
         assets[role] = asset if role == SCL else with_packing(asset, name, *packing, scale)
     return [
@@ -72,26 +72,18 @@ def read_eopf_grid(href: str, crs: str | None) -> GeoBox:
 
 @lru_cache(32)
 def _open_bands(href: str, _state: object) -> xr.Dataset:
-    """The stored numbers of our bands, unread, with the dimensions named as a cube's."""
+    """The stored numbers of our bands, unread, with the axes and the CRS found as for a cube in memory."""
     file, name = xr.open_dataset(href, mask_and_scale=False, cache=False), Path(href).name
-    file = file.set_coords([key for key, values in file.items() if values.size == 1])  # such as the CRS
-    if "red" not in (found := find_bands(file.data_vars)):
+    cube = standardise_axes(file.set_coords([key for key, values in file.items() if values.size == 1]))
+    if "red" not in (found := find_bands(cube.data_vars)):
         raise SourceError(
             f"{name} has no variable for red, such as B04: it has {list(file.data_vars)}. "
             "Open it with xarray, and call upscale on that."
         )
-    axes = {dim: _AXES[str(dim).lower()] for dim in file.dims if str(dim).lower() in _AXES}
-    crs, dims = file[found["red"]].rio.crs or (LON_LAT if axes else None), file[found["red"]].dims
-    dated = [dim for dim in dims if file[dim].dtype.kind == "M"]
-    bands = xr.Dataset({band: file[key].reset_coords(drop=True) for band, key in found.items()})
-    bands.attrs = {ITEMS: True} if ITEMS in file else {}  # a saved cube of ours has no offset
-    bands = bands.rename(axes | dict.fromkeys(dated[:1], "time"))
-    if crs is None or set(bands.dims) != {"y", "x", *["time"] * len(dated)}:
+    bands = cube[list(found.values())].rename({key: role for role, key in found.items()})
+    if set(bands.dims) - {"time"} != {"y", "x"} or ("time" in bands.coords and bands["time"].dtype.kind != "M"):
         raise SourceError(
-            f"{name} has the dimensions {dims} and the CRS {crs}, and dates, y, x and a CRS are needed. "
+            f"{name} has the dimensions {tuple(file.dims)}, and dates, y and x are needed. "
             "Open it with xarray, set what it lacks, and call upscale on that."
         )
-    if not dated:
-        scalars = [coord.values for coord in file.coords.values() if coord.dtype.kind == "M" and coord.size == 1]
-        bands = bands.assign_coords(time=np.ravel(scalars[0])) if scalars else bands
-    return bands.rio.write_crs(crs, grid_mapping_name="spatial_ref")  # type: ignore[no-any-return]
+    return bands

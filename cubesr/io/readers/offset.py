@@ -1,8 +1,9 @@
 """Telling the scale and ESA's +1000 offset from a scene's pixels, where its metadata cannot."""
 
-import warnings
-from collections.abc import Callable, Sequence
+import logging
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -20,10 +21,13 @@ from cubesr.sensors import SENTINEL2
 _BANDS = ("red", "blue", "nir")
 _SAMPLE_PX = 512
 _ENOUGH_PIXELS = 50
-_REFERENCES = 4  # neighbouring dates to compare with
+_REFERENCES = 12  # neighbouring dates to compare with, of which many may be cloudy
+_VOTES = 3
 _CACHED_SCENES = 4096
 # How far the same clear ground may differ between dates, in each of _BANDS. Under half of the offset.
 _SAME_GROUND = (0.03, 0.03, 0.045)
+
+_log = logging.getLogger(__name__)
 
 
 class UnknownOffsetError(SourceError):
@@ -57,18 +61,16 @@ class OffsetJudge:
             )
         return scale, offset
 
-    def list_references(self, scene: Scene) -> list[tuple[Scene, float, float]]:
+    def find_references(self, scene: Scene) -> Iterator[tuple[Scene, float, float]]:
         """The nearest scenes that are settled by their metadata or their own pixels, with their scale and offset."""
-        references = []
-        for rank, other in enumerate(self._list_neighbours(scene)):
-            # Doubtful neighbours must be read to be of use, so few are tried, and none if the user has answered.
-            if not other.is_doubtful or (rank < 2 * _REFERENCES and self._has_offset is None):
-                with suppress(ReadError, SourceError):
-                    scale, offset = self._judge_alone(other)
-                    references += [] if offset is None else [(other, scale, offset)]
-            if len(references) == _REFERENCES:
-                break
-        return references
+        neighbours = self._list_neighbours(scene)
+        # Doubtful neighbours must be read to be of use, so few are tried, and none if the user has answered.
+        doubtful = neighbours[:_REFERENCES] if self._has_offset is None else []
+        for other in islice((n for n in neighbours if not n.is_doubtful or n in doubtful), 2 * _REFERENCES):
+            with suppress(ReadError, SourceError):
+                scale, offset = self._judge_alone(other)
+                if offset is not None:
+                    yield other, scale, offset
 
     def _judge_by_all_evidence(self, scene: Scene) -> tuple[float, float | None]:
         scale, offset = self._judge_alone(scene)
@@ -77,10 +79,7 @@ class OffsetJudge:
         if self._has_offset is None or not scene.is_doubtful:
             return scale, offset
         if offset is not None and bool(offset) != self._has_offset:
-            warnings.warn(
-                f"has_offset={self._has_offset} is not applied to {scene.id}, whose pixels show otherwise.",
-                stacklevel=1,
-            )
+            _log.warning("has_offset=%s is not applied to %s, whose pixels show otherwise.", self._has_offset, scene.id)
         return scale, SENTINEL2.offset * self._has_offset if offset is None else offset
 
     def _judge_by_own_pixels(self, scene: Scene) -> tuple[float, float | None]:
@@ -97,16 +96,17 @@ class OffsetJudge:
         return scale, None if present is None else SENTINEL2.offset * present
 
     def _judge_by_neighbours(self, scene: Scene, scale: float) -> float | None:
-        if not (references := self.list_references(scene)):
+        if (first := next(references := self.find_references(scene), None)) is None:
             return None
-        grid, verdicts = self._choose_sample_grid(scene), set()
-        values = mask_clouds(*self._sample_scene(scene, grid)) * scale
-        for other, other_scale, other_offset in references:
-            with suppress(ReadError):
-                reference = mask_clouds(*self._sample_scene(other, grid)) * other_scale + other_offset
-                verdicts.add(compare_ground(values, reference))
-        verdicts.discard(None)
-        return SENTINEL2.offset * bool(verdicts.pop()) if len(verdicts) == 1 else None
+        grid = self._choose_sample_grid(scene)
+
+        def sample_references() -> Iterator[NDArray[Any]]:
+            for other, other_scale, other_offset in chain([first], references):
+                with suppress(ReadError):
+                    yield mask_clouds(*self._sample_scene(other, grid)) * other_scale + other_offset
+
+        present = compare_with_dates(mask_clouds(*self._sample_scene(scene, grid)) * scale, sample_references())
+        return None if present is None else SENTINEL2.offset * present
 
     def _choose_sample_grid(self, scene: Scene) -> GeoBox:
         own = scene.geobox or self._read_grid((scene, "red"))
@@ -148,7 +148,16 @@ def mask_clouds(image: NDArray[Any], classes: NDArray[np.uint8]) -> NDArray[Any]
     return np.where(np.isin(classes, SENTINEL2.mask.ground) & (classes != SENTINEL2.mask.snow), image, np.nan)
 
 
-def compare_ground(values: NDArray[Any], reference: NDArray[Any]) -> bool | None:
+def compare_with_dates(values: NDArray[Any], references: Iterable[NDArray[Any]]) -> bool | None:
+    """Whether ``values`` carry the offset, if the first of the nearest dates that can tell all agree."""
+    if np.isfinite(values).all(0).sum() < _ENOUGH_PIXELS:
+        return None
+    verdicts = (_compare_ground(values, reference) for reference in islice(references, _REFERENCES))
+    votes = set(islice((verdict for verdict in verdicts if verdict is not None), _VOTES))
+    return votes.pop() if len(votes) == 1 else None
+
+
+def _compare_ground(values: NDArray[Any], reference: NDArray[Any]) -> bool | None:
     """Whether scaled ``values`` carry the offset, by another date's reflectance. Both are red, blue and nir.
 
     The offset lifts every band and pixel alike. Haze lifts blue and dark ground most, and so fits neither answer.

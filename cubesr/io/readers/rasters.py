@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -51,10 +51,9 @@ def parse_sentinel2_rasters(
 ) -> list[Scene]:
     """Files that hold none of our bands, such as other bands and previews, are passed over."""
     groups: dict[str, list[_BandFile]] = defaultdict(list)
-    paths, get_date = {header.path for header in headers}, make_date_lookup(dates)
+    paths, get_date = {str(header.path) for header in headers}, make_date_lookup(dates)
     for header in headers:
-        corrected = header.path.with_name(header.path.name.replace("_SRE_B", "_FRE_B"))
-        if (corrected == header.path or corrected not in paths) and (file := _parse_file(header, order, scale)).assets:
+        if not is_superseded_band(str(header.path), paths) and (file := _parse_file(header, order, scale)).assets:
             groups[file.stem].append(file)
     scenes, masks, seen = [], [], dict[object, _BandFile]()
     for files in groups.values():
@@ -84,6 +83,11 @@ def parse_sentinel2_rasters(
             )
         scenes.append(scene)
     return list(_attach_masks(scenes, masks))
+
+
+def is_superseded_band(name: str, names: Container[str]) -> bool:
+    """Whether it is one of MAJA's bands without the correction for slopes, beside the one with it."""
+    return "SRE_B" in name and name.replace("SRE_B", "FRE_B") in names
 
 
 def _measure_pixel(asset: Asset) -> float:

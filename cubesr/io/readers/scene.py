@@ -13,11 +13,15 @@ from odc.geo.geobox import GeoBox
 
 from cubesr.core.area import reproject_outline
 from cubesr.core.bands import SCL
+from cubesr.core.grid import Grid
 from cubesr.core.scl import decode_scl
 from cubesr.core.secrets import Sealed, seal
 from cubesr.core.vectors import LON_LAT
 from cubesr.errors import ReadError, SourceError
 from cubesr.io.readers.access import strip_token
+from cubesr.sensors import SENTINEL2
+
+_PIXEL_RANGE = (0.4, 1.5)  # times the sensor's. Exports in degrees or Web Mercator miss it by this much.
 
 
 @dataclass(frozen=True)
@@ -93,6 +97,22 @@ class Scene:
 @lru_cache(256)
 def _outline_grid(grid: GeoBox) -> shapely.Geometry:
     return reproject_outline(grid.extent, LON_LAT).geom
+
+
+@lru_cache(256)
+def measure_pixel_m(grid: GeoBox) -> float:
+    """The longer side of a pixel on the ground."""
+    return max(Grid.from_geobox(grid).ground_m)
+
+
+def describe_wrong_pixel(pixel_m: float | None) -> str | None:
+    """What is wrong with a scene whose finest pixels have this size, if anything."""
+    if pixel_m is None or _PIXEL_RANGE[0] < pixel_m / SENTINEL2.pixel_m < _PIXEL_RANGE[1]:
+        return None
+    return (
+        f"has pixels of {pixel_m:.3g} m, and Sentinel-2's four bands have {SENTINEL2.pixel_m:g} m. "
+        "Export it at that size, or open other imagery with open_archive."
+    )
 
 
 def with_packing(asset: Asset, name: str, dtype: str, factor: float, offset: float, scale: float | None) -> Asset:

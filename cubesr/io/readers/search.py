@@ -91,7 +91,7 @@ class Query:
             box, footprints = shapely.box(*self.bbox), [scene.footprint for scene in scenes]
             if swapped(box).intersects(footprints).any() and not box.intersects(footprints).any():
                 raise SourceError(f"Nothing lies in the area {self.bbox}. {SWAPPED}")
-        asked = {"bbox": self.bbox, "datetime": self.period, "collection": self.collection}
+        asked: dict[str, object] = {"bbox": self.bbox, "datetime": self.period, "collection": self.collection}
         asked |= {"max_cloud_cover": self.max_cloud_cover, "exclude": self._patterns or None}
         filters = ", ".join(f"{key}={value!r}" for key, value in asked.items() if value is not None)
         raise SourceError(
@@ -114,17 +114,17 @@ def describe_source(source: Source) -> str:
     return "files" if listed else "STAC items"
 
 
-def find_item_scenes(source: Source, query: Query, parse: Callable[[pystac.Item], Scene]) -> list[Scene]:
-    """The admitted items of a STAC source, each as ``parse`` describes it."""
-    items, rejected = list[pystac.Item](), list[Scene]()
+def find_item_scenes(source: Source, query: Query, parse: Callable[[pystac.Item, Scene], Scene]) -> list[Scene]:
+    """The admitted items of a STAC source, whose outlines ``parse`` completes with their assets."""
+    items, rejected = list[tuple[pystac.Item, Scene]](), list[Scene]()
     problem = None
     with hide_tokens(source if isinstance(source, str) else ""):
         try:
             for item in _list_items(source, query):
                 if query.collection not in (None, item.collection_id):
                     continue
-                if query.admits(scene := outline_item(item)):
-                    items.append(item)
+                if query.admits(scene := _outline_item(item)):
+                    items.append((item, scene))
                 elif len(rejected) < MAX_ITEMS:
                     rejected.append(scene)
                 if len(items) > MAX_ITEMS:
@@ -137,12 +137,13 @@ def find_item_scenes(source: Source, query: Query, parse: Callable[[pystac.Item]
         raise SourceError(
             f"Could not read STAC from {describe_source(source)!r} ({problem}). Check the address and what it holds."
         )
-    return query.select_scenes([parse(item) for item in items] or rejected, source)
+    return query.select_scenes([parse(*pair) for pair in items] or rejected, source)
 
 
-def outline_item(item: pystac.Item) -> Scene:
+def _outline_item(item: pystac.Item) -> Scene:
     """An item's id, time, footprint and cloud cover, as a scene without assets."""
-    moment = pd.to_datetime(item.datetime or item.common_metadata.start_datetime, utc=True).tz_localize(None)
+    moment = pd.Timestamp(item.datetime or item.common_metadata.start_datetime)
+    moment = moment.tz_convert(None) if moment.tz else moment
     footprint = item.geometry and shapely.make_valid(shapely.geometry.shape(item.geometry))
     return Scene(item.id, moment, {}, declared_footprint=footprint, cloud_cover=item.properties.get("eo:cloud_cover"))
 

@@ -4,19 +4,16 @@ import json
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import lru_cache
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Literal
 
 import numpy as np
 import xarray as xr
-from odc.geo.geobox import GeoBox
 
 from cubesr.core.area import Area, box_around, in_degrees
 from cubesr.core.bands import SCL, find_bands
 from cubesr.core.dates import Period
-from cubesr.core.grid import Grid
 from cubesr.core.provenance import ITEMS
 from cubesr.errors import InputError, SourceError
 from cubesr.io.readers import netcdf
@@ -26,7 +23,7 @@ from cubesr.io.readers.grids import choose_native_grid
 from cubesr.io.readers.local import IMAGES, BandOrder, Dates, exclude_files, find_files, make_date_lookup
 from cubesr.io.readers.rasters import parse_sentinel2_rasters, read_headers
 from cubesr.io.readers.safe import is_product, parse_product
-from cubesr.io.readers.scene import Scene
+from cubesr.io.readers.scene import Scene, describe_wrong_pixel, measure_pixel_m
 from cubesr.io.readers.search import Query, Source, describe_source, find_item_scenes, matches_pattern
 from cubesr.io.readers.stac import parse_sentinel2_item
 from cubesr.sensors import SENTINEL2
@@ -37,7 +34,6 @@ _COLLECTIONS = {
     "copernicus": ["sentinel-2-l2a"],
     None: ["sentinel-2-c1-l2a", "sentinel-2-l2a", "s2_l2a_c1", "s2_l2a", "sentinel-s2-l2a-cogs"],
 }
-_PIXEL_RANGE = (0.4, 1.5)  # times the sensor's. Exports in degrees or Web Mercator miss it by this much.
 
 
 def open_sentinel2(
@@ -134,7 +130,7 @@ def open_sentinel2(
     grid = choose_native_grid(scenes, area, crs, SENTINEL2.pixel_m)
     days = group_by_solar_day(scenes, grid)
     roles = [*SENTINEL2.roles, SCL] if any(SCL in scene.assets for scene in scenes) else SENTINEL2.roles
-    times = [min(scene.time for scene in day).floor("us") for day in days]
+    times = [min(scene.time for scene in day).replace(nanosecond=0) for day in days]
     cube = ReflectanceMosaic(days, roles, grid, settings, blanket).build_cube(times, chunks)
     cube.coords[ITEMS] = "time", np.array([json.dumps([scene.id for scene in day]) for day in days])
     cube.attrs = {"source": describe_source(source)} | ({"skipped_items": json.dumps(skipped)} if skipped else {})
@@ -205,18 +201,7 @@ def _find_defect(scene: Scene) -> str | None:
             f"lacks the band(s) {missing}: it has no usable asset, file or layer named {missing[0]} or "
             f"{SENTINEL2.get_band(missing[0]).name}. Add them or rename them."
         )
-    pixel_m = _measure_pixel_m(scene.geobox) if scene.geobox else scene.declared_pixel_m
-    if pixel_m and not _PIXEL_RANGE[0] < pixel_m / SENTINEL2.pixel_m < _PIXEL_RANGE[1]:
-        return (
-            f"has pixels of {pixel_m:.3g} m, and Sentinel-2's four bands have {SENTINEL2.pixel_m:g} m. "
-            "Export it at that size, or open other imagery with open_archive."
-        )
-    return None
-
-
-@lru_cache(256)
-def _measure_pixel_m(grid: GeoBox) -> float:
-    return max(Grid.from_geobox(grid).ground_m)
+    return describe_wrong_pixel(measure_pixel_m(scene.geobox) if scene.geobox else scene.declared_pixel_m)
 
 
 def _apply_has_offset(

@@ -15,9 +15,9 @@ from cubesr.errors import SourceError
 from cubesr.io.readers.access import Settings
 from cubesr.io.readers.assets import read_header
 from cubesr.io.readers.local import BandOrder
-from cubesr.io.readers.rasters import list_image_assets
+from cubesr.io.readers.rasters import is_superseded_band, list_image_assets
 from cubesr.io.readers.scene import Asset, Scene
-from cubesr.io.readers.search import matches_pattern, outline_item
+from cubesr.io.readers.search import matches_pattern
 from cubesr.sensors import RGBN, SENTINEL2
 
 # Some of Earth Search's COG items point a band here by mistake. The bucket is requester-pays, and its files keep
@@ -25,9 +25,10 @@ from cubesr.sensors import RGBN, SENTINEL2
 _ESA_ORIGINALS = "s3://sentinel-s2-l2a/"
 
 
-def parse_sentinel2_item(item: pystac.Item) -> Scene:
+def parse_sentinel2_item(item: pystac.Item, outline: Scene) -> Scene:
     """Level-1C and other sensors give a scene without bands."""
-    properties, keys, assets = item.properties, find_bands(item.assets), {}
+    properties, assets = item.properties, {}
+    keys = find_bands(key for key in item.assets if not is_superseded_band(key, item.assets))
     if "L1C" in f"{item.id} {item.collection_id} {properties.get('s2:product_uri')}".upper():
         keys = {}
     found = {role: item.assets[keys[role]] for role in (*SENTINEL2.roles, SCL) if role in keys}
@@ -42,7 +43,7 @@ def parse_sentinel2_item(item: pystac.Item) -> Scene:
     first = next(iter(found.values()), pystac.Asset(""))
     tile = properties.get("grid:code") or properties.get("s2:mgrs_tile")
     return replace(
-        outline_item(item),
+        outline,
         assets=assets,
         declared_crs=_parse_crs(properties | first.extra_fields),
         declared_pixel_m=(properties | first.extra_fields).get("gsd"),
@@ -53,7 +54,9 @@ def parse_sentinel2_item(item: pystac.Item) -> Scene:
     )
 
 
-def parse_image_item(item: pystac.Item, key: str | None, order: BandOrder | None, settings: Settings) -> Scene:
+def parse_image_item(
+    item: pystac.Item, outline: Scene, key: str | None, order: BandOrder | None, settings: Settings
+) -> Scene:
     """The asset with the most of our bands, or one asset a band. A file is opened only if the item is silent."""
     rasters = _choose_rasters(item, key)
     offers = {name: _list_bands(name, asset, item, order) for name, asset in rasters.items()}
@@ -67,7 +70,7 @@ def parse_image_item(item: pystac.Item, key: str | None, order: BandOrder | None
     elif not (first := next(iter(assets.values()))).geobox:
         geobox = read_header(first.reveal_href(), settings, f"item {item.id}").geobox
         assets = {role: replace(asset, geobox=geobox) for role, asset in assets.items()}
-    return replace(outline_item(item), assets=assets)
+    return replace(outline, assets=assets)
 
 
 def _choose_rasters(item: pystac.Item, key: str | None) -> dict[str, pystac.Asset]:

@@ -215,3 +215,21 @@ def test_nir_tagged_as_alpha_in_a_real_file(real_data):
     path = real_data / "as-found/naip_nir_tagged_alpha.tif"
     with rasterio.open(path) as file:
         assert np.allclose(pixels(cubesr.open_archive(path, dates=2020))[:, 0], file.read(), atol=0.01)
+
+
+def test_pleiades_neo_comes_as_rgb_and_ned(tmp_path):
+    for part, values in (("RGB", SHARP[:3]), ("NED", SHARP[[3, 0, 0]])):
+        write_raster(tmp_path / f"IMG_PNEO3_202306151030123_PMS-FS_ORT_{part}_R1C1.TIF", values, 0.5)
+    assert np.allclose(opened(tmp_path), EXPECTED, atol=1e-3)
+
+
+def test_assets_that_are_keyed_by_file_name(tmp_path):
+    items = []
+    for name, part in [("ortho_2021_west", 0), ("ortho_2021_east", 1)]:
+        items.append(pystac.Item(name, None, None, pystac.utils.str_to_datetime("2021-01-01T00:00:00Z"), {}))
+        for pixel, image in [(2, np.full((3, 30, 20), 7, "uint8")), (0.5, SHARP[:3, :, 80 * part :][..., :80])]:
+            path = write_raster(tmp_path / f"{name}_{pixel}_2056.tif", image, pixel, (400_000 + 40 * part, 5_000_000))
+            items[-1].add_asset(path.name, pystac.Asset(str(path), extra_fields={"eo:gsd": pixel}))
+    assert np.allclose(opened(items), EXPECTED[:3], atol=1e-3)
+    assert np.allclose(opened(items, asset="*_2_2056.tif"), 7)
+    assert np.isnan(opened(items, exclude="*east")[..., 16:]).all()

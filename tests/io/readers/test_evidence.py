@@ -1,12 +1,13 @@
 """Whether pixels carry the +1000: a verdict is right, or there is none."""
 
 from collections import Counter
+from itertools import product
 
 import numpy as np
 import pytest
 import rasterio
 
-from cubesr.io.readers.offset import carries_offset
+from cubesr.io.readers.offset import carries_offset, compare_with_dates, mask_clouds
 
 
 def verdict(stored, scl):
@@ -51,3 +52,19 @@ def test_no_real_scene_is_misjudged(real_data):
     leafy = sum((scl == 4).sum() >= 50 for _, scl in sets["classified"])
     assert min(tally["classified", 0, False], tally["classified", 1000, True]) > 0.9 * leafy
     assert tally["bare", 0, False] > 0.9 * len(sets["bare"])
+
+
+@pytest.mark.parametrize("with_scl", [True, False])
+def test_no_real_scene_is_misjudged_by_its_neighbours(real_data, with_scl):
+    flanders = np.load(real_data / "sentinel2/flanders.npz")
+    scenes = np.where(flanders["rgbn"] > 0, flanders["rgbn"] / 1e4, np.nan)[:, [0, 2, 3]]
+    scenes = np.stack(list(map(mask_clouds, scenes, flanders["scl"]))) if with_scl else scenes
+    times = flanders["time"].astype("M8[D]")
+    clear, tally = np.isin(flanders["scl"], [4, 5]).mean((1, 2)) > 0.7, Counter()
+    for (step, scene), added in product(enumerate(scenes), (False, True)):
+        nearest = np.argsort(np.abs(times - times[step]))[1:]
+        verdict = compare_with_dates(scene + 0.1 * added, scenes[nearest])
+        tally[bool(clear[step]), None if verdict is None else verdict == added] += 1
+    assert not tally[True, False]
+    assert not with_scl or not tally[False, False]
+    assert tally[True, True] > 0.7 * 2 * clear.sum()

@@ -1,108 +1,130 @@
-"""Reading from a faulty HTTP server on loopback."""
+"""Reading from a faulty or fussy server on loopback."""
 
 import itertools
-import re
-import threading
 from collections import Counter
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from pathlib import Path
 
 import numpy as np
 import pytest
+import rasterio
 import xarray as xr
+from distributed import Client
 from helpers import TARGET, item, pixels, texture
 
 import cubesr
 from cubesr.errors import ReadError
-from cubesr.io.readers import access as files
+from cubesr.io.readers import access
+
+pytestmark = pytest.mark.filterwarnings("ignore::rasterio.errors.NotGeoreferencedWarning")  # of cut headers
 
 
 @pytest.fixture
-def served(tmp_path, monkeypatch):
-    """Gives a function from ``fault(method, path, first byte)`` to a served cube and its local twin.
-
-    A fault is a status, "cut" for half a body, "drop" for no answer, or None.
-    """
-    monkeypatch.setattr(files, "RETRY_DELAYS", (0,) * len(files.RETRY_DELAYS))
-    monkeypatch.setenv("GDAL_HTTP_RETRY_DELAY", "0.001")
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    scene, faults = item(tmp_path, "flaky", texture(40, 1100)), []
-
-    class Handler(BaseHTTPRequestHandler):
-        def answer(self):
-            content = Path(self.path.partition("?")[0]).read_bytes()
-            span = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
-            first, last = (int(span[1]), min(int(span[2]), len(content) - 1)) if span else (0, len(content) - 1)
-            fault, body = faults[0](self.command, self.path, first), content[first : last + 1]
-            if fault == "drop":
-                return
-            body = b"try later" if isinstance(fault, int) else body
-            self.send_response(fault if isinstance(fault, int) else 206 if span else 200)
-            self.send_header("Content-Length", str(len(body)))
-            self.send_header("Content-Range", f"bytes {first}-{last}/{len(content)}")
-            self.end_headers()
-            self.wfile.write(body[: len(body) // (1 + (fault == "cut"))] * (self.command == "GET"))
-
-        do_GET = do_HEAD = answer
-
-        def log_message(self, *args):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-
-        def start(fault):
-            faults.append(fault)
-            remote = scene.clone()
-            for asset in remote.assets.values():
-                asset.href = f"http://127.0.0.1:{server.server_port}{asset.href}"
-            return cubesr.open_sentinel2(remote), cubesr.open_sentinel2(scene)
-
-        yield start
-        server.shutdown()
+def scene(tmp_path):
+    return item(tmp_path, "flaky", texture(40, 600))
 
 
-def upscaled(cube):
-    return pixels(cube.sr.upscale("bicubic", target=TARGET).compute(scheduler="sync"))
+def read(source):
+    return pixels(cubesr.open_sentinel2(source).compute(scheduler="sync"))
 
 
 @pytest.mark.parametrize("fault", [429, 500, 502, 503, 504, "cut", "drop"])
-@pytest.mark.parametrize("where", ["start", "pixels"])
-def test_passing_faults_change_nothing(served, fault, where):
-    seen = Counter()
+@pytest.mark.parametrize("after_header", [False, True])
+def test_passing_faults_change_nothing(server, scene, fault, after_header):
+    server.follow(fault=fault, times=4, after_header=after_header)
+    assert np.array_equal(read(server.publish(scene)), read(scene))
+    assert max(Counter(request["path"] for request in server.requests if request["fault"]).values()) == 4
 
-    def respond(method, path, first):
-        if where == "start" or first:
-            seen[path] += 1
-            return fault if seen[path] <= 4 else None
 
-    remote, local = served(respond)
-    assert np.array_equal(upscaled(remote), upscaled(local))
-    assert max(seen.values()) > 4
+def test_a_cut_header_is_read_again(server, scene):
+    server.follow(fault="cut", times=2)
+    href = server.publish(scene).assets["B04"].href
+    assert (
+        cubesr.open_archive(href, bands=["red"], dates=2020).rio.bounds() == cubesr.open_sentinel2(scene).rio.bounds()
+    )
+
+
+def test_a_rate_limit_is_waited_out_for_longer_than_an_outage(server, scene):
+    attempts = {}
+    for fault in (503, 429):
+        server.follow(fault=fault)
+        with pytest.raises(ReadError, match=str(fault)):
+            cubesr.open_sentinel2(server.publish(scene, f"?{fault}")).red.compute()
+        attempts[fault] = sum(request["fault"] == fault for request in server.requests)
+    assert attempts[429] > attempts[503]
 
 
 @pytest.mark.parametrize("fault", [503, 404, "cut", "drop"])
-def test_a_lasting_fault_names_the_item_and_the_write_can_go_on(served, fault, tmp_path):
-    broken = [True]
-    remote, local = served(lambda method, path, first: fault if broken and "B03" in path else None)
-    with pytest.raises(ReadError, match="green of item flaky"):
-        remote.sr.upscale("bicubic", target=TARGET).sr.to_zarr(tmp_path / "a.zarr")
-    broken.clear()
-    remote.sr.upscale("bicubic", target=TARGET).sr.to_zarr(tmp_path / "a.zarr")
-    assert np.array_equal(pixels(xr.open_zarr(tmp_path / "a.zarr")), upscaled(local))
+def test_a_lasting_fault_names_the_item_and_the_write_can_go_on(server, scene, fault, tmp_path):
+    remote, local = (
+        cubesr.open_sentinel2(s).sr.upscale("bicubic", target=TARGET) for s in (server.publish(scene), scene)
+    )
+    server.follow(fault=fault, match="B03")
+    with pytest.raises(ReadError, match=r"green of item flaky.*exclude="):
+        remote.sr.to_zarr(tmp_path / "a.zarr")
+    server.follow()
+    remote.sr.to_zarr(tmp_path / "a.zarr")
+    assert np.array_equal(pixels(xr.open_zarr(tmp_path / "a.zarr")), pixels(local))
 
 
-def test_a_job_outlives_its_tokens(served, monkeypatch):
-    """Every third token expires in the middle of its read."""
-    tokens, uses = itertools.count(), Counter()
-    monkeypatch.setattr(files, "sign_href", lambda href: f"{href}?sig={next(tokens)}" if "://" in href else href)
+@pytest.mark.parametrize(("fault", "match"), [(503, "/second/"), (403, "/second/"), (404, "")])
+def test_an_outage_never_becomes_a_hole(server, tmp_path, fault, match):
+    items = [server.publish(item(tmp_path, name, texture(8, 8), day=day)) for day, name in enumerate(["a", "second"])]
+    server.follow(fault=fault, match=match)
+    with pytest.raises(ReadError, match="item second"):
+        cubesr.open_sentinel2(items).red[1].compute()
 
-    def respond(method, path, first):
-        token = int(path.partition("sig=")[2])
-        uses[token] += 1
-        return 403 if token % 3 == 0 and uses[token] > 1 else None
 
-    remote, local = served(respond)
-    assert not uses
-    assert np.array_equal(upscaled(remote), upscaled(local))
-    assert uses[0] > 1
+def test_a_file_that_the_server_lacks_is_left_out(server, tmp_path, logs):
+    items = [server.publish(item(tmp_path, name, texture(8, 8), day=day)) for day, name in enumerate(["a", "second"])]
+    server.follow(fault=404, match="/second/")
+    with logs("second is left out"):
+        assert cubesr.open_sentinel2(items).red.isnull().mean(["y", "x"]).values.tolist() == [0, 1]
+
+
+def test_a_job_outlives_its_tokens(server, scene, monkeypatch):
+    """Each token that starts with 1 expires in the middle of its read."""
+    tokens = itertools.count()
+    monkeypatch.setattr(
+        access, "sign_href", lambda href: f"{href}?sig={(n := next(tokens)) % 2}-{n}" if "://" in href else href
+    )
+    server.follow(fault=403, match="sig=1", skip=1)
+    assert np.array_equal(read(server.publish(scene)), read(scene))
+    assert any(request["fault"] for request in server.requests)
+
+
+@pytest.fixture
+def s3_on_loopback(server, monkeypatch):
+    """With keys in the environment, so that nothing looks for others."""
+    settings = {"AWS_S3_ENDPOINT": server.host, "AWS_HTTPS": "NO", "AWS_VIRTUAL_HOSTING": "FALSE"}
+    for name, value in (settings | {"AWS_ACCESS_KEY_ID": "dummy", "AWS_SECRET_ACCESS_KEY": "dummy"}).items():
+        monkeypatch.setenv(name, value)
+    opened = rasterio.open
+
+    def open_bucket(path, *args, **kwargs):  # the suite's guard takes a bucket for a host
+        return opened(str(path).replace("s3://", "/vsis3/"), *args, **kwargs)
+
+    monkeypatch.setattr(rasterio, "open", open_bucket)
+
+
+@pytest.mark.usefixtures("s3_on_loopback")
+@pytest.mark.parametrize(("bucket", "known"), [("deafrica-sentinel-2", True), ("some-open-data", False)])
+def test_public_buckets_are_read_anonymously(server, scene, bucket, known):
+    server.follow(anonymous=True, bucket=f"/{bucket}")
+    assert np.array_equal(read(server.publish(scene, root=f"s3://{bucket}")), read(scene))
+    assert len({r["path"] for r in server.requests if r["auth"] and r["path"].endswith(".tif")}) == (0 if known else 1)
+
+
+@pytest.mark.usefixtures("s3_on_loopback")
+@pytest.mark.parametrize("on_cluster", [False, True])
+def test_copernicus_gets_four_connections(server, tmp_path, on_cluster, monkeypatch):
+    items = [server.publish(item(tmp_path, f"d{day}", texture(8, 8), day=day), root="s3://eodata") for day in range(3)]
+    server.follow(bucket="/eodata", delay=0.05)
+    cube = cubesr.open_sentinel2(items)
+    if on_cluster:
+        monkeypatch.setattr(access, "_copernicus_slots", None)  # a process's own count is not enough
+        with Client(
+            processes=False, protocol="tcp", host="127.0.0.1", n_workers=2, threads_per_worker=6, dashboard_address=None
+        ):
+            cube.compute()
+    else:
+        cube.compute(scheduler="threads", num_workers=12)
+    assert 1 < max(request["busy"] for request in server.requests) <= 4

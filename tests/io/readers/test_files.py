@@ -1,6 +1,9 @@
 """Sentinel-2 from GeoTIFFs, SAFE products and NetCDF."""
 
+import re
 import shutil
+import tracemalloc
+import zipfile
 
 import numpy as np
 import pytest
@@ -12,7 +15,7 @@ from pyproj import Transformer
 
 import cubesr
 from cubesr.cli import main
-from cubesr.errors import InputError, SourceError
+from cubesr.errors import InputError, ReadError, SourceError
 from cubesr.io.readers import daily as reader
 
 KEYS = ["B04", "B03", "B02", "B08"]
@@ -250,3 +253,90 @@ def test_real_files_as_found(real_data):
             )
         ]
     assert np.nanmedian(np.abs(twelve.nir.values[0, 20:-20:9, 20:-20:9].ravel() - nearest / 1e4)) < 0.005
+
+
+def test_an_export_that_divided_the_scl_too(tmp_path):
+    classes = np.random.default_rng(0).integers(1, 12, (1, 32, 48))
+    path = write_raster(
+        tmp_path / "20230615.tif", np.vstack([GROUND, classes / 1e4]).astype("f4"), 10, names=[*KEYS, "SCL"]
+    )
+    cube = cubesr.open_sentinel2(path)
+    assert np.array_equal(cube.scl, classes)
+    assert same_ground(cube)
+
+
+def test_safe_with_geotiffs_and_heights_in_its_footprint(tmp_path):
+    product = safe(tmp_path, "20230615", "0509", STORED)
+    for image in list(product.rglob("*.jp2")):
+        rasterio.shutil.copy(image, image.with_suffix(".tif"), driver="GTiff")
+        image.unlink()
+    start, ring, end = re.split("(?<=<EXT_POS_LIST>)|(?=</EXT_POS_LIST>)", (product / "MTD_MSIL2A.xml").read_text())
+    points = re.findall(r"\S+ \S+", ring)
+    for count in (1, 2):  # an odd and an even count of numbers
+        (product / "MTD_MSIL2A.xml").write_text(
+            start + " ".join(f"{p} 312.5" for p in points[:1] * count + points[1:]) + end
+        )
+        lat, lon = map(float, points[0].split())
+        assert (
+            cubesr.open_sentinel2(product, bbox=(lon + 0.001, lat - 0.002, lon + 0.002, lat - 0.001))
+            .red.notnull()
+            .all()
+        )
+
+
+@pytest.mark.parametrize(
+    ("xml", "method"),
+    [
+        (b"<a>" + b"<b/>" * 2**23, zipfile.ZIP_DEFLATED),
+        (b"<a/>", zipfile.ZIP_BZIP2),
+        (b'<!DOCTYPE a [<!ENTITY b "c">]><a>&b;</a>', zipfile.ZIP_DEFLATED),
+    ],
+    ids=["huge", "bzip2", "entities"],
+)
+def test_a_small_zip_cannot_take_much_memory(tmp_path, xml, method):
+    with zipfile.ZipFile(tmp_path / "small.zip", "w", method) as archive:
+        archive.writestr("S2.SAFE/MTD_MSIL2A.xml", xml)
+    opener = cubesr.open_sentinel2
+    tracemalloc.start()
+    with pytest.raises(SourceError, match=r"small\.zip.*(2,000,000 bytes|deflate)"):
+        opener(tmp_path / "small.zip")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 10e6
+
+
+def test_maja_gives_its_corrected_bands_and_its_cloud_mask(tmp_path):
+    stem, mask = "SENTINEL2A_20230615-104031-123_L2A_T31UFS_C_V3-1", np.zeros((1, 32, 48), "uint8")
+    mask[0, 0, :3] = 0b11, 0b10_0001, 0b1_0000
+    for key, band in zip(["B4", "B3", "B2", "B8"], STORED[:, None].astype("int16") + 3000, strict=True):
+        write_raster(tmp_path / stem / f"{stem}_FRE_{key}.tif", band, 10)
+        write_raster(tmp_path / stem / f"{stem}_SRE_{key}.tif", band + 50, 10)
+    write_raster(tmp_path / stem / f"MASKS/{stem}_CLM_R1.tif", mask, 10)
+    cube = cubesr.open_sentinel2(tmp_path)
+    assert same_ground(cube, GROUND + 0.3)
+    assert cube.scl[0, 0, :4].values.tolist() == [8, 3, 8, 7]
+
+
+def test_force_calls_b08_broadnir(tmp_path):
+    layers = np.vstack([STORED, STORED[3:] + 500]).astype("int16")
+    path = write_raster(
+        tmp_path / "20230615_LEVEL2_SEN2A_BOA.tif", layers, 10, names=["RED", "GREEN", "BLUE", "BROADNIR", "NIR"]
+    )
+    assert same_ground(cubesr.open_sentinel2(path))
+
+
+def test_a_damaged_file_can_be_excluded(tmp_path):
+    write_raster(tmp_path / "20230615.tif", STORED, 10, names=KEYS)
+    (tmp_path / "20230620.tif").write_text("no raster")
+    with pytest.raises(ReadError, match=r"20230620\.tif.*exclude="):
+        cubesr.open_sentinel2(tmp_path)
+    assert days(cubesr.open_sentinel2(tmp_path, exclude="20230620.tif")) == ["2023-06-15"]
+
+
+@pytest.mark.parametrize("time", ["scalar", "in the name"])
+def test_netcdf_of_one_date_that_we_saved(tmp_path, time):
+    bright = as_cube(GROUND[None] + 0.3).isel(time=0, drop=time != "scalar").assign_coords(stac_items='["a"]')
+    bright.to_netcdf(tmp_path / ("a.nc" if time == "scalar" else "20230615.nc"), engine="scipy")
+    cube = cubesr.open_sentinel2(tmp_path)
+    assert days(cube) == ["2023-06-15"]
+    assert same_ground(cube, GROUND + 0.3)

@@ -1,15 +1,13 @@
 """From items to pixels: values, grids, mosaics and laziness."""
 
 import json
-import logging
 import shutil
-import traceback
 from pathlib import Path
 
 import numpy as np
 import pytest
 import rasterio.shutil
-from helpers import CLOUD, TARGET, item, no_computing, pixels, texture
+from helpers import BANDS, CLOUD, TARGET, item, no_computing, pixels, texture, write_raster
 from pyproj import Transformer
 
 import cubesr
@@ -208,18 +206,6 @@ def test_reading_on_demand_equals_the_cube_in_memory(town, alter):
     assert np.array_equal(lazy, loaded, equal_nan=True)
 
 
-def test_tokens_stay_out_of_errors_and_logs(tmp_path, http_server, caplog):
-    url = http_server(lambda *request: (403, {}))
-    private = item(tmp_path, "private", even(0.1))
-    for key, asset in private.assets.items():
-        asset.href = f"{url}/{key}.tif?sig=SECRET"
-    caplog.set_level(logging.DEBUG)
-    with pytest.raises(ReadError, match=r"item private.*403") as caught:
-        cubesr.open_sentinel2(private).red.compute()
-    assert "SECRET" not in "".join(traceback.format_exception(caught.value)) + caplog.text
-    assert caught.value.__context__ is None
-
-
 def test_truncated_file_is_an_error_not_a_hole(tmp_path):
     cut = item(tmp_path, "cut", texture(64, 64))
     path = Path(cut.assets["B03"].href)
@@ -244,3 +230,51 @@ def test_copernicus_files_get_their_endpoint_unless_the_user_set_one(monkeypatch
     assert files.build_gdal_options("s3://eodata/a.jp2", None)["AWS_S3_ENDPOINT"] == "eodata.dataspace.copernicus.eu"
     assert files.build_gdal_options("s3://eodata/a.jp2", seal({"AWS_S3_ENDPOINT": "mine"}))["AWS_S3_ENDPOINT"] == "mine"
     assert "AWS_S3_ENDPOINT" not in files.build_gdal_options("s3://other/a.tif", None)
+
+
+def dark_water():
+    """As stored before baseline 04.00, with near infrared clipped to 0 here and there."""
+    stored = np.round(texture(32, 32) * np.reshape([1000, 2000, 1500, 100], (4, 1, 1))).astype("uint16")
+    stored[3, ::7, ::5] = 0
+    stored[:, :2] = 0  # beyond the swath
+    stored[:, 2] = np.reshape([0, 1500, 1400, 3000], (4, 1))  # its edge, where one band ends first
+    return stored
+
+
+@pytest.mark.parametrize("nodata", [None, 0])
+def test_zero_in_one_band_of_dark_water_is_a_value(tmp_path, nodata):
+    with rasterio.open(path := write_raster(tmp_path / "20200914.tif", dark_water(), 10, names=BANDS), "r+") as file:
+        file.nodata = nodata
+    cube = cubesr.open_sentinel2(path, scale=1e-4, has_offset={"*": False})
+    values, expected = pixels(cube)[:, 0], dark_water() / np.float32(1e4)
+    expected[:, :2] = expected[0, 2] = np.nan
+    assert np.array_equal(values, expected, equal_nan=True)
+
+
+def test_a_band_without_zeros_is_read_alone(tmp_path, reads):
+    path = write_raster(tmp_path / "20200914.tif", dark_water()[:, 3:], 10, names=BANDS)
+    cubesr.open_sentinel2(path, scale=1e-4, has_offset={"*": False}).red.compute()
+    assert [band for _, band in reads] == ["red"]
+
+
+def test_bands_with_zeros_share_their_reads(tmp_path, reads):
+    path = write_raster(tmp_path / "20200914.tif", dark_water(), 10, names=BANDS)
+    cubesr.open_sentinel2(path, scale=1e-4, has_offset={"*": False}).compute(scheduler="sync")
+    assert len(reads) == 4
+
+
+def test_a_stored_zero_under_the_offset_is_no_data(tmp_path):
+    path = write_raster(tmp_path / "20230615.tif", np.where(dark_water(), dark_water() + 1000, 0), 10, names=BANDS)
+    assert np.array_equal(cubesr.open_sentinel2(path, has_offset=True).nir[0].isnull(), dark_water()[3] == 0)
+
+
+def test_the_clipped_blue_of_a_real_forest_is_no_hole(real_data):
+    cube = cubesr.open_sentinel2(real_data / "sentinel2/austria/site02/5.tif", bands=BANDS, dates=TARGET).compute()
+    assert (cube.blue == 0).sum() > 4000
+    assert cube.blue.isnull().mean() < 0.01
+
+
+def test_the_real_reservoir_has_no_holes(real_data):
+    cube = cubesr.open_sentinel2(real_data / "sentinel2/boadella/2020-09-14.tif").compute()
+    assert (cube.nir <= 0).sum() > 100
+    assert cube.nir.isnull().equals(cube.green.isnull())

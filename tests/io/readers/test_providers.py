@@ -4,8 +4,10 @@ import json
 
 import numpy as np
 import pytest
+import xarray as xr
 from affine import Affine
 from helpers import BANDS, pixels
+from odc.geo import BoundingBox
 from odc.geo.geobox import GeoBox
 
 import cubesr
@@ -108,3 +110,27 @@ def test_collection_1_twin_is_preferred_to_an_undecidable_item(real_data, tmp_pa
 def test_other_items_are_refused(real_data, name, message):
     with pytest.raises(SourceError, match=message):
         cubesr.open_sentinel2(real_data / "stac-items" / f"{name}.json")
+
+
+@pytest.mark.parametrize("pattern", ["es-*", "pc-l2a*", "cdse-*", "deafrica-*", "eopf-*"])
+def test_whole_items_open_without_a_read(real_data, pattern, monkeypatch):
+    monkeypatch.setattr("cubesr.io.readers.assets.read_with_retries", None)
+    for path in (real_data / "stac-items").glob(pattern):
+        assert list(cubesr.open_sentinel2(path)) == [*BANDS, "scl"]
+
+
+@pytest.mark.filterwarnings("ignore:Consolidated metadata")
+@pytest.mark.parametrize("over_http", [False, True])
+def test_eopf_zarr(real_data, tmp_path, server, over_http):
+    item = json.loads((real_data / "stac-items/eopf-zarr_pb0511.json").read_text()) | {"links": []}
+    item["assets"] = {key: item["assets"][key] for key in LAYOUTS[2]}
+    stored = np.random.default_rng(0).integers(1100, 5000, (4, 32, 32), dtype="uint16")
+    for asset, values in zip(item["assets"].values(), [*stored, np.full((16, 16), 4, "uint8")], strict=True):
+        group, _, name = asset["href"].partition(".zarr/")[2].rpartition("/")
+        centres = 320 // len(values) * np.arange(len(values)) + 160 // len(values)
+        band = xr.Dataset({name: (("y", "x"), values)}, {"y": 4_950_000 - centres, "x": 550_000 + centres})
+        band.to_zarr(tmp_path / "a.zarr", group=group, mode="a", zarr_format=2)
+        asset["href"] = f"http://{server.host}" * over_http + f"{tmp_path}/a.zarr/{group}/{name}"
+    cube = cubesr.open_sentinel2([item], bbox=BoundingBox(550_040, 4_949_700, 550_300, 4_949_980, "EPSG:32632"))
+    assert np.allclose(pixels(cube)[:, 0], stored[:, 2:30, 4:30] / 1e4 - 0.1, atol=1e-6)
+    assert (cube.scl == 4).all()

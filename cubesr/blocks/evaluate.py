@@ -16,9 +16,9 @@ from dask.task_spec import Alias, GraphNode, Task
 from numpy.typing import NDArray
 
 from cubesr.blocks.cache import ChunkCache, shared_cache
-from cubesr.blocks.internals import known_lengths, operation_of, storage_chunks
+from cubesr.blocks.internals import operation_of, storage_chunks
 from cubesr.blocks.sources import SourceArray
-from cubesr.blocks.subgraph import Subgraph, key_of
+from cubesr.blocks.subgraph import Subgraph, key_of, layer_name
 from cubesr.blocks.views import Box, Elementwise, Indexed, Joined, Pending, Request, Transposed, View, slices_of
 from cubesr.core.grid import Window, shape_of
 
@@ -136,20 +136,20 @@ class _Evaluation:
         if operation == "rechunk":
             return self._join(first.args, rest[0])
         if operation == "shuffle":
-            (_, order), along = rest
+            (_, sorter), along = rest
             axes = range(self.view(key_of(first.args[0])).ndim)
             joined = self._join(first.args, [len(first.args) if axis == along else 1 for axis in axes])
-            return Indexed(joined, [np.argsort(order) if axis == along else slice(None) for axis in axes])
+            return Indexed(joined, [np.argsort(sorter) if axis == along else slice(None) for axis in axes])
         if not isinstance(key := key_of(first), tuple):
             return None
         if operation == "transpose":
-            axes = options.get("axes")
-            return axes and Transposed(self.view(key), [axis % len(axes) for axis in axes])
+            order = options.get("axes")
+            return Transposed(self.view(key), [axis % len(order) for axis in order]) if order else None
         index = rest[0][1] if operation == "take" else rest[0]
         return Indexed(self.view(key), index) if Indexed.accepts(index) else None
 
     def _join(self, pieces: Sequence[Any], counts: Sequence[int]) -> View:
-        return Joined.of(lambda index: self.view(key_of(pieces[np.ravel_multi_index(index, counts)])), counts)
+        return Joined.of(lambda index: self.view(key_of(pieces[int(np.ravel_multi_index(index, counts))])), counts)
 
     def _interpret_elementwise(self, task: Task) -> View | None:
         keys = list(map(key_of, task.args))
@@ -217,8 +217,7 @@ class _Computed(View):
 
     def __init__(self, evaluation: _Evaluation, key: Any) -> None:
         self._evaluation, self._reader, self._key = evaluation, evaluation.reader, key
-        layer = evaluation.graph.layers.get(key[0]) if isinstance(key, tuple) else None
-        self._lengths = None if layer is None else known_lengths(layer)
+        self._lengths = evaluation.graph.lengths.get(layer_name(key))
 
     def _value(self) -> Any:
         return self._evaluation.value(self._key)

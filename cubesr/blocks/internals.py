@@ -53,12 +53,21 @@ def largest_chunk(layer: Layer) -> tuple[int, ...] | None:
     return (layer.collection_annotations or {}).get("chunksize")
 
 
-def known_lengths(layer: Layer) -> list[int | None] | None:
+def known_lengths(name: str, layer: Layer) -> list[int | None] | None:
     """The lengths that all chunks of an array's layer share, by axis. None if the layer is not an array's."""
     if (largest := largest_chunk(layer)) is None:
         return None
-    pairs = zip(largest, (layer.collection_annotations or {})["shape"], strict=True)
-    return [longest if longest in (1, size) else None for longest, size in pairs]
+
+    def has_chunk(axis: int, number: int) -> bool:
+        if isinstance(layer, Blockwise):
+            return bool(number < layer.dims[layer.output_indices[axis]])
+        return (name, *(number * (other == axis) for other in range(len(largest)))) in layer
+
+    # One chunk more than the size needs would mean that some are empty.
+    return [
+        longest if longest and longest in (1, size) and not has_chunk(axis, size // longest) else None
+        for axis, (longest, size) in enumerate(zip(largest, (layer.collection_annotations or {})["shape"], strict=True))
+    ]
 
 
 def storage_chunks(array: Any) -> tuple[int, ...] | None:

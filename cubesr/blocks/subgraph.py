@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from graphlib import TopologicalSorter
 from typing import Any
 
@@ -14,7 +14,7 @@ from dask.core import flatten
 from dask.highlevelgraph import Layer, MaterializedLayer
 from dask.task_spec import Alias, GraphNode, TaskRef
 
-from cubesr.blocks.internals import largest_chunk, node_of, storage_chunks
+from cubesr.blocks.internals import known_lengths, largest_chunk, node_of, storage_chunks
 from cubesr.blocks.sources import SourceArray
 
 _CARRIED_BYTES = 4 * 2**20  # a layer with more data than this stays with the scheduler
@@ -43,6 +43,7 @@ class Subgraph:
 
     layers: Mapping[str, Layer]
     variables: Mapping[str, tuple[str, tuple[tuple[int, ...], ...]]]  # the Dask name and the chunks of each
+    lengths: Mapping[str, list[int | None] | None] = field(default_factory=dict)  # as far as known, by layer
 
     @classmethod
     def of(cls, arrays: Mapping[str, da.Array]) -> "Subgraph":
@@ -142,7 +143,8 @@ def _cull(whole: Subgraph, waiting: set[Any]) -> Culled:
             if held:
                 parts = {under[needed] for needed in needs[key]}
                 under[key] = parts.pop() if len(parts) == 1 else frozenset().union(*parts)
-    return Culled(Subgraph(layers, whole.variables), held, under, max(depths.values(), default=0))
+    lengths = {name: known_lengths(name, whole.layers[name]) for name in layers}
+    return Culled(Subgraph(layers, whole.variables, lengths), held, under, max(depths.values(), default=0))
 
 
 def _find_held(layer: Layer, keys: Collection[Any]) -> dict[Any, Any]:

@@ -124,7 +124,7 @@ class Indexed(View):
             else:
                 span = next(wanted)
                 is_whole = isinstance(entry, slice) and entry == slice(None)
-                positions = span if is_whole else self._positions(axis, entry)[span.start : span.stop]
+                positions: Any = span if is_whole else self._positions(axis, entry)[span.start : span.stop]
                 inner.append(range(first := int(min(positions)), int(max(positions)) + 1))
                 local.append(slice(None, None, entry.step) if isinstance(entry, slice) else positions - first)
         pending = request.plan(self.base, tuple(inner))

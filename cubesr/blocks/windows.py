@@ -51,10 +51,10 @@ class OnDemand(Pixels):
             f"cube-{tokenize(culled.carried, len(culled.held))}",
         )
         # As the result of a task, the cache lasts for one computation.
-        self.layers = {
-            self._name: {self._name: DataNode(self._name, culled.carried)},
-            CACHE_KEY: {CACHE_KEY: Task(CACHE_KEY, ChunkCache)},
-        } | ({f"held-{self._name}": culled.held} if culled.held else {})
+        nodes = DataNode(self._name, culled.carried), Task(CACHE_KEY, ChunkCache)
+        self.layers = {str(node.key): {node.key: node} for node in nodes}
+        if culled.held:
+            self.layers = {**self.layers, f"held-{self._name}": culled.held}
 
     def task(self, window: Window) -> Task:
         keys: set[Any] = set()

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from cubesr.blocks.scheduler import cores
 from cubesr.blocks.windows import pixels_of
 from cubesr.core.area import in_pixels, part_in
-from cubesr.core.cube import SCL, as_dataset
+from cubesr.core.cube import SCL, Cube, as_dataset
 from cubesr.core.grid import Grid, Window, blocks, full_window, pad_window, shape_of
 from cubesr.inference.tiling import TILE_PX, run_tiled
 from cubesr.inference.upscale import upscale
@@ -67,7 +67,7 @@ class Estimate:
         )
 
 
-def dry_run(cube: xr.Dataset | xr.DataArray, model: ModelLike = "sen4x", **options: Any) -> Estimate:
+def dry_run(cube: Cube, model: ModelLike = "sen4x", **options: Any) -> Estimate:
     """Estimate the area, reads, output size and time of ``upscale`` and its write.
 
     No pixel of the cube is read. The network is timed here, on one small tile of noise.

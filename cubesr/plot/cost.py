@@ -1,4 +1,4 @@
-"""What a picture may compute, and the overviews that spare it that."""
+"""The computing budget of a picture, and the stored overviews that keep a large one within it."""
 
 from pathlib import Path
 
@@ -9,11 +9,9 @@ from cubesr.blocks.internals import is_as_stored
 from cubesr.core.variables import is_in_memory
 from cubesr.io.writers.layout import COMPLETE
 
-# The budget of a picture: lazy pixels of a band over all its dates; tasks of these layers for each date;
-# and blocks of the pass over a whole cube that any pixel of a stable mask needs.
-_PIXELS = 2048**2
-_TASKS = {"upscale": 4, "fill": 9, "select": 16, "segment": 4}
-_SCANNED = 16
+_MAX_PIXELS = 2048**2  # lazy pixels of a band, over all its dates
+_MAX_TASKS = {"upscale": 4, "fill": 9, "select": 16, "segment": 4}  # for each date, by label
+_MAX_SCANNED_BLOCKS = 16  # of the pass over the whole cube that any pixel of a stable mask needs
 
 
 def is_lazy(array: xr.DataArray) -> bool:
@@ -26,10 +24,10 @@ def cost_of(array: xr.DataArray) -> float:
     Tasks are counted too, since a strided, coarsened or rechunked result hides many behind few pixels.
     """
     if array.chunks is None:
-        return is_lazy(array) * array.size / _PIXELS
+        return is_lazy(array) * array.size / _MAX_PIXELS
     tasks = count_tasks(array.data)
-    shares = (tasks[name] / (most * len(array)) for name, most in _TASKS.items())
-    return max(array.size / _PIXELS, tasks["extremes"] / _SCANNED, *shares)
+    shares = (tasks[name] / (most * len(array)) for name, most in _MAX_TASKS.items())
+    return max(array.size / _MAX_PIXELS, tasks["extremes"] / _MAX_SCANNED_BLOCKS, *shares)
 
 
 def overviews_of(image: xr.Dataset, names: list[str]) -> list[xr.Dataset]:

@@ -12,7 +12,7 @@ import distributed
 import numpy as np
 import pytest
 import xarray as xr
-from helpers import BANDS, TARGET, item, texture
+from helpers import BANDS, TARGET, as_cube, item, revisits, texture
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from zarr.storage import LocalStore
@@ -161,6 +161,13 @@ def test_neighbouring_windows_share_the_chunks_of_a_users_function(after):
     assert {step for step, *_ in computed} <= {0, 3}
 
 
+@pytest.mark.parametrize("steps", [(1, 0, 1, 1), (0, 3), (1, 1, 0, 1)])
+def test_empty_chunks_do_not_shift_the_dates(steps):
+    cube = Counting(3).loaded()
+    edited = mapped(cube.chunk(time=steps), np.copy).chunk(time=-1, x=25)
+    assert np.array_equal(read_windows(edited, range(3))[0][0], cube.a.values[:, *WINDOW])
+
+
 def test_a_users_function_cannot_change_what_is_kept(monkeypatch):
     monkeypatch.setattr(cache.ChunkCache, "get", lambda self, key, compute: compute())
     cube = Counting().loaded().chunk(time=1)
@@ -297,6 +304,19 @@ def test_futures_are_used_and_edits_of_them_stay_selective(tmp_path):
         del kept, factor
         assert np.array_equal(read_windows(edited, [3])[0][0, 0], expected)
     assert [path.name for path in tmp_path.iterdir()] == ["3"]
+
+
+def test_a_cloud_mask_is_computed_only_near_the_target():
+    computed = []
+
+    def note(block, block_id):
+        computed.append(block_id[0])
+        return block
+
+    cube = as_cube(revisits(60, 24, 24), days=np.arange(-150, 150, 5)).chunk(time=1)
+    cube["red"] = cube.red.copy(data=cube.red.data.map_blocks(note, meta=np.empty((0, 0, 0), "f4")))
+    cube.sr.upscale("bicubic", target=TARGET, mask=cube.sr.cloud_mask()).compute()
+    assert len(computed) == len(set(computed)) <= 12
 
 
 def test_stackstac_and_odc_cubes_are_read_only_near_the_target(tmp_path):

@@ -320,7 +320,8 @@ def test_real_months_have_no_cloud_dips(flanders):
     months = flanders.sr.upscale("bicubic", target="2017-11/2018-10", every="MS", revisits=1).compute()
     ndvi = (months.nir - months.red) / (months.nir + months.red)
     assert months.sizes["time"] == 12
-    assert ndvi.median(["y", "x"]).min() > 0.42
+    assert months.blue.median(["y", "x"]).max() < 0.075  # the thinnest cloud of the series has 0.08
+    assert ndvi.median(["y", "x"]).min() > 0.38  # ploughed fields in May
     assert abs(ndvi).max() <= 1
     assert months.target_hidden.mean() < 0.01
 

@@ -16,7 +16,7 @@ from dask.task_spec import Alias, GraphNode, Task
 from numpy.typing import NDArray
 
 from cubesr.blocks.cache import ChunkCache, shared_cache
-from cubesr.blocks.internals import operation_of, storage_chunks
+from cubesr.blocks.internals import operation_of
 from cubesr.blocks.sources import SourceArray
 from cubesr.blocks.subgraph import Subgraph, key_of, layer_name
 from cubesr.blocks.views import Box, Elementwise, Indexed, Joined, Pending, Request, Transposed, View, slices_of
@@ -53,10 +53,14 @@ class WindowReader:
 
     def __call__(self, name: str, step: int) -> NDArray[Any]:
         array, chunks = self.graph.variables[name]
-        evaluation, step = _Evaluation(self), range(sum(chunks[0]))[step]
+        steps, rows, columns = (range(sum(sizes)) for sizes in chunks)
+        box = range(steps[step], steps[step] + 1), rows[self.window[0]], columns[self.window[1]]
+        if not all(box):
+            return np.empty((len(box[1]), len(box[2])), np.float32)
+        evaluation = _Evaluation(self)
         whole = Joined(3, lambda index: evaluation.view((array, *index)), chunks.__getitem__)
         try:
-            return Request().compute(whole, (range(step, step + 1), *(range(s.start, s.stop) for s in self.window)))[0]
+            return Request().compute(whole, box)[0]
         finally:  # views refer back to their evaluation, which would keep this reader's pixels alive
             evaluation.views.clear()
 
@@ -146,7 +150,7 @@ class _Evaluation:
             order = options.get("axes")
             return Transposed(self.view(key), [axis % len(order) for axis in order]) if order else None
         index = rest[0][1] if operation == "take" else rest[0]
-        return Indexed(self.view(key), index) if Indexed.accepts(index) else None
+        return Indexed(self.view(key), index) if Indexed.accepts(self.view(key), index) else None
 
     def _join(self, pieces: Sequence[Any], counts: Sequence[int]) -> View:
         return Joined.of(lambda index: self.view(key_of(pieces[int(np.ravel_multi_index(index, counts))])), counts)
@@ -169,16 +173,17 @@ class _Evaluation:
         if not isinstance(index, tuple) or [type(entry) for entry in index] != [slice] * len(array.shape):
             return None
         shape = [len(range(size)[entry]) for size, entry in zip(array.shape, index, strict=True)]
-        chunks = (1, 1, 1) if isinstance(array, SourceArray) else storage_chunks(array) or (*shape[:-2], 1, 1)
+        key, is_source = key_of(first) or id(array), isinstance(array, SourceArray)
+        chunks = (1, 1, 1) if is_source else self.graph.storage.get(str(key)) or (*shape[:-2], 1, 1)
         one_image = _is_one_image(shape) and _is_one_image(chunks)
         largest = max(_SMALL_CHUNK_BYTES // array.dtype.itemsize, math.prod(chunks))
-        if one_image and math.prod(shape) <= largest and not isinstance(array, SourceArray):
+        if one_image and math.prod(shape) <= largest and not is_source:
             return None
 
         def fetch(box: Box) -> NDArray[Any]:
             return getter(array, slices_of(box), *more, **options)
 
-        return Indexed(_Stored(self.reader, key_of(first) or id(array), array, fetch, chunks), index)
+        return Indexed(_Stored(self.reader, key, array, fetch, chunks), index)
 
 
 @dataclass(eq=False)

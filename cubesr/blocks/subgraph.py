@@ -44,6 +44,7 @@ class Subgraph:
     layers: Mapping[str, Layer]
     variables: Mapping[str, tuple[str, tuple[tuple[int, ...], ...]]]  # the Dask name and the chunks of each
     lengths: Mapping[str, list[int | None] | None] = field(default_factory=dict)  # as far as known, by layer
+    storage: Mapping[str, tuple[int, ...] | None] = field(default_factory=dict)  # the chunks of stored arrays, by key
 
     @classmethod
     def of(cls, arrays: Mapping[str, da.Array]) -> "Subgraph":
@@ -76,18 +77,18 @@ class Subgraph:
     @property
     def has_source(self) -> bool:
         """Whether any pixels come from ``make_lazy_arrays``."""
-        return any(isinstance(array, SourceArray) for array in self._stored_arrays())
+        return any(isinstance(array, SourceArray) for array in self.find_stored_arrays().values())
 
     @property
     def images_per_chunk(self) -> int:
         """The most images that any chunk holds, in Dask or in storage."""
-        shapes = [*map(storage_chunks, self._stored_arrays()), *map(largest_chunk, self.layers.values())]
+        shapes = [*self.storage.values(), *map(largest_chunk, self.layers.values())]
         return max((math.prod(sorted(shape)[:-2]) for shape in shapes if shape), default=1)
 
-    def _stored_arrays(self) -> list[Any]:
-        """The arrays outside Dask that tasks read from."""
-        values = (getattr(self.find_node(name), "value", None) for name in self.layers if name in self)
-        return [value for value in values if hasattr(value, "shape")]
+    def find_stored_arrays(self) -> dict[str, Any]:
+        """The arrays outside Dask that tasks read from, by key."""
+        values = {name: getattr(self.find_node(name), "value", None) for name in self.layers if name in self}
+        return {name: value for name, value in values.items() if hasattr(value, "shape")}
 
 
 @dataclass(frozen=True)
@@ -144,7 +145,8 @@ def _cull(whole: Subgraph, waiting: set[Any]) -> Culled:
                 parts = {under[needed] for needed in needs[key]}
                 under[key] = parts.pop() if len(parts) == 1 else frozenset().union(*parts)
     lengths = {name: known_lengths(name, whole.layers[name]) for name in layers}
-    return Culled(Subgraph(layers, whole.variables, lengths), held, under, max(depths.values(), default=0))
+    storage = {key: storage_chunks(array) for key, array in whole.find_stored_arrays().items()}
+    return Culled(Subgraph(layers, whole.variables, lengths, storage), held, under, max(depths.values(), default=0))
 
 
 def _find_held(layer: Layer, keys: Collection[Any]) -> dict[Any, Any]:

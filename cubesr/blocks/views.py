@@ -87,9 +87,11 @@ class Indexed(View):
     index: Sequence[Any]
 
     @staticmethod
-    def accepts(index: object) -> bool:
+    def accepts(base: View, index: object) -> bool:
         """Slices, either with integers and None or with one array of positions."""
         if not isinstance(index, tuple) or not any(isinstance(entry, slice) for entry in index):
+            return False
+        if sum(entry is not None for entry in index) != base.ndim:
             return False
         others = [entry for entry in index if not isinstance(entry, slice)]
         if len(others) == 1 and isinstance(others[0], np.ndarray):

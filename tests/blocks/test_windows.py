@@ -168,6 +168,12 @@ def test_empty_chunks_do_not_shift_the_dates(steps):
     assert np.array_equal(read_windows(edited, range(3))[0][0], cube.a.values[:, *WINDOW])
 
 
+@pytest.mark.parametrize("window", [np.s_[30:50, 0:41], np.s_[5:5, 0:9]])
+def test_a_window_ends_where_the_cube_does(window):
+    source = Counting()
+    assert np.array_equal(read_windows(source.lazy(), [3], [window])[0][0, 0], source.values["a"][3][window])
+
+
 def test_a_users_function_cannot_change_what_is_kept(monkeypatch):
     monkeypatch.setattr(cache.ChunkCache, "get", lambda self, key, compute: compute())
     cube = Counting().loaded().chunk(time=1)

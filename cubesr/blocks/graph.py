@@ -7,14 +7,14 @@ from typing import Any
 import dask
 import dask.array as da
 import numpy as np
+from dask.array.utils import meta_from_array
 from dask.base import tokenize
 from dask.core import flatten
 from dask.delayed import Delayed
 from dask.highlevelgraph import HighLevelGraph
-from dask.task_spec import DataNode, Task, TaskRef
+from dask.task_spec import Alias, DataNode, Task, TaskRef
 from numpy.typing import DTypeLike
 
-from cubesr.blocks.clone import clone_after
 from cubesr.blocks.subgraph import TaskLayer, layer_name
 from cubesr.blocks.windows import Pixels
 
@@ -87,9 +87,45 @@ def recompute_after(sources: Sequence[Pixels], statistic: da.Array) -> None:
     Sharing the chunks of the pass that made the statistic would keep every one in memory until then.
     """
     if arrays := [array for source in sources for array in source.arrays]:
-        copies = iter(clone_after(arrays, statistic))
+        copies = iter(_clone_after(arrays, statistic))
         for source in sources:
             source.arrays = [next(copies) for _ in source.arrays]
+
+
+def _clone_after(arrays: Sequence[da.Array], statistic: da.Array) -> list[da.Array]:
+    """Equal arrays that share no task with these, and whose first tasks wait for ``statistic``.
+
+    Dask's own ``bind`` does this job, but loses dependencies of graphs that it has to rename.
+    """
+    with dask.config.set({"optimization.fuse.active": True}):
+        graph = HighLevelGraph.merge(*(array.dask for array in arrays))
+        nodes = da.optimize(graph, list(flatten([array.__dask_keys__() for array in arrays])))
+    token = tokenize(statistic.name, [array.name for array in arrays])
+    gate = TaskRef((statistic.name, *[0] * statistic.ndim))
+
+    def rename_key(key: Any) -> Any:
+        return (f"{key[0]}-{token}", *key[1:]) if isinstance(key, tuple) else f"{key}-{token}"
+
+    tasks = {}
+    for key, node in nodes.items():
+        inputs = [needed for needed in node.dependencies if needed in nodes]
+        copy = node.substitute({needed: rename_key(needed) for needed in inputs}, key=rename_key(key))
+        tasks[rename_key(key)] = copy if inputs else Task(rename_key(key), _pass_value, gate, copy)
+    base = HighLevelGraph.from_collections(token, tasks, [statistic])  # type: ignore[list-item]
+
+    def copy_array(array: da.Array) -> da.Array:
+        name = f"again-{tokenize(array.name, token)}"
+        layer: Any = {
+            (name, *key[1:]): Alias((name, *key[1:]), rename_key(key)) for key in flatten(array.__dask_keys__())
+        }
+        graph = HighLevelGraph({**base.layers, name: layer}, {**base.dependencies, name: {token}})
+        return da.Array(graph, name, array.chunks, meta=meta_from_array(array))
+
+    return [copy_array(array) for array in arrays]
+
+
+def _pass_value(_: object, value: Any) -> Any:
+    return value
 
 
 def count_tasks(array: da.Array) -> Counter[str]:

@@ -157,10 +157,6 @@ def _bind_parts(groups: Sequence[Sequence[str]], reads: Sequence[Read]) -> Read:
     return lambda name, step: by_name[name](name, step)
 
 
-def slice_cube(cube: xr.Dataset, names: Sequence[str], steps: Sequence[int], window: Window) -> xr.Dataset:
-    return cube.isel(time=steps, y=window[0], x=window[1])
-
-
 def pixels_of(cube: xr.Dataset, names: Sequence[str], dim: str, margin: int, block_px: int = 512) -> Pixels:
     """The cheapest way to feed ``names`` to tasks that look ``margin`` pixels beyond their block."""
     arrays = {name: _steps_first(cube.variables[name], dim) for name in names}

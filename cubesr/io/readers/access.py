@@ -75,14 +75,14 @@ def strip_token(href: str) -> str:
 
 def fingerprint_file(href: str) -> object:
     """What tells this file from another, and from an earlier state of itself, but not from a new signature."""
-    if is_remote(href) or not (path := _locate_on_disk(href)).is_file():
+    if is_remote(href) or not os.path.isfile(path := _locate_on_disk(href)):  # noqa: PTH113
         return strip_token(href)
-    status = path.stat()
+    status = os.stat(path)  # noqa: PTH116
     return href, status.st_size, status.st_mtime_ns
 
 
-def _locate_on_disk(href: str) -> Path:
-    return Path(zipped[1] if (zipped := _IN_LOCAL_ZIP.match(href)) else href)
+def _locate_on_disk(href: str) -> str:
+    return zipped[1] if (zipped := _IN_LOCAL_ZIP.match(href)) else href
 
 
 def sign_href(href: str) -> str:
@@ -144,7 +144,7 @@ def read_with_retries(read: Callable[[str, Any], Result], href: str, settings: S
         if bucket and sum(map(_is_refusal, problems)) == _RETRIES_IF_REFUSED:
             anonymous = not anonymous
     # Raised out here so that the first error, whose text may hold a token, is not attached.
-    missing = all(map(_MISSING.search, problems)) if is_remote(href) else not _locate_on_disk(href).exists()
+    missing = all(map(_MISSING.search, problems)) if is_remote(href) else not Path(_locate_on_disk(href)).exists()
     raise (MissingFileError if missing else ReadError)(
         f"Could not read {what} from {strip_token(href)} ({problems[0]}). {_advise(href, settings)}"
     )

@@ -3,10 +3,11 @@
 import logging
 import threading
 from collections import defaultdict
-from collections.abc import Callable, MutableMapping, Sequence
+from collections.abc import Callable, Iterable, MutableMapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import date, timedelta
 from functools import cached_property, partial
+from itertools import chain, filterfalse
 from typing import Any
 
 import cachetools
@@ -89,11 +90,9 @@ class ReflectanceMosaic(Mosaic):
 
     def _read_pass(self, scene: Scene, role: str, window: Window, keep: bool = False) -> NDArray[Any]:
         """From the scene or else a twin. A scene that is gone, or whose offset nothing tells, is left out."""
-        *preferred, last = scene, *scene.twins
-        # All bands come from one processing, since processings differ by up to a pixel in position.
-        versions = (
-            version for version in (*preferred, last) if role == SCL or version is last or self._is_intact(version)
-        )
+        versions: Iterable[Scene] = (scene, *scene.twins)
+        if scene.twins and role != SCL:  # all bands from one, since processings differ by up to a pixel in position
+            versions = chain(filter(self._is_intact, versions), filterfalse(self._is_intact, versions))
         errors: list[Exception] = []
         for version in versions if (scene, role) not in self._left_out else ():
             try:
@@ -111,7 +110,7 @@ class ReflectanceMosaic(Mosaic):
     def _can_leave_out(self, scene: Scene, problem: Exception) -> bool:
         """Only for a lasting fault of this scene alone. An outage must never become a hole."""
         if isinstance(problem, MissingFileError):
-            return any(map(self._is_intact, self._list_neighbours(scene)[:_WITNESSES]))
+            return any(map(self._can_open, self._list_neighbours(scene)[:_WITNESSES]))
         return isinstance(problem, UnknownOffsetError) and any(self._judge.find_references(scene))
 
     def _read_scene(self, scene: Scene, role: str, window: Window, keep: bool) -> NDArray[Any]:
@@ -183,17 +182,16 @@ class ReflectanceMosaic(Mosaic):
         ]
         return sorted(others, key=lambda other: (other.geobox != scene.geobox, abs(other.time - scene.time)))
 
+    def _can_open(self, scene: Scene) -> bool:
+        """Whether the files of all its bands open now."""
+        try:
+            return all(read_grid(scene, role, self.settings) is not None for role in scene.bands)
+        except (ReadError, SourceError):
+            return False
+
     @cached_property
     def _is_intact(self) -> Callable[[Scene], bool]:
-        """Whether the files of all its bands open."""
-
-        def open_bands(scene: Scene) -> bool:
-            try:
-                return all(self._read_grid((scene, role)) is not None for role in scene.bands)
-            except (ReadError, SourceError):
-                return False
-
-        return shared_cache(open_bands, _CACHED_FACTS)
+        return shared_cache(self._can_open, _CACHED_FACTS)
 
     @cached_property
     def _read_grid(self) -> Callable[[tuple[Scene, str]], GeoBox]:

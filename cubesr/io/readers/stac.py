@@ -1,5 +1,6 @@
 """Scenes from STAC items: Sentinel-2 Level-2A of any provider, and high-resolution images such as NAIP's."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -129,6 +130,6 @@ def _get_href(asset: pystac.Asset) -> str:
     public = asset.extra_fields.get("alternate", {}).get("public", {}).get("href")
     if public and asset.href.startswith("s3://"):  # as Maxar's open data lists one that needs no account
         return str(public)
-    if Path(asset.href).is_absolute():  # a local copy, which pystac would look for on the item's server
+    if os.path.isabs(asset.href):  # noqa: PTH117  # a local copy, which pystac would look for on the item's server
         return asset.href
     return asset.get_absolute_href() or str(Path(asset.href).resolve())

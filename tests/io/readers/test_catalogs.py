@@ -1,6 +1,7 @@
 """Catalogs as providers serve them: one bad scene does not end a job, and never gives a wrong value."""
 
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -127,6 +128,24 @@ def test_a_missing_file_leaves_out_its_date_and_a_damaged_one_can_be_excluded(tm
         fine = cubesr.open_sentinel2(items, exclude=["damaged"]).sr.upscale("bicubic", target="2023-06-16").compute()
     assert fine.target_hidden.all()
     assert float(fine.nir.mean()) == pytest.approx(DESERT[3].mean(), abs=1e-3)
+
+
+def test_a_disk_that_goes_away_during_a_job_is_an_error(tmp_path):
+    items = [settled(tmp_path / "disk", name, day=day) for day, name in enumerate(["gone", "b", "c"])]
+    shutil.rmtree(tmp_path / "disk/gone")
+    cube = cubesr.open_sentinel2(items)
+    assert cube.red[0].isnull().all()
+    shutil.rmtree(tmp_path / "disk")
+    with pytest.raises(ReadError, match="item c"):
+        cube.red[2].compute()
+
+
+def test_a_missing_twin_does_not_hide_an_unreadable_scene(tmp_path):
+    old, new = settled(tmp_path, "old"), settled(tmp_path, "new", baseline="05.00")
+    Path(old.assets["B04"].href).unlink()
+    Path(new.assets["B04"].href).write_text("no raster")
+    with pytest.raises(ReadError, match="item new"):
+        cubesr.open_sentinel2([old, new, settled(tmp_path, "later", day=5)]).red.compute()
 
 
 def test_exclude(tmp_path):

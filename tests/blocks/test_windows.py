@@ -20,6 +20,7 @@ from zarr.storage import LocalStore
 import cubesr
 from cubesr.blocks import cache, evaluate, subgraph
 from cubesr.blocks.graph import Graph
+from cubesr.blocks.internals import known_lengths
 from cubesr.blocks.sources import make_lazy_arrays
 from cubesr.blocks.windows import pixels_of
 from cubesr.core.cube import as_dataset
@@ -85,7 +86,7 @@ EXACT = {
     "dates by list": lambda c: c.isel(time=[3, 0, 2, 2, 1]),
     "small chunks": lambda c: c.chunk(x=7, y=11),
     "one chunk": lambda c: c.chunk(-1),
-    "shuffled in chunks": lambda c: c.chunk(time=3).isel(time=[4, 0, 3, 1, 2]),
+    "shuffled in chunks": lambda c: c.chunk(time=3).isel(time=np.array([2, 1, 0, 4, 1, 3]) % len(c.time)),
     "where": lambda c: c.where(c.b > 2).fillna(-1).clip(max=0.9),
     "arithmetic": lambda c: c.assign(a=(1 - c.a * c.time).astype("f8").round(2)),
     "declared": lambda c: mapped(c, halve),
@@ -172,6 +173,15 @@ def test_empty_chunks_do_not_shift_the_dates(steps):
 def test_a_window_ends_where_the_cube_does(window):
     source = Counting()
     assert np.array_equal(read_windows(source.lazy(), [3], [window])[0][0, 0], source.values["a"][3][window])
+
+
+@pytest.mark.parametrize(
+    ("steps", "length"), [((1, 1), 1), ((2,), 2), ((1, 0, 1), None), ((2, 0), None), ((2, 1), None)]
+)
+def test_a_chunks_length_is_known_only_if_all_share_it(steps, length):
+    ones = da.ones((sum(steps), 5), chunks=(steps, 3))
+    for array in (ones, ones.persist()):
+        assert known_lengths(array.name, array.dask.layers[array.name]) == [length, None]
 
 
 def test_a_users_function_cannot_change_what_is_kept(monkeypatch):

@@ -108,7 +108,7 @@ def dry_run(cube: Cube, model: ModelLike = "sen4x", **options: Any) -> Estimate:
         margin, block_px = spec.halo, pixels_of(dataset, names, "revisit", spec.halo).block_px
     else:
         dataset, _ = prepare_cube(dataset, spec.bands)
-        layers = Layers.of(dataset, spec.bands, detect_clouds=True)
+        layers: Layers = Layers.of(dataset, spec.bands, detect_clouds=True)
         times = dataset["time"].values
         bands, names = list(layers.image_bands), [*layers.image_bands, *[SCL] * layers.has_scl]
         dates, pixels = len(times), pixels_of(dataset, layers.names, "time", MARGIN_PX)

@@ -71,7 +71,7 @@ def test_snow_near_the_target_is_shown():
     frames[0], scl[0] = frames[0] + 0.7, SNOW
     best = select(as_cube(frames, [2, 20], scl))
     assert np.array_equal(pixels(best)[:, 0], frames[0])
-    assert not best.target_hidden.any()
+    assert (best.days_from_target == 2).all()
 
 
 @pytest.mark.parametrize("count", [1, 2, 5])

@@ -7,7 +7,7 @@ import xarray as xr
 from cubesr.blocks.graph import count_tasks
 from cubesr.blocks.internals import is_as_stored
 from cubesr.core.variables import is_in_memory
-from cubesr.io.writers.layout import COMPLETE
+from cubesr.io.writers.layout import COMPLETE, open_overviews
 
 _MAX_PIXELS = 2048**2  # lazy pixels of a band, over all its dates
 _MAX_TASKS = {"upscale": 4, "fill": 9, "select": 16, "segment": 4}  # for each date, by label
@@ -37,7 +37,7 @@ def overviews_of(image: xr.Dataset, names: list[str]) -> list[xr.Dataset]:
         return []
     if not all(image[name].chunks and is_as_stored(image[name].data, name) for name in names):
         return []
-    root, *found = (xr.open_zarr(store, group=level["asset"].strip(".") or None) for level in levels["layout"])
+    root, found = xr.open_zarr(store), open_overviews(store)
     same_ground = all(root.indexes[dim].equals(image.indexes[dim]) for dim in ("y", "x"))
     same_dates = "time" not in root.coords or image["time"].isin(root["time"].values).all()
     return [level for level in found if same_ground and same_dates and set(names) <= set(level)]

@@ -113,7 +113,7 @@ def test_a_store_is_shown_whole_from_its_overviews(tmp_path, monkeypatch):
     for limits, rgba in [shown(store, time=TARGET), shown(store.isel(time=0))]:
         assert limits == in_memory[0] == (400_000, 442_000)
         np.testing.assert_allclose(rgba[0, ::3], in_memory[1][0, ::4], atol=1)
-    assert {key.rpartition("/")[0] for key in keys if "red/0" in key} == {"overviews/4/red"}
+    assert {key.partition("/c/")[0] for key in keys if "red/c/" in key} == {"overviews/4/red"}
     for altered in (store * 2, store.rename(red="blue", blue="red")):
         keys.clear()
         assert shown(altered)[0] != in_memory[0]

@@ -1,22 +1,27 @@
-"""Store format 2: what is in a store, as docs/formats.md describes it."""
+"""Store format 3: what is in a store, as docs/formats.md describes it."""
 
+import re
+from collections.abc import Iterable
 from typing import Any
 
+import dask.array as da
 import numpy as np
 import xarray as xr
 
-from cubesr.core.cube import QUALITY
+from cubesr.core.bands import SCL
+from cubesr.core.cube import LAYERS, QUALITY
 from cubesr.core.grid import Grid
-from cubesr.core.values import masked
-from cubesr.core.variables import MARKER_ATTRS
-from cubesr.errors import InputError
+from cubesr.core.nodata import MARKER_ATTRS
+from cubesr.core.scaling import mask_markers
+from cubesr.core.variables import drop_attrs
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 CHUNK_PX = 1024
 COMPLETE, JOB = "cubesr_complete", "cubesr_job"
+OVERVIEW_GROUP = re.compile(r"overviews/\d+")
 # Reflectance from -0.2 to 6.35. The highest number stands for no data.
-PACKING = {"scale_factor": 1e-4, "add_offset": -0.2, "dtype": "uint16", "_FillValue": 65535}
-_MOST_SATURATED = 0.01
+_PACKING = {"scale_factor": 1e-4, "add_offset": -0.2, "dtype": "uint16", "_FillValue": 65535}
+_DATES_PER_CHUNK = 1024  # of the small variables along time
 _SMALLEST_OVERVIEW_PX = 256
 _CONVENTIONS = {
     "proj": "f17cb550-5864-4468-aeb7-f3180cfb622f",
@@ -26,112 +31,136 @@ _CONVENTIONS = {
 
 
 def images_of(dataset: xr.Dataset) -> list[str]:
-    """The variables that lie on the grid."""
+    """The variables that lie on the grid, including coordinates."""
     return [str(name) for name, variable in dataset.variables.items() if {"y", "x"} <= set(variable.dims)]
 
 
-def bands_of(dataset: xr.Dataset) -> list[str]:
+def find_float_bands(dataset: xr.Dataset) -> list[str]:
     return [name for name in images_of(dataset) if dataset[name].dtype.kind == "f" and name not in QUALITY]
 
 
-def prepared(dataset: xr.Dataset, *, pack: bool) -> xr.Dataset:
+def find_overview_bands(dataset: xr.Dataset) -> list[str]:
+    """The images whose mean means something: not masks, classes or quality layers."""
+    integers = [name for name in images_of(dataset) if dataset[name].dtype.kind in "iu" and name not in (*LAYERS, SCL)]
+    counts = [name for name in integers if not {"classes", "flag_values"} & set(dataset[name].attrs)]
+    return find_float_bands(dataset) + counts
+
+
+def encode_dataset(dataset: xr.Dataset, *, pack: bool) -> xr.Dataset:
     """The dataset with the store's encoding, and with its CRS where each reader looks."""
-    grid, dataset = Grid.of(dataset), masked(dataset, [name for name in bands_of(dataset) if name in dataset.data_vars])
+    grid, bands = Grid.of(dataset), find_float_bands(dataset)
+    dataset = mask_markers(dataset, [name for name in bands if name in dataset.data_vars])
     dataset = grid.label(dataset.drop_encoding()).drop_encoding().transpose(..., "y", "x")
-    kept = {
-        key: value
-        for key, value in dataset.attrs.items()
-        if key not in (COMPLETE, JOB, "multiscales", "proj:code", "proj:wkt2")
-    }
-    dataset.attrs = kept | _geozarr(grid) | {"cubesr_format": FORMAT_VERSION}
-    packed = bands_of(dataset) if pack else []
-    for name in images_of(dataset):
-        variable = dataset.variables[name]
+    kept = drop_attrs(dataset.attrs, (COMPLETE, JOB, "multiscales", "proj:code", "proj:wkt2"))
+    dataset.attrs = kept | _describe_grid(grid) | {"cubesr_format": FORMAT_VERSION}
+    images = images_of(dataset)
+    for name, variable in dataset.variables.items():
+        if name not in images:
+            variable.encoding = encode_small_variable(variable).encoding
+            continue
+        packed = pack and name in bands
+        attrs = drop_attrs(variable.attrs, (*MARKER_ATTRS, "scale_factor", "add_offset") if packed else ())
+        if isinstance(attrs.get("nodata"), float | np.floating) and np.isnan(attrs["nodata"]):
+            attrs["nodata"] = "NaN"  # JSON has no such number
         # In the attributes, since xarray applies an encoded grid_mapping only with decode_coords="all".
-        spent = (*MARKER_ATTRS, "scale_factor", "add_offset") if name in packed else ()
-        variable.attrs = {key: value for key, value in variable.attrs.items() if key not in spent} | _geozarr(grid)
-        variable.attrs |= {"grid_mapping": "spatial_ref", "_CRS": {"wkt": grid.crs.to_wkt()}}
-        chunks = [
-            min(CHUNK_PX, size) if dim in ("y", "x") else 1 if dim == "time" else size
-            for dim, size in variable.sizes.items()
-        ]
-        variable.encoding = {"chunks": tuple(chunks)} | (PACKING if name in packed else {})
-    for key, variable in dataset.variables.items():
-        if variable.dtype.kind == "M" and key not in dataset.indexes:  # these may be written before they are known
-            variable.data = variable.data.astype("M8[ns]")
-            variable.encoding |= {"units": "nanoseconds since 1970-01-01", "dtype": "int64"}
+        crs = {"grid_mapping": "spatial_ref", "_CRS": {"wkt": grid.crs.to_wkt()}}
+        variable.attrs = attrs | _describe_grid(grid) | crs
+        sides = {"time": 1, "y": CHUNK_PX, "x": CHUNK_PX}
+        chunks = tuple(min(sides.get(str(dim), size), size) for dim, size in variable.sizes.items())
+        variable.encoding = {"chunks": chunks} | (_PACKING if packed else {})
     return dataset
 
 
-def packed(values: np.ndarray, name: str) -> np.ndarray:
-    """A glint may saturate, as it does in the sensor. More than that is not reflectance."""
-    scaled = values * np.float32(10_000) + np.float32(2000)
-    highest: Any = PACKING["_FillValue"]
-    clipped = scaled.round().clip(0, highest - 1)
-    if np.count_nonzero(np.abs(clipped - scaled) > 1) > _MOST_SATURATED * values.size:
-        raise InputError(
-            f"{name!r} runs from {np.nanmin(values):g} to {np.nanmax(values):g}, and pack=True holds reflectance "
-            "from -0.2 to 6.35. Write it to another store without packing."
-        )
-    return np.fmin(clipped, highest).astype(np.uint16)
+def encode_small_variable(variable: xr.Variable) -> xr.Variable:
+    """With an encoding that holds any date, since dates are appended, and may be stored before they are known."""
+    encoding: dict[str, Any] = {}
+    if variable.dtype.kind == "M":
+        # Readers that use cftime know no finer unit than microseconds.
+        coarse = variable.chunks is None and not (variable.values - variable.values.astype("M8[us]")).any()
+        encoding = {"units": f"{'micro' if coarse else 'nano'}seconds since 1970-01-01", "dtype": "int64"}
+    if "time" in variable.dims:
+        encoding["chunks"] = tuple(_DATES_PER_CHUNK if dim == "time" else size for dim, size in variable.sizes.items())
+    return xr.Variable(variable.dims, variable.data, variable.attrs, encoding)
 
 
-def _conventions(*names: str) -> dict[str, Any]:
-    return {
-        "zarr_conventions": [
-            {
-                "uuid": _CONVENTIONS[name],
-                "name": name,
-                "schema_url": f"https://raw.githubusercontent.com/zarr-conventions/{name}/refs/tags/v0.1/schema.json",
-                "spec_url": f"https://github.com/zarr-conventions/{name}/blob/v0.1/README.md",
-            }
-            for name in names
-        ]
-    }
+def _list_conventions(names: Iterable[str]) -> list[dict[str, str]]:
+    return [
+        {
+            "uuid": _CONVENTIONS[name],
+            "name": name,
+            "schema_url": f"https://raw.githubusercontent.com/zarr-conventions/{name}/refs/tags/v0.1/schema.json",
+            "spec_url": f"https://github.com/zarr-conventions/{name}/blob/v0.1/README.md",
+        }
+        for name in names
+    ]
 
 
-def _placement(grid: Grid) -> dict[str, Any]:
+def _describe_placement(grid: Grid) -> dict[str, Any]:
     return {"spatial:shape": list(grid.shape), "spatial:transform": [float(value) for value in grid.transform[:6]]}
 
 
-def _geozarr(grid: Grid) -> dict[str, Any]:
+def _describe_grid(grid: Grid) -> dict[str, Any]:
+    """The attributes of GeoZarr's ``proj`` and ``spatial`` conventions."""
     authority = grid.crs.to_authority(confidence_threshold=100)
     crs = {"proj:code": ":".join(authority)} if authority else {"proj:wkt2": grid.crs.to_wkt(version="WKT2_2019")}
     xs, ys = zip(grid.transform * (0, 0), grid.transform * grid.shape[::-1], strict=True)
     extent = {"spatial:dimensions": ["y", "x"], "spatial:bbox": [min(xs), min(ys), max(xs), max(ys)]}
-    return _conventions("proj", "spatial") | crs | extent | _placement(grid) | {"spatial:registration": "pixel"}
+    conventions = {"zarr_conventions": _list_conventions(["proj", "spatial"])}
+    return conventions | crs | extent | _describe_placement(grid) | {"spatial:registration": "pixel"}
 
 
-def overview_groups(grid: Grid) -> dict[str, Grid]:
-    """Each is half the one before, down to one that fits a screen tile."""
-    groups: dict[str, Grid] = {}
-    while max(grid.shape) > _SMALLEST_OVERVIEW_PX:
-        grid = groups[f"overviews/{2 ** (len(groups) + 1)}"] = grid.coarser(2)
+def plan_groups(dataset: xr.Dataset, *, pack: bool, overviews: bool) -> dict[str, xr.Dataset]:
+    """The groups of a new store, by path. The overviews halve until one fits a screen tile, and have no values yet."""
+    grid, root = Grid.of(dataset), dataset.copy()
+    groups, levels = {"": root}, [{"asset": "/"} | _describe_placement(grid)]  # GDAL cannot resolve "."
+    for name in images_of(root):
+        if (variable := root.variables[name]).chunks is None:
+            variable.data = da.from_array(variable.data, variable.encoding["chunks"], name=False)
+    while overviews and max(grid.shape) > _SMALLEST_OVERVIEW_PX:
+        grid, factor = grid.coarser(2), 2 ** len(groups)
+        groups[f"overviews/{factor}"] = _make_overview(dataset, grid, factor, pack)
+        halving = {"derived_from": levels[-1]["asset"], "transform": {"scale": [2.0, 2.0], "translation": [0.0, 0.0]}}
+        levels.append({"asset": f"overviews/{factor}"} | halving | _describe_placement(grid))
+    if len(groups) > 1:
+        multiscales = {"layout": levels, "resampling_method": "average"}
+        root.attrs |= {"zarr_conventions": _list_conventions(_CONVENTIONS), "multiscales": multiscales}
     return groups
 
 
-def multiscales(grid: Grid) -> dict[str, Any]:
-    """The root's attributes for its overviews."""
-    layout = [{"asset": "."} | _placement(grid)]
-    for group, level in overview_groups(grid).items():
-        halving = {"derived_from": layout[-1]["asset"], "transform": {"scale": [2.0, 2.0], "translation": [0.0, 0.0]}}
-        layout.append({"asset": group} | halving | _placement(level))
-    return _conventions(*_CONVENTIONS) | {"multiscales": {"layout": layout, "resampling_method": "average"}}
+def _make_overview(dataset: xr.Dataset, grid: Grid, factor: int, pack: bool) -> xr.Dataset:
+    """Its axes have names of their own, since a DataTree needs each name to mean one coordinate."""
+    overview = xr.Dataset(coords=dataset.drop_dims(["y", "x"]).coords)
+    for name in find_overview_bands(dataset):
+        band = dataset.variables[name]
+        dtype = np.float32 if band.dtype.kind == "f" else band.dtype
+        overview[name] = band.dims, da.zeros(band.shape[:-2] + grid.shape, dtype=dtype, chunks=-1), band.attrs
+    overview, axes = encode_dataset(grid.label(overview), pack=pack), {dim: f"{dim}_{factor}" for dim in ("y", "x")}
+    for attrs in (overview.attrs, *(overview.variables[name].attrs for name in images_of(overview))):
+        attrs["spatial:dimensions"] = list(axes.values())
+    return overview.rename(axes)
 
 
-def halved(level: xr.Dataset, grid: Grid) -> xr.Dataset:
-    """The means of 2 x 2 pixels of the bands, on ``grid``."""
-    bands = level[bands_of(level)].chunk(y=2 * CHUNK_PX, x=2 * CHUNK_PX)
-    coarse = xr.Dataset(coords=bands.drop_dims(["y", "x"]).coords)
-    for name, band in bands.items():
-        chunks = (*band.data.chunks[:-2], *(tuple(-(-size // 2) for size in axis) for axis in band.data.chunks[-2:]))
-        coarse[name] = band.dims, band.data.map_blocks(_mean_of_four, chunks=chunks, dtype=np.float32), band.attrs
-    return grid.label(coarse)
+def rename_overview_axes(overview: xr.Dataset) -> xr.Dataset:
+    return overview.rename({dim: str(dim)[0] for dim in overview.dims if re.fullmatch(r"[yx]_\d+", str(dim))})
 
 
-def _mean_of_four(values: np.ndarray) -> np.ndarray:
+def open_overviews(store: Any) -> list[xr.Dataset]:
+    """The overviews of a store of any format, from fine to coarse, on the axes ``y`` and ``x``."""
+    levels = xr.open_zarr(store).attrs.get("multiscales", {"layout": []})["layout"][1:]
+    return [rename_overview_axes(xr.open_zarr(store, group=level["asset"])) for level in levels]
+
+
+def halve_image(image: xr.Variable) -> xr.Variable:
+    """The means of 2 x 2 pixels of a lazy image, whose chunks start at even pixels. NaN is left out."""
+    image = image.transpose(..., "y", "x")
+    *others, rows, columns = image.data.chunks
+    chunks = (*others, *(tuple(-(-size // 2) for size in axis) for axis in (rows, columns)))
+    return xr.Variable(image.dims, image.data.map_blocks(_average_2x2, chunks=chunks, dtype=np.float32))
+
+
+def _average_2x2(values: np.ndarray) -> np.ndarray:
     padding = [(0, 0)] * (values.ndim - 2) + [(0, size % 2) for size in values.shape[-2:]]
-    values = np.pad(values.astype(np.float32, copy=False), padding, constant_values=np.nan)
+    values = np.pad(values, padding, constant_values=np.nan)
     corners = [values[..., row::2, column::2] for row in (0, 1) for column in (0, 1)]
     count = sum(np.isfinite(corner).astype(np.float32) for corner in corners)
     with np.errstate(invalid="ignore"):

@@ -1,25 +1,22 @@
-"""Writes that are killed, run out of disk, or add dates."""
+"""Writes that are interrupted and go on, or add dates."""
 
-import errno
-import itertools
 import json
 import shutil
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import numpy as np
 import pytest
 import xarray as xr
 import zarr
 from helpers import BANDS, TARGET, as_cube, files_of, no_computing, pixels, revisits
-from zarr.storage import LocalStore
 
 import cubesr
 from cubesr.errors import InputError, OutputExistsError
 from cubesr.inference.runner import Runner
 from cubesr.io.writers import cells
+from cubesr.io.writers.storage import Folder
 
 CUBE = as_cube(revisits(4, 2, 1100))
 DAYS = ["2023-06-15", "2023-06-20T10:30", "2023-06-25", "2023-06-30"]
@@ -31,26 +28,6 @@ def result(cube=CUBE, **options):
 
 def write(image, store, **options):
     image.sr.to_zarr(store, progress=False, **options)
-
-
-@pytest.fixture
-def full_disk(monkeypatch):
-    """Gives a function that makes every change to a local store fail after some more, or never with None."""
-    left = [None]
-
-    def limited(original):
-        async def change(self, *args, **kwargs):
-            if left[0] is not None:
-                left[0] -= 1
-                if left[0] < 0:
-                    raise OSError(errno.ENOSPC, "No space left on device")
-            return await original(self, *args, **kwargs)
-
-        return change
-
-    for name in ("set", "set_if_not_exists", "delete", "delete_dir"):
-        monkeypatch.setattr(LocalStore, name, limited(getattr(LocalStore, name)))
-    return lambda changes: left.__setitem__(0, changes)
 
 
 @pytest.fixture
@@ -66,33 +43,6 @@ def fail_cell(monkeypatch):
 
     monkeypatch.setattr(cells, "_write_cell", write_cell)
     return lambda *entries: failing.clear() or failing.update(entries)
-
-
-@pytest.mark.parametrize(
-    ("before", "options"),
-    [(False, {"overviews": True}), (True, {"append": True}), (True, {"overwrite": True, "zarr_format": 3})],
-)
-def test_stopped_at_any_change_and_run_again_gives_the_same_files(tmp_path, full_disk, before, options):
-    old, new = (result(CUBE.isel(x=slice(70)), target=[day])[["red"]].compute() for day in DAYS[:2])
-    (tmp_path / "start").mkdir()
-    if before:
-        write(old, tmp_path / "start/a.zarr", overviews=True)
-    write(new, shutil.copytree(tmp_path / "start", tmp_path / "whole") / "a.zarr", **options)
-    for changes in itertools.count(0, 2):
-        store = shutil.copytree(tmp_path / "start", tmp_path / str(changes)) / "a.zarr"
-        full_disk(changes)
-        try:
-            write(new, store, **options)
-            break
-        except OSError as error:
-            assert error.errno == errno.ENOSPC  # noqa: PT017
-            time.sleep(0.005)  # writes that were under way
-        full_disk(None)
-        if before:
-            assert np.array_equal(zarr.open_array(store / "red")[0], old.red[0])
-        write(new, store, **options)
-        assert files_of(store.parent) == files_of(tmp_path / "whole"), changes
-    assert changes > 10
 
 
 @pytest.mark.parametrize("options", [{}, {"zarr_format": 3}, {"pack": True}, {"pack": True, "zarr_format": 3}])
@@ -156,19 +106,53 @@ def test_a_killed_command_goes_on(town, tmp_path):
     assert files_of(tmp_path / "broken") == files_of(tmp_path / "whole")
 
 
-def test_a_cog_goes_on(tmp_path, fail_cell):
+def test_chunks_that_were_lost_meanwhile_are_written_again(tmp_path, fail_cell):
     fail_cell("1-0-1")
     with pytest.raises(KeyboardInterrupt):
-        result().sr.to_cog(tmp_path / "a.tif")
+        write(result(), tmp_path)
+    fail_cell()
+    (tmp_path / "nir/0.0").unlink()
+    write(result(), tmp_path)
+    xr.testing.assert_equal(xr.open_zarr(tmp_path), result())
+
+
+def test_an_overwrite_goes_on(tmp_path, fail_cell):
+    write(result(target=DAYS[2]), tmp_path)
+    fail_cell("1-0-1")
+    with pytest.raises(KeyboardInterrupt):
+        write(result(), tmp_path, overwrite=True)
     fail_cell("1-0-0")
-    result().sr.to_cog(tmp_path / "a.tif")
-    assert [path.name for path in tmp_path.iterdir()] == ["a.tif"]
+    write(result(), tmp_path, overwrite=True)
+    xr.testing.assert_equal(xr.open_zarr(tmp_path), result())
+
+
+def test_nothing_made_of_an_unfinished_store_is_written(tmp_path, fail_cell):
+    fail_cell("1-0-0-1")
+    with pytest.raises(KeyboardInterrupt):
+        write(CUBE.chunk(), tmp_path / "a.zarr")
+    fail_cell()
+    stored = xr.open_zarr(tmp_path / "a.zarr")
+    for image in (stored, stored.red.compute(), (2 * stored).drop_attrs(), result(stored)):
+        with pytest.raises(InputError, match="unfinished"):
+            write(image, tmp_path / "b.zarr")
+    assert not (tmp_path / "b.zarr").exists()
+
+
+@pytest.mark.parametrize("chunks", [{}, None])
+@pytest.mark.parametrize("url", ["{}/in.zarr", "memory://{}/in.zarr"])
+def test_an_input_that_was_edited_in_place_is_another_input(tmp_path, url, chunks):
+    CUBE.isel(x=slice(8)).to_zarr(url := url.format(tmp_path), zarr_format=2)
+    for _ in range(2):
+        write(result(xr.open_zarr(url, chunks=chunks)), tmp_path / "out.zarr")
+    zarr.open_array(f"{url}/red", mode="r+")[:] = 0.2
+    with pytest.raises(OutputExistsError):
+        write(result(xr.open_zarr(url, chunks=chunks)), tmp_path / "out.zarr")
 
 
 @pytest.mark.parametrize("chunks", [{"x": 7}, {"x": 1500, "time": 2}, {"x": -1, "y": 3}])
 def test_no_chunk_is_written_twice(tmp_path, monkeypatch, chunks):
-    keys, original = [], LocalStore.set
-    monkeypatch.setattr(LocalStore, "set", lambda self, key, value: keys.append(key) or original(self, key, value))
+    keys, original = [], Folder.write
+    monkeypatch.setattr(Folder, "write", lambda self, files: keys.extend(files) or original(self, files))
     image = result(target=DAYS[:2])[["red"]].isel(x=slice(1, 2200)).compute()
     write(image.chunk(chunks), tmp_path)
     assert sorted(key for key in keys if key.startswith("red/") and ".z" not in key) == [
@@ -202,13 +186,59 @@ def test_a_cube_with_its_item_lists_can_be_appended(town, tmp_path):
     xr.testing.assert_equal(xr.open_zarr(tmp_path), cube.isel(time=slice(3)))
 
 
-def test_appending_to_format_1(tmp_path):
-    formats = Path(__file__).parents[2] / "formats"
-    shutil.unpack_archive(formats / "store-1.zip", tmp_path)
-    old = xr.open_zarr(tmp_path).compute()
-    new = result(as_cube(revisits(3, 6, 7)), model=formats / "checkpoint-1.safetensors", target=DAYS[1:2])
-    write(new, tmp_path, append=True)
-    xr.testing.assert_equal(xr.open_zarr(tmp_path), xr.concat([old, new], "time"))
+def test_months_are_appended_in_order(tmp_path):
+    cube = as_cube(revisits(3, 2, 4), days=[0, 30, 60])
+
+    def month(*names, max_days=90):
+        return result(cube, target=list(names), geometry="own", max_days=max_days)
+
+    write(result(cube, target="2023-06"), tmp_path, append=True)
+    write(month("2023-08", "2023-07", max_days=30), tmp_path, append=True)
+    stored = xr.open_zarr(tmp_path)
+    xr.testing.assert_equal(stored.isel(time=[2, 1]), month("2023-08", "2023-07", max_days=30))
+    options = json.loads(stored.attrs["cubesr_options"])
+    assert [target[:7] for target in options["target"]] == ["2023-06", "2023-07", "2023-08"]
+    assert options["max_days"] == [90, 30, 30]
+
+
+@pytest.mark.filterwarnings("ignore:Consolidated metadata")
+@pytest.mark.parametrize(
+    ("zarr_format", "encoding"),
+    [
+        (2, {"dtype": "int16", "scale_factor": 1e-4, "_FillValue": -9999}),
+        (3, {"dtype": "uint16", "scale_factor": 1e-4, "add_offset": -0.1, "_FillValue": 0, "chunks": (3, 3, 500)}),
+        (2, {"dtype": "float32", "_FillValue": -9999, "chunks": (4, 8, 1500)}),
+        (3, {"chunks": (1, 4, 100), "shards": (4, 8, 1000)}),
+        (3, {}),
+    ],
+)
+def test_a_series_that_xarray_packed_or_rechunked_is_extended(tmp_path, zarr_format, encoding):
+    series = as_cube(revisits(5, 8, 2100))[["red", "nir"]]
+    series.red[:, :, 1000:] = np.nan
+    series.isel(time=[0, 1]).to_zarr(tmp_path, zarr_format=zarr_format, encoding={"red": encoding})
+    series[["nir"]].to_zarr(tmp_path, group="notes", mode="a", zarr_format=zarr_format)
+    write(series.isel(time=[2, 3, 4]).chunk(time=1), tmp_path, append=True)
+    xr.testing.assert_allclose(xr.open_zarr(tmp_path, decode_coords="all"), series, rtol=0, atol=6e-5)
+    xr.testing.assert_equal(xr.open_zarr(tmp_path, group="notes", consolidated=True).nir.variable, series.nir.variable)
+
+
+@pytest.mark.filterwarnings("ignore:saving variable")
+@pytest.mark.parametrize(
+    ("encoding", "message"),
+    [
+        ({"dtype": "int16", "_FillValue": -1}, "variables"),
+        ({"dtype": "uint8", "scale_factor": 1e-4, "_FillValue": 0}, "without packing"),
+        ({"dtype": "int16", "scale_factor": 1e-4}, "no NaN"),
+    ],
+)
+def test_a_series_that_cannot_hold_the_new_values_is_left_as_it_is(tmp_path, encoding, message):
+    series = as_cube(revisits(2, 2, 4))[["red"]]
+    series.red[1, 0, 0] = np.nan
+    series.isel(time=[0]).to_zarr(tmp_path, zarr_format=2, encoding={"red": encoding})
+    before = xr.open_zarr(tmp_path).load()
+    with pytest.raises(InputError, match=message):
+        write(series.isel(time=[1]), tmp_path, append=True)
+    xr.testing.assert_identical(xr.open_zarr(tmp_path), before)
 
 
 def test_what_does_not_belong_is_not_appended(tmp_path, fail_cell):
@@ -216,7 +246,10 @@ def test_what_does_not_belong_is_not_appended(tmp_path, fail_cell):
     write(result(), tmp_path / "single")
     before, later = files_of(tmp_path), {"target": DAYS[2]}
     for image, message in [
-        (result(target=DAYS[1:]), "2023-06-20T10:30.*already"),
+        (result(target=DAYS[1:]), "2023-06-20.*already"),
+        (result(target="2023-06-20"), "2023-06-20.*already"),
+        (result(target="2023-06-17"), "before the series ends"),
+        (result(target=DAYS[2:]).assign_coords(time=np.array([DAYS[2], f"{DAYS[2]}T09"], "M8[ns]")), "one image a day"),
         (result(CUBE.assign_coords(x=CUBE.x + 1), **later), "grid"),
         (result(**later).drop_vars("nir"), "variables"),
         (result(model="sen4x-lite", **later), "weights"),

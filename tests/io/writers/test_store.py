@@ -1,5 +1,7 @@
 import hashlib
 import json
+import shutil
+import subprocess
 
 import dask
 import fsspec
@@ -10,11 +12,12 @@ import xarray as xr
 import zarr
 from affine import Affine
 from dask.callbacks import Callback
-from helpers import BANDS, TARGET, as_cube, item, pixels, revisits, texture
+from helpers import BANDS, TARGET, as_cube, files_of, item, pixels, revisits, texture
 
 import cubesr
 from cubesr.errors import InputError, OutputExistsError
 from cubesr.inference.runner import Runner
+from cubesr.io.writers.layout import open_overviews
 from cubesr.models.checkpoint import SHIPPED
 from cubesr.revisits.mosaic import Selector
 
@@ -57,8 +60,8 @@ def test_provenance(town, tmp_path):
     assert attrs["model"] == "sen4x"
     assert attrs["model_sha256"] == hashlib.sha256((SHIPPED / "sen4x.safetensors").read_bytes()).hexdigest()
     assert json.loads(attrs["source_items"]) == [f"synthetic-202306{day}" for day in (10, 15, 20)]
-    assert json.loads(attrs["cubesr_options"]) == {"revisits": 2, "target": TARGET, "precision": "auto"}
-    assert (attrs["cubesr_format"], attrs["cubesr_version"]) == (2, cubesr.__version__)
+    assert json.loads(attrs["cubesr_options"]) == {"revisits": 2, "target": TARGET, "precision": "auto", "max_days": 90}
+    assert (attrs["cubesr_format"], attrs["cubesr_version"]) == (3, cubesr.__version__)
     assert str(town.parent) not in str(attrs)
 
 
@@ -110,8 +113,6 @@ def test_other_files_are_never_replaced(fine, tmp_path, overwrite):
     for store in (tmp_path, tmp_path / "thesis.txt", zarr.storage.LocalStore(tmp_path), f"local://{tmp_path}"):
         with pytest.raises(OutputExistsError):
             fine.sr.to_zarr(store, overwrite=overwrite)
-    with pytest.raises(OutputExistsError):
-        fine.sr.to_cog(tmp_path, overwrite=overwrite)
     assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
     bucket = fsspec.get_mapper(f"memory://{tmp_path}")
     bucket["thesis.txt"] = b"mine"
@@ -129,34 +130,44 @@ def test_failed_overwrite_keeps_the_old_store(fine, tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["a.zarr"]
 
 
-def test_a_store_can_replace_its_own_source(fine, tmp_path):
-    fine.sr.to_zarr(tmp_path / "a.zarr")
-    xr.open_zarr(tmp_path / "a.zarr").isel(x=slice(100, None)).sr.to_zarr(tmp_path / "a.zarr", overwrite=True)
-    assert np.array_equal(xr.open_zarr(tmp_path / "a.zarr").red, fine.red[:, 100:])
+@pytest.mark.parametrize("url", ["{}/a.zarr", "memory://{}/a.zarr"])
+def test_a_store_can_replace_its_own_source(fine, tmp_path, url):
+    fine.sr.to_zarr(url := url.format(tmp_path))
+    xr.open_zarr(url).isel(x=slice(100, None)).sr.to_zarr(url, overwrite=True, overviews=True)
+    assert np.array_equal(xr.open_zarr(url).red, fine.red[:, 100:])
+
+
+@pytest.mark.parametrize("url", ["{}/a.zarr", "memory://{}/a.zarr"])
+@pytest.mark.parametrize("foreign", [2, 3, "notes.txt", "red/scene.tif", "photos/2023/1"])
+def test_a_store_that_holds_other_groups_or_files_is_not_replaced(fine, tmp_path, url, foreign):
+    fine[["red"]].sr.to_zarr(url := url.format(tmp_path), zarr_format=3 if foreign == 3 else 2)
+    files = fsspec.get_mapper(url)
+    if isinstance(foreign, str):
+        files[foreign] = b"mine"
+    else:
+        fine[["nir"]].to_zarr(url, group="s2", mode="a", zarr_format=foreign, consolidated=False)
+    before = dict(files)
+    with pytest.raises(OutputExistsError, match="never replaced"):
+        fine.sr.to_zarr(url, overwrite=True)
+    assert dict(files) == before
+
+
+def test_a_file_that_arrives_during_an_overwrite_is_kept(fine, tmp_path):
+    def add_file(block):
+        (tmp_path / "notes.txt").write_text("mine")
+        return block
+
+    fine.sr.to_zarr(tmp_path)
+    (tmp_path / ".DS_Store").touch()
+    red = fine.red.chunk().data.map_blocks(add_file, meta=np.empty((0, 0), "f4"))
+    with pytest.raises(OutputExistsError, match=r"notes\.txt"):
+        fine.assign(red=fine.red.copy(data=2 * red)).sr.to_zarr(tmp_path, overwrite=True)
+    xr.testing.assert_equal(xr.open_zarr(tmp_path), fine)
 
 
 def test_a_zip_file_is_refused(fine, tmp_path):
     with pytest.raises(InputError, match="Write a folder"):
         fine.sr.to_zarr(zarr.storage.ZipStore(tmp_path / "a.zip", mode="w"))
-
-
-def test_cog(fine, tmp_path):
-    fine.sr.to_cog(tmp_path / "a.tif")
-    with rasterio.open(tmp_path / "a.tif") as file:
-        assert (file.crs.to_epsg(), file.transform, list(file.descriptions)) == (32631, TRANSFORM, BANDS)
-        assert np.array_equal(file.read(), pixels(fine), equal_nan=True)
-        assert np.isnan(file.nodata)
-        assert file.tags(ns="IMAGE_STRUCTURE")["LAYOUT"] == "COG"
-        assert file.overviews(1)
-        assert file.tags()["model_sha256"] == fine.attrs["model_sha256"]
-    with pytest.raises(OutputExistsError):
-        fine.sr.to_cog(tmp_path / "a.tif")
-    fine[["clear_revisits"]].expand_dims("time").sr.to_cog(tmp_path / "a.tif", overwrite=True)
-    with rasterio.open(tmp_path / "a.tif") as file:
-        assert np.array_equal(file.read(1), fine.clear_revisits)
-    with pytest.raises(InputError, match="isel"):
-        xr.concat([fine, fine], "time").sr.to_cog(tmp_path / "b.tif")
-    assert [path.name for path in tmp_path.iterdir()] == ["a.tif"]
 
 
 def test_geozarr_attributes(fine, tmp_path):
@@ -182,19 +193,63 @@ def test_packed_to_16_bits(fine, tmp_path, zarr_format):
         (255 * fine[BANDS]).sr.to_zarr(tmp_path / "b.zarr", pack=True)
 
 
-def test_overviews_are_means_on_grids_that_nest(fine, tmp_path):
+@pytest.mark.parametrize("options", [{}, {"pack": True, "zarr_format": 2}])
+def test_overviews_are_means_on_grids_that_nest(fine, tmp_path, options):
     fine = fine.isel(x=slice(1199))
-    fine.sr.to_zarr(tmp_path / "a.zarr", overviews=True)
-    stored, expected = xr.open_zarr(tmp_path / "a.zarr"), fine[BANDS]
-    xr.testing.assert_equal(stored, fine)
-    levels = stored.attrs["multiscales"]["layout"]
-    assert [level["asset"] for level in levels] == [".", "overviews/2", "overviews/4", "overviews/8"]
-    for number, level in enumerate(levels[1:], 1):
-        overview = xr.open_zarr(tmp_path / "a.zarr", group=level["asset"])
+    fine.sr.to_zarr(tmp_path / "a.zarr", overviews=True, **options)
+    tree, expected = xr.open_datatree(tmp_path / "a.zarr", engine="zarr"), fine[BANDS]
+    xr.testing.assert_allclose(tree.to_dataset(), fine, atol=6e-5)
+    levels = tree.attrs["multiscales"]["layout"]
+    assert [level["asset"] for level in levels] == ["/", "overviews/2", "overviews/4", "overviews/8"]
+    for number, (level, opened) in enumerate(zip(levels[1:], open_overviews(tmp_path / "a.zarr"), strict=True), 1):
+        overview = tree[level["asset"]].red
         expected = expected.coarsen(y=2, x=2, boundary="pad").mean()
-        assert np.allclose(pixels(overview), pixels(expected), equal_nan=True)
+        assert np.allclose(pixels(opened), pixels(expected), atol=2e-4 if options else 0, equal_nan=True)
+        assert np.array_equal(overview, opened.red, equal_nan=True)
         assert overview.rio.transform() == Affine(*level["spatial:transform"]) == TRANSFORM * Affine.scale(2**number)
-        assert overview.rio.crs == "EPSG:32631"
+        assert (overview.rio.crs, opened.red.dims) == ("EPSG:32631", ("y", "x"))
+
+
+@pytest.mark.parametrize("series", [False, True])
+def test_gdal_attaches_the_overviews(fine, tmp_path, series):
+    version = shutil.which("gdalinfo") and subprocess.check_output(["gdalinfo", "--version"], text=True)
+    if not version or tuple(map(int, version.split()[1].split(".")[:2])) < (3, 13):
+        pytest.skip("needs gdalinfo 3.13 or later on the PATH")
+    fine.sr.to_zarr(tmp_path / "a.zarr", overviews=True, append=series, pack=series)
+    for band in BANDS:
+        command = ["gdalinfo", "-json", f'ZARR:"{tmp_path}/a.zarr":/{band}']
+        info = json.loads(subprocess.check_output(command))
+        assert [overview["size"] for overview in info["bands"][0]["overviews"]] == [[600, 20], [300, 10], [150, 5]]
+        assert Affine.from_gdal(*info["geoTransform"]) == TRANSFORM
+
+
+@pytest.mark.parametrize("zarr_format", [2, 3])
+@pytest.mark.parametrize("marker", ["nodata", "_FillValue"])
+def test_integers_stay_integers(tmp_path, zarr_format, marker):
+    values = np.resize(np.array([10, 255, 20, 40], "uint8"), (2, 4, 2, 400))
+    image = as_cube(values)[["red"]]
+    image.red.attrs[marker] = 255
+    for step in range(2):
+        image.isel(time=[step]).sr.to_zarr(tmp_path, overviews=True, pack=True, append=True, zarr_format=zarr_format)
+    stored = xr.open_groups(tmp_path, engine="zarr", mask_and_scale=False)
+    assert stored["/"].red.dtype == stored["/overviews/2"].red.dtype == np.uint8
+    assert np.array_equal(stored["/"].red, image.red)
+    assert np.array_equal(stored["/overviews/2"].red, np.resize([10, 30], (2, 1, 200)))
+
+
+@pytest.mark.parametrize("options", [{}, {"pack": True, "zarr_format": 3}])
+def test_a_result_without_a_valid_pixel_is_not_stored(fine, tmp_path, options):
+    empty = fine.assign(fine[BANDS].where(False)).chunk()
+    with pytest.raises(InputError, match=r"no valid pixel.*no clear observation within max_days"):
+        empty.sr.to_zarr(tmp_path / "a.zarr", **options)
+    assert not list(tmp_path.iterdir())
+    fine.sr.to_zarr(tmp_path / "a.zarr", append=True, **options)
+    before = files_of(tmp_path)
+    with pytest.raises(InputError, match=r"no valid pixel.*Every band"):
+        empty.drop_attrs(deep=False).sr.to_zarr(tmp_path / "a.zarr", overwrite=True, **options)
+    assert files_of(tmp_path) == before
+    empty.assign_coords(time=fine.time + np.timedelta64(1, "D")).sr.to_zarr(tmp_path / "a.zarr", append=True)
+    assert xr.open_zarr(tmp_path / "a.zarr").red.notnull().any(["y", "x"]).values.tolist() == [True, False]
 
 
 def test_a_large_write_is_bundled_by_block_and_nothing_is_computed_twice(tmp_path, monkeypatch):

@@ -1,0 +1,322 @@
+"""The writer's one rule, under kills, full disks and second writers, in a folder and on S3."""
+
+import asyncio
+import errno
+import itertools
+import os
+import random
+import shutil
+import threading
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import fsspec
+import numpy as np
+import pytest
+import s3fs
+import xarray as xr
+from helpers import as_cube, files_of
+from zarr.storage import FsspecStore
+
+from cubesr.errors import InputError, OutputExistsError
+from cubesr.io.writers import storage
+
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:Object at .cubesr-journal", "ignore:Consolidated metadata", "ignore:Both zarr.json"
+)
+
+
+class Killed(BaseException):
+    pass
+
+
+class Faults:
+    """Counts the changes that reach the disk or the server, and strikes just before one of them."""
+
+    def __init__(self, monkeypatch):
+        self.left, self.strike, self.lock = None, None, threading.Lock()
+        for name in ("rename", "replace"):
+            monkeypatch.setattr(os, name, self._wrap(getattr(os, name)))
+        monkeypatch.setattr(os, "fsync", lambda _: None)  # which only a power cut would miss
+        for owner, name in [(FsspecStore, "set"), (s3fs.S3FileSystem, "_cp_file")]:
+            monkeypatch.setattr(owner, name, self._wrap_async(getattr(owner, name)))
+        for owner in (storage.Storage, storage.Folder):
+            monkeypatch.setattr(owner, "release", self._unless_killed(owner.release))
+
+    def _count(self):
+        with self.lock:
+            if self.left is None:
+                return
+            self.left -= 1
+            strike = self.strike if self.left < 0 else None
+            if strike and not isinstance(strike, BaseException):
+                self.left = None
+        if isinstance(strike, BaseException):
+            raise strike
+        if strike:
+            strike()
+
+    def _wrap(self, original):
+        return lambda *args, **kwargs: self._count() or original(*args, **kwargs)
+
+    def _wrap_async(self, original):
+        async def change(*args, **kwargs):
+            await asyncio.to_thread(self._count)
+            return await original(*args, **kwargs)
+
+        return change
+
+    def _unless_killed(self, release):
+        return lambda place: None if isinstance(self.strike, Killed) and self.left < 0 else release(place)
+
+    @contextmanager
+    def after(self, changes, strike):
+        """An exception is raised by every later change. A function is called once, while that change waits."""
+        self.left, self.strike = changes, strike
+        try:
+            yield
+        finally:
+            self.left, self.strike = None, None
+
+
+@pytest.fixture
+def faults(monkeypatch):
+    return Faults(monkeypatch)
+
+
+def make_image(value, days, width=1030):
+    """Two chunks wide. Odd values leave the second chunk empty, so a chunk left by another write shows."""
+    frames = np.full((len(days), 4, 1, width), value / 100, "float32")
+    frames[..., 1024:] = np.nan if value % 2 else frames[..., 1024:]
+    return as_cube(frames, days)[["red"]]
+
+
+class Place:
+    def __init__(self, path, options=None):
+        self.path, self.options = str(path), options
+
+    def write(self, image, **options):
+        image.sr.to_zarr(self.path, storage_options=self.options, progress=False, **options)
+
+    def read(self, **options):
+        """The store if it claims to be complete."""
+        fresh = self.options and self.options | {"use_listings_cache": False}
+        stored = xr.open_zarr(self.path, storage_options=fresh, chunks=None, **options)
+        return stored.load() if stored.attrs.get("cubesr_complete") else None
+
+    def list_journal(self):
+        filesystem, path = fsspec.url_to_fs(self.path, **self.options or {})
+        filesystem.invalidate_cache()
+        return filesystem.find(f"{path}/.cubesr-journal")
+
+
+def holds(stored, image):
+    return (
+        stored is not None
+        and image is not None
+        and np.array_equal(stored.time, image.time)
+        and np.allclose(stored.red, image.red, atol=1e-4, equal_nan=True)
+    )
+
+
+@pytest.fixture(params=["folder", "s3"])
+def place(request, tmp_path):
+    if request.param == "folder":
+        return Place(tmp_path / "a.zarr")
+    return Place(f"s3://cubes/{uuid.uuid4().hex}.zarr", request.getfixturevalue("s3"))
+
+
+class Model:
+    """What the store should hold, and random calls that change it."""
+
+    def __init__(self, seed):
+        self.random, self.numbers, self.content = random.Random(seed), itertools.count(1), None
+
+    def choose_call(self):
+        number = next(self.numbers)
+        image = make_image(number, [3 * number, 3 * number + 1][: self.random.randint(1, 2)])
+        append = self.random.random() < 0.5
+        options = {"pack": self.random.random() < 0.3, "zarr_format": self.random.choice([2, 3])}
+        return image, options | {"append": append, "overwrite": True}
+
+    @staticmethod
+    def apply(content, call):
+        image, options = call
+        return xr.concat([content, image], "time") if options["append"] and content is not None else image
+
+
+def test_any_sequence_of_writes_and_faults(place, faults):
+    model, outcomes = Model(seed=1), set()
+    for _ in range(8 if place.options else 30):
+        before, call = model.content, model.choose_call()
+        after, fault = model.apply(before, call), model.random.choice(["kill", "full disk", "second writer"])
+        changes = int((50 if place.options else 25) * model.random.random() ** 2)
+        if fault == "second writer":
+            outcomes.add(_race(place, faults, model, call, changes))
+            continue
+        strike = Killed() if fault == "kill" else OSError(errno.ENOSPC, "No space left on device")
+        with faults.after(changes, strike), suppress(type(strike)):
+            place.write(call[0], **call[1])
+        is_committed = any(b'"steps"' in _read(place, key) for key in place.list_journal() if key.endswith("/job"))
+        stored = None
+        with suppress(*[FileNotFoundError] * (before is None)):
+            stored = place.read()
+        if is_committed:
+            assert stored is None or holds(stored, before) or holds(stored, after)
+        else:
+            assert holds(stored, before) or holds(stored, after) or (stored is None and before is None)
+        outcomes.add("committed" if is_committed else "kept" if holds(stored, before) else "written")
+        if model.random.random() < 0.5:  # the next call finds what this one left
+            model.content = after if is_committed or holds(stored, after) else before
+            model.content = model.apply(model.content, call := model.choose_call())
+        else:
+            model.content = after
+        place.write(call[0], **call[1])
+        assert holds(place.read(), model.content)
+        assert holds(place.read(consolidated=False), model.content)
+    assert outcomes >= {"committed", "kept", "displaced"}
+
+
+def _read(place, key):
+    return fsspec.url_to_fs(place.path, **place.options or {})[0].cat_file(key)
+
+
+def _race(place, faults, model, call, changes):
+    """A second writer does all its work while a change of the first is on its way."""
+    second, seen = model.choose_call(), []
+
+    def interfere():
+        place.write(second[0], **second[1])
+        seen.append(place.read())
+
+    first_only, second_only = (model.apply(model.content, one) for one in (call, second))
+    both = model.apply(first_only, second)
+    try:
+        with faults.after(changes, interfere):
+            place.write(call[0], **call[1])
+        succeeded = True
+    except (OutputExistsError, InputError):
+        succeeded = False
+    stored = place.read()
+    if not seen:
+        expected = [first_only]
+    elif succeeded:  # before the other began, or after it ended
+        expected = [both, model.apply(second_only, call)]
+    else:
+        expected = [second_only, both]
+        assert holds(stored, seen[0])
+    model.content = next((content for content in expected if holds(stored, content)), None)
+    assert model.content is not None
+    return "alone" if succeeded else "displaced"
+
+
+def _make_series(path):
+    Place(path).write(make_image(2, [0], width=300), overviews=True)
+    return make_image(4, [1], width=300), {"append": True}
+
+
+def _make_series_in_days(path):
+    """As xarray and store formats 1 and 2 encode dates, so that a later hour of the day does not fit."""
+    make_image(2, [0, 1], width=3).to_zarr(path, zarr_format=2)
+    return make_image(4, [2.25], width=3), {"append": True}
+
+
+def _make_other_result(path):
+    Place(path).write(make_image(2, [0]).assign(nir=lambda image: image.red))
+    return make_image(3, [1]), {"overwrite": True, "zarr_format": 3}
+
+
+@pytest.mark.parametrize(
+    "prepare", [lambda _: (make_image(2, [0]), {}), _make_series, _make_series_in_days, _make_other_result]
+)
+def test_killed_at_any_change_and_run_again_gives_the_same_files(tmp_path, faults, prepare):
+    (tmp_path / "start").mkdir()
+    image, options = prepare(tmp_path / "start/a.zarr")
+    before = xr.open_zarr(tmp_path / "start/a.zarr").load() if options else None
+    whole = Place(shutil.copytree(tmp_path / "start", tmp_path / "whole") / "a.zarr")
+    whole.write(image, **options)
+    after = whole.read()
+    for changes in itertools.count():
+        place = Place(shutil.copytree(tmp_path / "start", tmp_path / str(changes)) / "a.zarr")
+        with faults.after(changes, Killed()), suppress(Killed):
+            place.write(image, **options)
+            break
+        if before is not None:
+            stored = xr.open_zarr(place.path)
+            assert stored.attrs.get("cubesr_complete") is False or holds(stored, before) or holds(stored, after)
+            if "append" in options:
+                assert np.array_equal(stored.red[: before.sizes["time"]], before.red)
+            if prepare is _make_series:
+                assert stored.attrs["cubesr_complete"]
+        place.write(image, **options)
+        assert files_of(tmp_path / str(changes)) == files_of(tmp_path / "whole"), changes
+    assert changes > 10
+
+
+def test_a_slow_task_of_a_failed_job_cannot_write(place):
+    started, go = threading.Event(), threading.Event()
+
+    def wait(block):
+        started.set()
+        assert go.wait(60)
+        return block
+
+    slow = make_image(2, [0]).chunk()
+    slow["red"] = slow.red.copy(data=slow.red.data.map_blocks(wait, meta=np.empty((0, 0, 0), "f4")))
+    with ThreadPoolExecutor(1) as pool:
+        first = pool.submit(place.write, slow)
+        assert started.wait(60)
+        try:
+            with pytest.raises(OutputExistsError, match="unfinished"):
+                place.write(make_image(3, [0]))
+            place.write(make_image(3, [0]), overwrite=True)
+        finally:
+            go.set()
+        with pytest.raises(OutputExistsError, match="taken over"):
+            first.result()
+    assert holds(place.read(), make_image(3, [0]))
+    assert not place.list_journal()
+
+
+def test_writers_that_start_together_never_both_succeed_with_a_loss(place):
+    place.write(make_image(2, [0]))
+    for day in (1, 3, 5):
+        images, barrier = [make_image(4, [day]), make_image(5, [day + 1])], threading.Barrier(2)
+
+        def append(image, barrier=barrier):
+            barrier.wait()
+            with suppress(OutputExistsError, ValueError):  # it may find the series half extended, or longer
+                place.write(image, append=True, overwrite=True)
+                return image
+
+        with ThreadPoolExecutor(2) as pool:
+            written = [image for image in pool.map(append, images) if image is not None]
+        assert written
+        assert all(holds(place.read().sel(time=image.time), image) for image in written)
+
+
+def test_a_store_that_was_opened_before_its_swap_ended_is_not_read(tmp_path, monkeypatch):
+    place = Place(tmp_path)
+    place.write(make_image(2, [0]))
+    with monkeypatch.context() as patch, suppress(Killed):
+        patch.setattr("cubesr.io.writers.transaction.Transaction._publish", lambda _: (_ for _ in ()).throw(Killed))
+        place.write(make_image(4, [0]), overwrite=True, pack=True)
+    with pytest.raises(InputError, match="Open it anew"):
+        place.write(xr.open_zarr(tmp_path), overwrite=True)
+    assert holds(place.read(), make_image(4, [0]))
+
+
+def test_every_file_is_synced_before_it_has_its_name(tmp_path, monkeypatch):
+    synced, unsynced, fsync, replace = set(), [], os.fsync, os.replace
+    monkeypatch.setattr(os, "fsync", lambda descriptor: synced.add(os.fstat(descriptor).st_ino) or fsync(descriptor))
+
+    def record(source, destination):
+        unsynced.extend([destination] * (Path(source).stat().st_ino not in synced))
+        replace(source, destination)
+
+    monkeypatch.setattr(os, "replace", record)
+    Place(tmp_path / "a.zarr").write(make_image(2, [0]), zarr_format=3)
+    assert not unsynced
+    assert {path.stat().st_ino for path in [tmp_path, *tmp_path.rglob("*")]} <= synced

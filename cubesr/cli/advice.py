@@ -20,6 +20,7 @@ _PYTHON = re.compile(
     rf"(?<![^\s(])(?:(?P<keyword>[a-z][a-z0-9_]*)=(?P<value>{_VALUE})?(?=[\s.,;:)]|$)"
     r"|`(?!pip |hf |cubesr )[^`]*`"
     r"|(?P<function>cubesr\.[\w.]*\w|(?:open|to|select|fill)_[a-z0-9]+(?![\w/-]|\.\w))(?:\([^)]*\))?"
+    r"|(?P<name>[a-z]+_[a-z_]+)(?![\w/=-]|\.\w)"
     rf"|(?P<text>{_QUOTED})){_HINT}"
 )
 _COMMANDS = {"train": "`cubesr train`", "fill_gaps": "`cubesr fill-gaps`", "to_cog": "--cog"}
@@ -41,13 +42,15 @@ def translate_advice(message: str, flags: Collection[str]) -> str:
         if clauses:
             text = "".join(joint + clause for joint, clause in clauses).removeprefix(clauses[0][0]).rstrip(".")
             sentences.append((text[:1].upper() + text[1:] if _PYTHON_ONLY in first else text) + ".")
-    return " ".join(sentences).replace(" None for ", " - for ")
+    return " ".join(sentences).replace(" None for any other", " - for any other")  # of a list of bands
 
 
 def _translate(match: re.Match[str], flags: Collection[str]) -> str | None:
     """None if the command has no counterpart."""
     if match["text"]:
         return match[0]
+    if match["name"]:
+        return named if (named := f"--{match['name'].replace('_', '-')}") in flags else match[0]
     if match["function"]:
         return _COMMANDS.get(match["function"].removeprefix("cubesr."))
     if not match["keyword"]:

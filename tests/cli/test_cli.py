@@ -134,6 +134,7 @@ def test_an_output_s_name_must_fit_its_format(words, tmp_path, capsys, monkeypat
         ("None for bbox=(1.5, -2, 3, 4) and datetime=None.", "None for --bbox 1.5 -2 3 4 and no --datetime."),
         ("Odd. Pass has_offset=True or False, or dates={'a': ...}.", "Odd. Pass --has-offset or --no-has-offset."),
         ("Odd. Pass has_offset={'*': False}.", "Odd. Pass --scene-has-offset '*=no'."),
+        ("No target_hidden. Raise max_days.", "No target_hidden. Raise --max-days."),
         ("Odd. Pass scale=1 / 10000.", "Odd. Pass --reflectance-scale 0.0001."),
         ("Odd. Call `cube.isel(x=1)`, or load less. Use cubesr.open_archive(..., like=cube).", "Odd. Load less."),
         ("Odd. Run `pip install x`, or cubesr.train.", "Odd. Run `pip install x`, or `cubesr train`."),

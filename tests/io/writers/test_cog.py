@@ -149,6 +149,11 @@ def test_a_series_is_a_valid_collection_that_can_be_moved_and_read(series, tmp_p
         assert np.allclose(pixels(archive), pixels(expected), rtol=0, atol=5.1e-5 * pack, equal_nan=True)
 
 
+def test_dates_out_of_order_keep_their_names(series, tmp_path):
+    write(series.isel(time=[1, 0]), tmp_path)
+    assert np.array_equal(read(tmp_path / f"{TARGET}.tif"), pixels(series)[:, 0], equal_nan=True)
+
+
 def test_an_item_across_the_antimeridian(fine, tmp_path):
     moved = fine.assign_coords(x=fine.x + 419_000, y=fine.y + 3_100_000).rio.write_crs(32760)
     item = json.loads(write(moved, tmp_path / "a.tif").with_suffix(".stac.json").read_text())

@@ -61,7 +61,8 @@ class StoredImage:
 
     def encode_chunks(self, region: Region, values: np.ndarray, storage: Storage) -> Files:
         """The files of a region, with None for those that hold only the fill value."""
-        keys, chunks = self.list_chunks(region), {}
+        keys = self.list_chunks(region)
+        chunks: dict[str, Any] = {}
         if "time" in self.dims and region["time"].start % self.chunks["time"]:  # they hold earlier dates too
             chunks = {key: cpu.Buffer.from_bytes(content) for key, content in storage.read(keys).items()}
         array = self.open(MemoryStore(chunks))

@@ -105,7 +105,7 @@ class Metadata:
                 variable.data = da.zeros(variable.shape, dtype=variable.dtype, chunks=-1)
                 if zarr_format == 3 and "_FillValue" in variable.encoding:
                     variable.encoding["fill_value"] = variable.encoding["_FillValue"]
-        options = {"mode": "a", "consolidated": False, "zarr_format": zarr_format, "compute": False}
+        options: dict[str, Any] = {"mode": "a", "consolidated": False, "zarr_format": zarr_format, "compute": False}
         template.to_zarr(self._store, group=group or None, **options)
 
     def set_values(self, variables: dict[str, xr.Variable]) -> None:
@@ -119,7 +119,8 @@ class Metadata:
         marked = Metadata(self.files)
         root = marked.open_group()
         # Arrays are marked too, since one that is taken out of its dataset loses the root's attributes.
-        for node in [root] if complete else [root, *root.array_values()]:
+        nodes: list[Any] = [root] if complete else [root, *root.array_values()]
+        for node in nodes:
             node.update_attributes({COMPLETE: complete})
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Consolidated metadata is currently not part")

@@ -83,7 +83,7 @@ class Storage:
                 return await self.store.store.list(folder).collect_async()
             return None
 
-        with suppress(OSError):  # a public bucket or a web server may not allow listing
+        with suppress(Exception):  # public buckets and web servers refuse listings, each client with its own error
             return repr(sync(describe()))
 
     def claim(self) -> None:
@@ -265,7 +265,7 @@ class Folder(Storage):
 
 
 def _sync_folder(path: Path) -> None:
-    with suppress(PermissionError):  # as on Windows, which cannot open a folder
+    with suppress(OSError):  # Windows and some network file systems cannot sync a folder
         descriptor = os.open(path, os.O_RDONLY)
         try:
             os.fsync(descriptor)

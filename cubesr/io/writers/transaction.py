@@ -34,7 +34,7 @@ _JOB, _DONE, _DRAFTS = (f"{JOURNAL}/{name}" for name in ("job", "done", "drafts"
 _ARRAY_FILE = re.compile(rf"((?:{OVERVIEW_GROUP.pattern}/)?[^/]+)/(\.zarray|\.zattrs|zarr\.json|c|(c[./])?[\d./]+)")
 _GROUP_DOCUMENT = re.compile(r"(overviews/(\d+/)?)?(\.zgroup|\.zattrs|\.zmetadata|zarr\.json)")
 # What file managers, GDAL and interrupted writes of zarr leave in a store.
-_LITTER = re.compile(r"(.*/)?(\.DS_Store|Thumbs\.db|pam\.aux\.xml|[^/]*\w{8}\.partial)")
+_LITTER = re.compile(r"(.*/)?(\.DS_Store|Thumbs\.db|pam\.aux\.xml|([^/]*\.[0-9a-f]{32}|tmp\w{8})\.partial)")
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,7 @@ def _split_files(files: Files) -> tuple[Files, Files, Files]:
     return root, documents, {key: files[key] for key in files if not is_document(key)}
 
 
-def _order_root(files: Files, *, complete: bool) -> list[Files]:
+def _order_root(files: Files, *, complete: bool) -> Sequence[Files]:
     """The root's documents in two writes, so that Zarr 2's attributes never call the wrong arrays complete."""
     root = _split_files(files)[0]
     parts = [{key: root[key] for key in root if (key == ".zattrs") == is_attrs} for is_attrs in (False, True)]
@@ -248,10 +248,11 @@ class IcechunkTransaction(Transaction):
     def __init__(self, session: Any) -> None:
         super().__init__(_SessionStorage(session.store))
         self._session: Any = session
+        self._is_forked = False  # workers write to copies of a fork, which are merged
         self._fork = b""
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"_fork": self._fork}
+        return {"_fork": self._fork}  # a writable session cannot be pickled
 
     @contextmanager
     def claim(self, *, lazy: bool) -> Iterator[None]:
@@ -261,7 +262,7 @@ class IcechunkTransaction(Transaction):
         try:
             yield
         except BaseException:
-            self._session.discard_changes()
+            self.abandon()
             raise
 
     def begin(self, state: State, job: dict[str, Any], old: Metadata, new: Metadata) -> None:
@@ -306,4 +307,4 @@ class IcechunkTransaction(Transaction):
             raise OutputExistsError("Another writer committed first. Run this again in a new session.") from None
 
     def abandon(self) -> None:
-        pass
+        self._session.discard_changes()

@@ -206,7 +206,8 @@ class _Write:
 
     def _write_levels(self, lazy: dict[str, xr.Variable], metadata: Metadata, first_step: int) -> dict[str, Any]:
         """Write the images, then each overview from the level before. Returns the other lazy variables, computed."""
-        computed, finer, transaction = {}, None, self.transaction
+        computed: dict[str, xr.Variable] = {}
+        finer, transaction = None, self.transaction
         for group in metadata.groups:
             images = find_images(metadata, group, transaction.prefix)
             if finer is not None:

@@ -149,6 +149,25 @@ def test_an_input_that_was_edited_in_place_is_another_input(tmp_path, url, chunk
         write(result(xr.open_zarr(url, chunks=chunks)), tmp_path / "out.zarr")
 
 
+def test_an_input_that_cannot_be_listed_is_written(tmp_path, http_server):
+    write(CUBE.isel(x=slice(8)), tmp_path / "in.zarr")
+    files = {f"/{key}": content for key, content in files_of(tmp_path).items()}
+    url = http_server(
+        lambda _, path, __: (200, files[path]) if path in files else (404 if "." in path[8:] else 403, b"")
+    )
+    write(xr.open_zarr(f"{url}/in.zarr"), tmp_path / "out.zarr")
+    xr.testing.assert_equal(xr.open_zarr(tmp_path / "out.zarr"), CUBE.isel(x=slice(8)))
+
+
+def test_an_unfinished_append_of_format_2_is_not_replaced_by_an_append(tmp_path):
+    write(result(target=DAYS[:1]), tmp_path)
+    zarr.open_group(tmp_path).attrs["cubesr_complete"] = False
+    (tmp_path / ".cubesr-journal").mkdir()
+    (tmp_path / ".cubesr-journal/job").write_text('{"token": "other", "first_step": 1}')
+    with pytest.raises(OutputExistsError, match="would be lost"):
+        write(result(target=DAYS[2]), tmp_path, append=True, overwrite=True)
+
+
 @pytest.mark.parametrize("chunks", [{"x": 7}, {"x": 1500, "time": 2}, {"x": -1, "y": 3}])
 def test_no_chunk_is_written_twice(tmp_path, monkeypatch, chunks):
     keys, original = [], Folder.write

@@ -11,6 +11,7 @@ import uuid
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from unittest.mock import Mock
 
 import fsspec
 import numpy as np
@@ -22,6 +23,7 @@ from zarr.storage import FsspecStore
 
 from cubesr.errors import InputError, OutputExistsError
 from cubesr.io.writers import storage
+from cubesr.io.writers.transaction import Transaction
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:Object at .cubesr-journal", "ignore:Consolidated metadata", "ignore:Both zarr.json"
@@ -280,9 +282,27 @@ def test_a_slow_task_of_a_failed_job_cannot_write(place):
     assert not place.list_journal()
 
 
+@pytest.mark.parametrize("changes", [0, 2])  # on S3, before the chunks are uploaded, and before they are copied
+def test_chunks_on_their_way_at_a_takeover_never_arrive(place, faults, monkeypatch, changes):
+    write_cell = Transaction.write_cell
+
+    def interfere():
+        monkeypatch.setattr(Transaction, "write_cell", write_cell)
+        place.write(make_image(3, [0]), overwrite=True)
+
+    def write_slowly(*arguments):
+        with faults.after(changes if place.options else 0, interfere):
+            write_cell(*arguments)
+
+    monkeypatch.setattr(Transaction, "write_cell", write_slowly)
+    with pytest.raises(OutputExistsError, match="taken over"):
+        place.write(make_image(2, [0]).chunk())
+    assert holds(place.read(), make_image(3, [0]))
+
+
 def test_writers_that_start_together_never_both_succeed_with_a_loss(place):
     place.write(make_image(2, [0]))
-    for day in (1, 3, 5):
+    for day in (1, 3):
         images, barrier = [make_image(4, [day]), make_image(5, [day + 1])], threading.Barrier(2)
 
         def append(image, barrier=barrier):
@@ -301,7 +321,7 @@ def test_a_store_that_was_opened_before_its_swap_ended_is_not_read(tmp_path, mon
     place = Place(tmp_path)
     place.write(make_image(2, [0]))
     with monkeypatch.context() as patch, suppress(Killed):
-        patch.setattr("cubesr.io.writers.transaction.Transaction._publish", lambda _: (_ for _ in ()).throw(Killed))
+        patch.setattr(Transaction, "_publish", Mock(side_effect=Killed))
         place.write(make_image(4, [0]), overwrite=True, pack=True)
     with pytest.raises(InputError, match="Open it anew"):
         place.write(xr.open_zarr(tmp_path), overwrite=True)

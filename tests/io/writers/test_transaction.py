@@ -328,6 +328,15 @@ def test_a_store_that_was_opened_before_its_swap_ended_is_not_read(tmp_path, mon
     assert holds(place.read(), make_image(4, [0]))
 
 
+def test_the_chunks_of_an_append_that_was_given_up_never_show(place, monkeypatch):
+    place.write(make_image(2, [0]))
+    with monkeypatch.context() as patch, suppress(Killed):
+        patch.setattr(Transaction, "commit", Mock(side_effect=Killed))
+        place.write(make_image(4, [1]), append=True)
+    place.write(make_image(3, [2]), append=True, overwrite=True)
+    assert holds(place.read(), xr.concat([make_image(2, [0]), make_image(3, [2])], "time"))
+
+
 def test_every_file_is_synced_before_it_has_its_name(tmp_path, monkeypatch):
     synced, unsynced, fsync, replace = set(), [], os.fsync, os.replace
     monkeypatch.setattr(os, "fsync", lambda descriptor: synced.add(os.fstat(descriptor).st_ino) or fsync(descriptor))

@@ -16,10 +16,9 @@ import torch
 from cubesr import models
 from cubesr.models.hub import locate
 from cubesr.nn.hardware import best_device
-from cubesr.training import imagery
-from cubesr.training.adversarial import AdversarialLoss
 from cubesr.training.loop import Schedule, fit
-from cubesr.training.losses import RelativeLoss
+from cubesr.training.losses import AdversarialLoss, RelativeLoss
+from cubesr.training.recipe import load_imagery, pack_imagery
 from cubesr.training.samples import Batches, held_out
 
 NETWORKS = ("swin2sr", "highresnet", "esrgan", "sen4x", "sen4x-late")
@@ -29,10 +28,10 @@ def train(args: argparse.Namespace) -> None:
     """Every network learns from the same batches, and the seed sets its first weights. ESRGAN has its own loss."""
     packed = args.imagery
     if packed.is_dir():
-        imagery.pack(args.imagery, packed := args.out / "imagery.safetensors")
+        pack_imagery(args.imagery, packed := args.out / "imagery.safetensors")
     pool = {"pool": 1280, "reuse": math.inf, "together": 16, "workers": args.workers, "device": best_device()}
-    batches = Batches(imagery.load(packed, validation=False), seed=2, batch=32, **pool)
-    scenes, steps = held_out(imagery.load(packed, validation=True), 1), args.steps or 1000
+    batches = Batches(load_imagery(packed, validation=False), seed=2, batch=32, **pool)
+    scenes, steps = held_out(load_imagery(packed, validation=True), 1), args.steps or 1000
     for seed, name in product(args.seed, args.network):
         torch.manual_seed(seed)
         network, out = models.build(name), args.out / f"{name}-{seed}"

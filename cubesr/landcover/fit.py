@@ -23,8 +23,7 @@ from cubesr.landcover.tiles import LabelledTile
 from cubesr.nn.encoders import TIMM, TimmEncoder, timm_features
 from cubesr.nn.hardware import device_named, fast_dtype
 from cubesr.nn.segmenter import Segmenter, SegmenterConfig
-from cubesr.training.optimiser import Optimiser
-from cubesr.training.replay import training_pass
+from cubesr.training.optimiser import Optimiser, training_pass
 
 _LOWEST_RATE = 1e-8
 # SATLAS takes display values from 0 to 1, which have about this mean and deviation. timm takes standard scores.

@@ -18,8 +18,7 @@ from cubesr.errors import InputError
 from cubesr.nn.hardware import best_device, fast_dtype
 from cubesr.nn.network import Network
 from cubesr.training.losses import BatchErrors, Loss, Sample
-from cubesr.training.optimiser import Optimiser
-from cubesr.training.replay import training_pass
+from cubesr.training.optimiser import Optimiser, training_pass
 
 Record = dict[str, Any]
 Tensors = dict[str, Tensor]

@@ -1,5 +1,6 @@
-"""Adam, or Muon for the weight matrices and Adam for the rest."""
+"""One step of training: the pass through the network, and the update by Adam, or by Muon and Adam."""
 
+from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 
@@ -9,8 +10,13 @@ from torch.overrides import TorchFunctionMode
 
 from cubesr.errors import ModelError
 from cubesr.nn.hardware import fast_dtype
+from cubesr.nn.network import Network
 
 _MUON_WEIGHT_DECAY = 0.05
+
+# Compact networks run as CUDA graphs, since launching their kernels takes longest. Larger ones keep a GPU busy as it
+# is, and need the memory that recordings would hold.
+_MOST_PARAMETERS = 5_000_000
 
 
 def _as_matrix(tensor: Tensor) -> Tensor:
@@ -82,3 +88,39 @@ class Optimiser:
             saved[name]["state"].setdefault(int(index), {})[key] = value
         for name, part in self.parts.items():
             part.load_state_dict(saved[name])
+
+
+class _Pass(nn.Module):
+    def __init__(self, network: Network, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.network, self.dtype = network, dtype
+
+    def forward(self, frames: Tensor) -> Tensor:
+        cached = not frames.is_cuda  # a graph must cast the weights anew each time
+        with torch.autocast(frames.device.type, self.dtype, enabled=self.dtype != torch.float32, cache_enabled=cached):
+            return self.network(frames, with_error=self.network.error is not None)
+
+
+def training_pass(network: Network, dtype: torch.dtype, *, record: bool = True) -> Callable[[Tensor], Tensor]:
+    """The network under autocast, with its error head. On CUDA, each shape of input is recorded once and replayed.
+
+    The graphs share their memory, so one output must be done with, gradients and all, before the next call.
+    """
+    graphs: dict[torch.Size, Any] = {}
+    plain, pool = _Pass(network, dtype), None
+    record = record and sum(parameter.numel() for parameter in network.parameters()) <= _MOST_PARAMETERS
+
+    def run(frames: Tensor) -> Tensor:
+        nonlocal pool
+        if not (record and frames.is_cuda):
+            return plain(frames)
+        if frames.shape not in graphs:
+            # The recording's stream is not the caller's, and autograd rightly makes one wait for the other.
+            torch.autograd.graph.set_warn_on_accumulate_grad_stream_mismatch(False)
+            pool = pool or torch.cuda.graph_pool_handle()
+            graphs[frames.shape] = torch.cuda.make_graphed_callables(
+                _Pass(network, dtype), (frames.clone(),), num_warmup_iters=2, allow_unused_input=True, pool=pool
+            )
+        return graphs[frames.shape](frames)
+
+    return run

@@ -28,9 +28,8 @@ from cubesr.models.registry import shipped
 from cubesr.nn.hardware import device_named
 from cubesr.nn.network import Network
 from cubesr.sensors import RGBN, SENTINEL2
-from cubesr.training.adversarial import AdversarialLoss
 from cubesr.training.loop import Schedule, check_same_run, fit, measure_gain_db
-from cubesr.training.losses import Loss, RelativeLoss, Sample, StructuralLoss
+from cubesr.training.losses import AdversarialLoss, Loss, RelativeLoss, Sample, StructuralLoss
 from cubesr.training.samples import SCALE, SCENE_PX, Batches, held_out
 from cubesr.training.settings import Settings, resolve_settings
 from cubesr.training.simulator.ground import Collection

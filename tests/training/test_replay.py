@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from cubesr import models
 from cubesr.landcover.fit import Settings
 from cubesr.models.architectures import ARCHITECTURES, assemble
-from cubesr.training.replay import training_pass
+from cubesr.training.optimiser import training_pass
 
 NETWORKS = [name for name in [*ARCHITECTURES, "borrow", "segmenter"] if name != "bicubic"]
 

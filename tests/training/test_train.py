@@ -21,7 +21,7 @@ from cubesr.demo.town import draw_town
 from cubesr.errors import InputError, ModelError, OutputExistsError
 from cubesr.io.readers import daily as reader
 from cubesr.nn.vgg import _STAGES
-from cubesr.training import adversarial, split
+from cubesr.training import losses, split
 from cubesr.training.losses import BatchErrors, Sample
 from cubesr.training.simulator.sensor import Acquisition, observe
 
@@ -224,9 +224,9 @@ def test_every_network_trains_from_scratch_at_another_scale(cube, tmp_path, name
 
 def test_the_critic_learns_to_tell_and_the_generator_to_deceive(vgg, monkeypatch):
     torch.manual_seed(0)
-    monkeypatch.setattr(adversarial, "_PIXEL", 0)
-    monkeypatch.setattr(adversarial, "_PERCEPTUAL", 0)
-    loss, truth = adversarial.AdversarialLoss(4, vgg), torch.from_numpy(TOWN[None, :, 250:314, 250:314])
+    monkeypatch.setattr(losses, "_PIXEL", 0)
+    monkeypatch.setattr(losses, "_PERCEPTUAL", 0)
+    loss, truth = losses.AdversarialLoss(4, vgg), torch.from_numpy(TOWN[None, :, 250:314, 250:314])
     sample = Sample(torch.zeros(1, 1, 4, 16, 16), truth)
     fake = torch.nn.functional.avg_pool2d(truth, 5, 1, 2).requires_grad_()
 

@@ -12,7 +12,7 @@ from scipy import ndimage
 from cubesr import models
 from cubesr.demo.town import draw_town
 from cubesr.errors import InputError, ModelError
-from cubesr.training import imagery, loop, recipe
+from cubesr.training import loop, recipe
 from cubesr.training.losses import BatchErrors, RelativeLoss, Sample, TextureLoss
 from cubesr.training.optimiser import Optimiser
 from cubesr.training.samples import Batches, held_out
@@ -153,8 +153,8 @@ def test_training_needs_no_geospatial_library():
 
 def test_test_data_is_never_packed(real_data, tmp_path, monkeypatch):
     read = []
-    monkeypatch.setattr(imagery, "_read_site", lambda paths: read.extend(paths) or torch.zeros(1))
-    imagery.pack(real_data, tmp_path / "packed")
+    monkeypatch.setattr(recipe, "_read_site", lambda paths: read.extend(paths) or torch.zeros(1))
+    recipe.pack_imagery(real_data, tmp_path / "packed")
     names = [str(path.relative_to(real_data)) for path in read]
     assert len(names) > 1000
     barred = ["aerial/test", "site01", "site18", "boadella", "flanders", "landcover"]

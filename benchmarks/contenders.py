@@ -14,8 +14,8 @@ from safetensors.torch import load_file
 import cubesr
 from cubesr.models.foreign import copy_on
 from cubesr.nn.hardware import best_device
-from cubesr.sensors import BANDS
-from cubesr.training.split import patch_starts
+from cubesr.sensors import RGBN
+from cubesr.training.tiles import patch_starts
 
 Method = Callable[[np.ndarray], np.ndarray]
 TARGET = "2023-06-15"
@@ -31,10 +31,10 @@ def ours(model: object, **options: object) -> Method:
     def run(frames: np.ndarray) -> np.ndarray:
         count, _, height, width = frames.shape
         times = np.datetime64(TARGET, "ns") + np.timedelta64(5, "D") * np.arange(count)
-        coords = {"time": times, "band": list(BANDS), "y": -10.0 * np.arange(height), "x": 10.0 * np.arange(width)}
+        coords = {"time": times, "band": list(RGBN), "y": -10.0 * np.arange(height), "x": 10.0 * np.arange(width)}
         cube = xr.DataArray(frames, coords).to_dataset("band").rio.write_crs(32631)
         fine = cubesr.upscale(cube, model, target=TARGET, revisits=count, **options).compute()
-        return np.stack([fine[band].values for band in (*BANDS, "uncertainty") if band in fine])
+        return np.stack([fine[band].values for band in (*RGBN, "uncertainty") if band in fine])
 
     return run
 

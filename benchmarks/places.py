@@ -22,8 +22,8 @@ from cubesr import landcover
 from cubesr.core.grid import Grid
 from cubesr.core.nodata import valid_pixels
 from cubesr.imaging.inpaint import inpaint
-from cubesr.sensors import BANDS
-from cubesr.training.simulator.change import another_sky
+from cubesr.sensors import RGBN
+from cubesr.training.simulator.change import change_atmosphere
 from cubesr.training.simulator.sensor import Acquisition, observe
 
 CLASSES = {
@@ -98,7 +98,9 @@ def _revisits(truth: np.ndarray, shifts: np.ndarray, rng: np.random.Generator) -
     padding = [(0, 0), *((_GAP_PX, max(height, width) - size - _GAP_PX) for size in truth.shape[1:])]
     ground = torch.from_numpy(np.pad(inpaint(truth, valid_pixels(truth)), padding, "symmetric"))
     frames = [observe(ground, Acquisition(), rng)]
-    frames += [another_sky(observe(ground, Acquisition(shift_px=tuple(shift)), rng), 0.7, rng) for shift in shifts]
+    frames += [
+        change_atmosphere(observe(ground, Acquisition(shift_px=tuple(shift)), rng), 0.7, rng) for shift in shifts
+    ]
     return torch.stack(frames).numpy()[..., : height // 4, : width // 4]
 
 
@@ -128,8 +130,8 @@ def study(imagery: Path, name: str) -> dict[str, object]:
 
     fine = Grid((top, width), Affine(2.5, 0, 400_000, 0, -2.5, 5_000_000), CRS.from_epsg(32631))
     times = np.datetime64(TARGET, "ns") + np.timedelta64(5, "D") * np.arange(8)
-    cube = xr.Dataset({band: (("time", "y", "x"), frames[:, n]) for n, band in enumerate(BANDS)}, {"time": times})
-    scored = BANDS[: len(spots[0][0].image)]
+    cube = xr.Dataset({band: (("time", "y", "x"), frames[:, n]) for n, band in enumerate(RGBN)}, {"time": times})
+    scored = RGBN[: len(spots[0][0].image)]
     reference = fine.label(xr.Dataset({band: (("y", "x"), truth[n]) for n, band in enumerate(scored)}))
     strips = {
         part: Geometry(shapely.box(*fine.transform * (0, last), *fine.transform * (width, first)), "EPSG:32631")

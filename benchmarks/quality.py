@@ -12,7 +12,7 @@ import rasterio
 import torch
 from contenders import Method, bicubic, ours, sen2srlite
 
-from cubesr.training.simulator.change import another_sky, missed_cloud
+from cubesr.training.simulator.change import add_cloud, change_atmosphere
 from cubesr.training.simulator.sensor import Acquisition, observe
 
 Case = tuple[np.ndarray, np.ndarray]  # revisits and truth
@@ -34,7 +34,7 @@ def simulate(
     frames = [observe(tensors[0], Acquisition(**optics), rng)]
     for ground in tensors[1:]:
         frame = observe(ground, Acquisition(**optics, shift_px=tuple(rng.normal(0, shift_px, 2))), rng)
-        frames.append(another_sky(missed_cloud(frame, rng) if len(frames) <= clouded else frame, sky, rng))
+        frames.append(change_atmosphere(add_cloud(frame, rng) if len(frames) <= clouded else frame, sky, rng))
     return torch.stack(frames).numpy(), tensors[0].numpy()
 
 
@@ -45,7 +45,7 @@ def cases(imagery: Path) -> dict[str, list[Case]]:
     stacks = [read(sorted(imagery.glob(f"sentinel2/austria/{site}/*.tif"))) / 10_000 for site in ("site01", "site18")]
     frames, truth = simulate([city] * 16)
     real = [simulate(list(stack), noise=0.0003, sky=0) for stack in stacks]
-    hazy = missed_cloud(torch.from_numpy(city), np.random.default_rng(1), scale=4).numpy()
+    hazy = add_cloud(torch.from_numpy(city), np.random.default_rng(1), scale=4).numpy()
     roofs = np.where(city[:3].min(0) > np.quantile(city[:3].min(0), 0.95), 3 * city, city)
     return {
         **{f"city, {count} revisits": [(frames[:count], truth)] for count in (8, 1, 2, 4, 16)},

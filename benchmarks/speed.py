@@ -24,7 +24,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import cubesr
 from cubesr.demo.catalog import write_item
 from cubesr.nn.hardware import best_device, fast_dtype
-from cubesr.training.split import patch_starts
+from cubesr.training.tiles import patch_starts
 
 DEVICE = best_device()
 

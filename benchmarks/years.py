@@ -12,7 +12,7 @@ from rasterio.crs import CRS
 from skimage.metrics import structural_similarity
 
 from cubesr.core.grid import Grid
-from cubesr.sensors import BANDS
+from cubesr.sensors import RGBN
 
 YEARS, SITE_PX, PIXEL_M = (2016, 2018, 2020), 256, 0.6
 
@@ -31,7 +31,7 @@ def sites(imagery):
 
 
 def as_cube(images, years, pixel_m=PIXEL_M):
-    variables = {band: (("time", "y", "x"), images[:, index]) for index, band in enumerate(BANDS[: images.shape[1]])}
+    variables = {band: (("time", "y", "x"), images[:, index]) for index, band in enumerate(RGBN[: images.shape[1]])}
     grid = Grid(images.shape[2:], Affine(pixel_m, 0, 400_000, 0, -pixel_m, 3_800_000), CRS.from_epsg(32611))
     return grid.label(xr.Dataset(variables, {"time": pd.to_datetime([f"{year}-07-01" for year in years])}))
 
@@ -42,7 +42,7 @@ def coarse_cube(images, years, scale):
 
 
 def values(result):
-    return result[[band for band in BANDS if band in result]].to_dataarray().values
+    return result[[band for band in RGBN if band in result]].to_dataarray().values
 
 
 def mosaic(images, across):

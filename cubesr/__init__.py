@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from cubesr.io.writers.cog import to_cog
     from cubesr.io.writers.zarr import to_zarr
     from cubesr.metrics.scores import evaluate
-    from cubesr.models.listing import list_models
+    from cubesr.models.registry import list_models
     from cubesr.revisits.select import cloud_mask, select_revisits
     from cubesr.training.train import train
 
@@ -52,7 +52,7 @@ _HOMES = {
     "dry_run": "inference.dry_run",
     "evaluate": "metrics.scores",
     "fill_gaps": "gapfill.fill",
-    "list_models": "models.listing",
+    "list_models": "models.registry",
     "open_archive": "io.readers.archive",
     "open_sentinel2": "io.readers.sentinel2",
     "reproject": "io.regrid",

@@ -96,5 +96,3 @@ SENTINEL2 = Sensor(
     scale=1e-4,
     offset=-0.1,  # from processing baseline 04.00 on, ESA adds 1000 to every stored value
 )
-
-BANDS = SENTINEL2.roles

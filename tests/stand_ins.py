@@ -7,7 +7,7 @@ from odc.geo import BoundingBox
 
 import cubesr
 from cubesr import demo, landcover, models
-from cubesr.core.area import box_around
+from cubesr.core.area import read_bounding_box
 from cubesr.io.readers.search import PROVIDERS
 from cubesr.models import hub
 
@@ -28,7 +28,7 @@ def stand_in(monkeypatch, catalog, photos):
         def opened(source, **options):
             if isinstance(source, str) and source in PROVIDERS:
                 if "bbox" in options:
-                    box_around(options["bbox"])  # it must be a good one, though the town is elsewhere
+                    read_bounding_box(options["bbox"])  # it must be a good one, though the town is elsewhere
                     options["bbox"] = _NORTH_WEST
                 source = local
             return original(source, **options)

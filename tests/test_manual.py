@@ -15,12 +15,12 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCK = re.compile(r"^(?:<!-- not run: (?P<excuse>.+?) -->\n)?```(?P<language>.*)\n(?P<code>(?s:.*?))^```$", re.M)
 
 
-def blocks(page, language):
+def iter_blocks(page, language):
     return [block for block in BLOCK.finditer(page.read_text("utf-8")) if block["language"] == language]
 
 
 def commands():
-    scripts = (block["code"].replace("\\\n", " ") for page in PAGES for block in blocks(page, "sh"))
+    scripts = (block["code"].replace("\\\n", " ") for page in PAGES for block in iter_blocks(page, "sh"))
     return [line for script in scripts for line in script.splitlines() if line.startswith("cubesr ")]
 
 
@@ -29,13 +29,13 @@ def years(tmp_path_factory):
     return demo.make_years(tmp_path_factory.mktemp("years"))
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [page for page in PAGES if iter_blocks(page, "python")], ids=lambda page: page.name)
 def test_python_examples_run(page, years, tmp_path, monkeypatch):
     matplotlib.use("agg")
     monkeypatch.chdir(tmp_path)
     stand_in(monkeypatch, *years)
     names = {}
-    for block in blocks(page, "python"):
+    for block in iter_blocks(page, "python"):
         lines_before = "\n" * block.string.count("\n", 0, block.start("code"))  # so that a traceback shows the page
         code = compile(lines_before + block["code"], page, "exec")
         if not block["excuse"]:

@@ -14,7 +14,7 @@ _CHUNK_BYTES, _MOST_THREADS = 512 * 2**20, 4
 _SMALL_BYTES, _ALL_SMALL_BYTES = 2**16, 2**26
 
 
-def shared_cache(
+def make_shared_cache(
     function: Callable[..., Any], size: float, size_of: Callable[[Any], float] | None = None
 ) -> Callable[..., Any]:
     """The last ``size`` results, by the first argument. A thread that wants what another is reading waits for it."""

@@ -15,7 +15,7 @@ import numpy as np
 from dask.task_spec import Alias, GraphNode, Task
 from numpy.typing import NDArray
 
-from cubesr.blocks.cache import ChunkCache, shared_cache
+from cubesr.blocks.cache import ChunkCache, make_shared_cache
 from cubesr.blocks.internals import operation_of
 from cubesr.blocks.sources import SourceArray
 from cubesr.blocks.subgraph import Subgraph, key_of, layer_name
@@ -43,9 +43,9 @@ class WindowReader:
         self.layouts: dict[Hashable, tuple[tuple[int, ...], int]] = {}  # shape and item size of computed chunks
         self._step_px = math.prod(shape_of(window)) * len(graph.variables)
         run_bytes = np.clip(8 * _RUN_STEPS * self._step_px, 16 * _MB, _RUN_BYTES)
-        self._fetch_run = shared_cache(_fetch, 2.2 * run_bytes, attrgetter("nbytes"))
+        self._fetch_run = make_shared_cache(_fetch, 2.2 * run_bytes, attrgetter("nbytes"))
         # An edit may ask for the same images for each band, as a mask by the SCL does.
-        self._fetch_image = shared_cache(_fetch, len(graph.variables) + 1)
+        self._fetch_image = make_shared_cache(_fetch, len(graph.variables) + 1)
         self._first_asked: dict[Hashable, int] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -9,10 +9,10 @@ from dask.task_spec import List
 from numpy.typing import NDArray
 
 from cubesr.blocks.graph import Call, Graph
-from cubesr.blocks.windows import Read, pixels_of
+from cubesr.blocks.windows import Read, plan_reads
 from cubesr.core.bands import SCL
 from cubesr.core.cube import LAYERS
-from cubesr.core.grid import blocks
+from cubesr.core.grid import iter_blocks
 from cubesr.core.nodata import find_nodata, get_marker
 from cubesr.core.scl import shows_ground
 from cubesr.errors import InputError
@@ -21,7 +21,7 @@ Image = NDArray[np.float32]  # (band, y, x), NaN for no data
 Markers = dict[str, float | None]  # each variable's no-data value
 
 
-def markers_of(dataset: xr.Dataset) -> Markers:
+def get_markers(dataset: xr.Dataset) -> Markers:
     markers: Markers = {
         str(name): get_marker(dataset, str(name))
         for name, array in dataset.items()
@@ -45,13 +45,14 @@ def read_image(read: Read, markers: Markers, step: int) -> Image:
     return image
 
 
-def scene_limits(dataset: xr.Dataset) -> da.Array:
+def compute_date_ranges(dataset: xr.Dataset) -> da.Array:
     """The minimum and the maximum of each date, as (time, 2) in one chunk."""
-    markers, shape = markers_of(dataset), (dataset.sizes["y"], dataset.sizes["x"])
-    pixels, dates = pixels_of(dataset, list(markers), "time", 0), dataset.sizes["time"]
+    markers, shape = get_markers(dataset), (dataset.sizes["y"], dataset.sizes["x"])
+    pixels, dates = plan_reads(dataset, list(markers), "time", 0), dataset.sizes["time"]
     graph = Graph(pixels, markers)
     calls: dict[tuple[int, ...], Call] = {
-        index: (_find_extremes, pixels.task(block), markers, dates) for index, block in blocks(shape, pixels.block_px)
+        index: (_find_extremes, pixels.task(block), markers, dates)
+        for index, block in iter_blocks(shape, pixels.block_px)
     }
     return graph.array(
         "limits", {(0, 0): (_merge_extremes, List(*graph.add("extremes", calls).values()))}, [[dates], [2]], "f4"

@@ -14,8 +14,16 @@ from numpy.typing import DTypeLike
 
 from cubesr.blocks.graph import Call, Graph, recompute_after
 from cubesr.blocks.images import Image
-from cubesr.blocks.windows import Read, pixels_of
-from cubesr.core.grid import Window, blocks, intersect_windows, pad_window, relative_window, scale_window, spans
+from cubesr.blocks.windows import Read, plan_reads
+from cubesr.core.grid import (
+    Window,
+    intersect_windows,
+    iter_blocks,
+    pad_window,
+    relative_window,
+    scale_window,
+    split_axis,
+)
 
 LazyObject = da.Array  # with no dimension; its one chunk is any object
 Results = dict[str, Any]
@@ -99,7 +107,9 @@ class BlockPass:
         """One entry of all blocks' results, merged in a fixed order."""
         calls, level = self._pick_calls(key), 0
         while len(parts := list(self._graph.add(f"{key}{level}", calls).values())) > _FAN_IN:
-            calls = {(n,): (reduce, merge, List(*parts[span])) for n, span in enumerate(spans(len(parts), _FAN_IN))}
+            calls = {
+                (n,): (reduce, merge, List(*parts[span])) for n, span in enumerate(split_axis(len(parts), _FAN_IN))
+            }
             level += 1
         return self._graph.array(f"total-{key}", {(): (reduce, merge, List(*parts))}, [], object)
 
@@ -117,7 +127,7 @@ def _add_loading(
 ) -> tuple[Graph, dict[tuple[int, ...], TaskRef]]:
     """The images of each block, read by one task, so that Dask does not run ahead with some of their bands."""
     sources = [
-        pixels_of(s.layers, list(map(str, s.layers)), "time", 0, step * n) for s, n in zip(scenes, scales, strict=True)
+        plan_reads(s.layers, list(map(str, s.layers)), "time", 0, step * n) for s, n in zip(scenes, scales, strict=True)
     ]
     if after:
         recompute_after(sources, after[-1])
@@ -127,7 +137,7 @@ def _add_loading(
         graph.join(Graph(source))
     load, gates = partial(_decode, decoders), [graph.use(value) for value in after]
     calls: dict[tuple[int, ...], Call] = {}
-    for index, block in blocks(min(scene.shape for scene in scenes), step):
+    for index, block in iter_blocks(min(scene.shape for scene in scenes), step):
         reads = (source.task(scale_window(block, scale)) for source, scale in zip(sources, scales, strict=True))
         calls[index] = load, List(*reads), *gates
     return graph, graph.add("load", calls)

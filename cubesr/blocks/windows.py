@@ -157,7 +157,7 @@ def _bind_parts(groups: Sequence[Sequence[str]], reads: Sequence[Read]) -> Read:
     return lambda name, step: by_name[name](name, step)
 
 
-def pixels_of(cube: xr.Dataset, names: Sequence[str], dim: str, margin: int, block_px: int = 512) -> Pixels:
+def plan_reads(cube: xr.Dataset, names: Sequence[str], dim: str, margin: int, block_px: int = 512) -> Pixels:
     """The cheapest way to feed ``names`` to tasks that look ``margin`` pixels beyond their block."""
     arrays = {name: _steps_first(cube.variables[name], dim) for name in names}
     loaded = {name: array for name, array in arrays.items() if not isinstance(array, da.Array)}

@@ -123,7 +123,7 @@ def load_sentinel2(source: str | list[str], args: Namespace, **options: Any) -> 
 
 def load_near_dates(archive: xr.Dataset, args: Namespace, days: int, target: str | None = None) -> xr.Dataset:
     """Sentinel-2 of the archive's ground, within so many days of its dates or of ``target``."""
-    from cubesr.core.dates import parse_date
+    from cubesr.core.times import parse_date
 
     taken, reach = pd.DatetimeIndex([parse_date(target)] if target else archive["time"]), pd.Timedelta(days=days)
     return load_under_archive(archive, args, ((taken.min() - reach).date(), (taken.max() + reach).date()))

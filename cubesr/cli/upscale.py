@@ -101,10 +101,10 @@ def _read_date_tags(args: argparse.Namespace, steps: int) -> Iterator[dict[str, 
     """What the last ``steps`` dates of the output show. Asking the lazy result would upscale it again."""
     import rasterio
 
-    from cubesr.io.writers.cog import list_images, summarise_dates
+    from cubesr.io.writers.cog import list_cogs, summarise_dates
 
     if writes_cogs(args.output, args):
-        for path in list_images(args.output):
+        for path in list_cogs(args.output):
             with rasterio.open(path) as file:
                 yield file.tags()
     else:

@@ -10,7 +10,7 @@ from affine import Affine
 from rasterio.crs import CRS
 
 from cubesr.core.grid import Grid
-from cubesr.core.variables import STACKSTAC_ATTR, drop_attrs, images_of
+from cubesr.core.variables import STACKSTAC_ATTR, drop_attrs, list_images
 from cubesr.errors import InputError
 
 Cube = TypeVar("Cube", xr.Dataset, xr.DataArray)
@@ -76,7 +76,7 @@ def assign_crs(dataset: xr.Dataset, *, in_degrees: bool) -> xr.Dataset:
 def _find_crs_attr(dataset: xr.Dataset) -> CRS | None:
     """The CRS that scalar variables, the cube's attributes or its bands' attributes name."""
     scalars = {name: v.values for name, v in dataset.variables.items() if not v.ndim and str(name).lower() in _CRS_KEYS}
-    places: list[Mapping[Any, Any]] = [scalars, dataset.attrs, *(dataset[name].attrs for name in images_of(dataset))]
+    places: list[Mapping[Any, Any]] = [scalars, dataset.attrs, *(dataset[name].attrs for name in list_images(dataset))]
     for key in _CRS_KEYS:
         texts = {str(value) for place in places for name, value in place.items() if str(name).lower() == key}
         systems: list[CRS] = []
@@ -151,7 +151,7 @@ def _find_corner_offset(dataset: xr.Dataset) -> dict[str, float] | None:
     )
 
 
-def directions_of(image: xr.Dataset | xr.DataArray) -> dict[str, int]:
+def get_directions(image: xr.Dataset | xr.DataArray) -> dict[str, int]:
     """Whether y and x rise, 1, or fall, -1. An axis of one pixel does neither."""
     names = find_axis_aliases(image)
     indexes = {str(names.get(dim, dim)): index for dim, index in image.indexes.items() if len(index) > 1}
@@ -160,7 +160,7 @@ def directions_of(image: xr.Dataset | xr.DataArray) -> dict[str, int]:
 
 def orient(image: Cube, directions: Mapping[str, int]) -> Cube:
     """Mirrored where it runs against ``directions``."""
-    against = [dim for dim, direction in directions_of(image).items() if direction != directions.get(dim, direction)]
+    against = [dim for dim, direction in get_directions(image).items() if direction != directions.get(dim, direction)]
     if not against:
         return image
     image = image.isel(dict.fromkeys(against, slice(None, None, -1)))

@@ -36,7 +36,7 @@ def with_scl(bands: Iterable[str], cube: Container[Hashable]) -> list[str]:
     return [*bands, SCL] if SCL in cube else list(bands)
 
 
-def band_named(name: Hashable, *, sentinel2: bool = True, roles: Container[str] = MAIN_ROLES) -> str | None:
+def get_band_role(name: Hashable, *, sentinel2: bool = True, roles: Container[str] = MAIN_ROLES) -> str | None:
     """The role of ``"B04"``, ``"b4"``, ``"B04_10m"``, ``"Red"`` or ``"BAND_R"``, if it is one of ``roles``.
 
     With ``sentinel2=False`` numbers mean nothing, as the fourth band of an orthophoto is not red.

@@ -14,19 +14,18 @@ from cubesr.core.axes import (
     Cube,
     assign_crs,
     centre_coordinates,
-    directions_of,
     find_axis_aliases,
+    get_directions,
     orient,
     rename_axes,
     unwrap_longitudes,
 )
 from cubesr.core.bands import LEVEL_2A_BANDS, find_cube_bands, with_scl
-from cubesr.core.bands import SCL as SCL
 from cubesr.core.metadata import drop_scaling, find_scalings, trace_history
 from cubesr.core.radiometry import SCALE_REMEDY, check_reflectance, looks_unscaled
 from cubesr.core.scaling import convert_binary_mask, mask_markers, scale_bands
 from cubesr.core.times import convert_to_utc, require_dates
-from cubesr.core.variables import chunk_by_date, drop_objects, images_of, split_bands
+from cubesr.core.variables import chunk_by_date, drop_objects, list_images, split_bands
 from cubesr.errors import InputError
 from cubesr.sensors import RGBN, SENTINEL2
 
@@ -54,7 +53,7 @@ def standardise_axes(image: xr.Dataset | xr.DataArray) -> xr.Dataset:
     return convert_to_utc(centre_coordinates(unwrap_longitudes(assign_crs(dataset, in_degrees=in_degrees))))
 
 
-def as_stored(image: xr.Dataset | xr.DataArray, *, rescale: bool = True) -> xr.Dataset:
+def scale_cube(image: xr.Dataset | xr.DataArray, *, rescale: bool = True) -> xr.Dataset:
     """``standardise_axes``, and as reflectance where the cube carries its scale, unless ``rescale`` is off."""
     dataset = standardise_axes(image)
     if not rescale:
@@ -64,20 +63,20 @@ def as_stored(image: xr.Dataset | xr.DataArray, *, rescale: bool = True) -> xr.D
     return drop_objects(dataset)
 
 
-def as_dataset(image: xr.Dataset | xr.DataArray, *, rescale: bool = True) -> xr.Dataset:
-    """``as_stored``, north up and with each band named by its role."""
-    dataset = as_stored(image, rescale=rescale)
-    roles = {name: role for role, name in find_cube_bands(images_of(dataset)).items() if name != role}
+def normalise_cube(image: xr.Dataset | xr.DataArray, *, rescale: bool = True) -> xr.Dataset:
+    """``scale_cube``, north up and with each band named by its role."""
+    dataset = scale_cube(image, rescale=rescale)
+    roles = {name: role for role, name in find_cube_bands(list_images(dataset)).items() if name != role}
     return orient(dataset.rename(roles) if roles else dataset, NORTH_UP)
 
 
-def as_cube(image: xr.Dataset | xr.DataArray, bands: Sequence[str]) -> xr.Dataset:
+def prepare_series(image: xr.Dataset | xr.DataArray, bands: Sequence[str]) -> xr.Dataset:
     """A checked time series in reflectance that has ``bands``: in order, one step a day, with markers masked.
 
     The sensor's other bands stay only if they are reflectance too. Pixels that are 0 or a fill value are left for
     ``find_nodata``, which costs nothing once a task has read them.
     """
-    cube = as_dataset(image)
+    cube = normalise_cube(image)
     if "time" not in cube.dims:
         cube = cube.expand_dims("time")
     check_bands(cube, bands, ("time", "y", "x"))
@@ -95,8 +94,8 @@ def _may_be_reflectance(band: xr.Variable) -> bool:
     return band.chunks is not None or not looks_unscaled(band[_CORNER].values)
 
 
-def as_cube_of_white(cube: xr.Dataset, bands: Sequence[str], white: float | None) -> tuple[xr.Dataset, float]:
-    """``as_cube`` of values divided by ``white``, and that value: by default 255 for bytes, else 1."""
+def prepare_display_series(cube: xr.Dataset, bands: Sequence[str], white: float | None) -> tuple[xr.Dataset, float]:
+    """``prepare_series`` of values divided by ``white``, and that value: by default 255 for bytes, else 1."""
     if white is None:
         white = 255 if all(cube[band].dtype == np.uint8 for band in bands if band in cube) else 1
     if not white > 0:
@@ -107,18 +106,18 @@ def as_cube_of_white(cube: xr.Dataset, bands: Sequence[str], white: float | None
         attrs = {"nodata": np.nan} if white <= 255 else {}  # in display values, one band may well be 0
         scaled = {band: cube[band].astype(np.float32) / np.float32(white) for band in present}
         cube = cube.assign({band: values.assign_attrs(attrs) for band, values in scaled.items()})
-    return as_cube(cube, bands), float(white)
+    return prepare_series(cube, bands), float(white)
 
 
 def restore_form(result: xr.Dataset, original: Cube, bands: Sequence[str]) -> Cube:
     """``result`` in the form that ``original`` came in, with its band names and its directions."""
     given = standardise_axes(original)
-    names = {role: name for role, name in find_cube_bands(images_of(given)).items() if role in bands and role != name}
-    result = orient(result.rename(names) if names else result, directions_of(given))
+    names = {role: name for role, name in find_cube_bands(list_images(given)).items() if role in bands and role != name}
+    result = orient(result.rename(names) if names else result, get_directions(given))
     if isinstance(original, xr.Dataset):
         return result
     own = [names.get(band, band) for band in bands]
-    kept = [name for name in images_of(given) if name in own] + [name for name in LAYERS if name in result]
+    kept = [name for name in list_images(given) if name in own] + [name for name in LAYERS if name in result]
     return match_type(result[kept], original)
 
 
@@ -126,7 +125,7 @@ def match_type(dataset: xr.Dataset, original: Cube) -> Cube:
     """As a DataArray if ``original`` is one, with the layers as coordinates."""
     if isinstance(original, xr.Dataset):
         return dataset
-    names = [name for name in images_of(dataset) if name not in LAYERS]
+    names = [name for name in list_images(dataset) if name not in LAYERS]
     if "band" in rename_axes(original).dims:
         array = dataset[names].to_dataarray("band").transpose(..., "band", "y", "x")
         array = array.assign_attrs({key: value for key, value in dataset[names[0]].attrs.items() if key == "nodata"})
@@ -136,9 +135,9 @@ def match_type(dataset: xr.Dataset, original: Cube) -> Cube:
     return array.assign_coords({name: dataset[name].variable for name in LAYERS if name in dataset})
 
 
-def naming_remedy(dataset: xr.Dataset) -> str:
+def suggest_band_names(dataset: xr.Dataset) -> str:
     """How to give a cube's bands names that are understood."""
-    names = images_of(dataset)
+    names = list_images(dataset)
     if not all(name.isdigit() for name in names):
         return "Load them, or rename them, as in `cube.rename(infra='nir')`. B04, B4 and Red are understood too."
     example = LEVEL_2A_BANDS if len(names) == len(LEVEL_2A_BANDS) else [*RGBN, *names[len(RGBN) :]][: len(names)]
@@ -153,7 +152,9 @@ def check_not_empty(cube: xr.Dataset, dims: Iterable[Hashable], what: str = "cub
 def check_bands(cube: xr.Dataset, bands: Sequence[str], dims: Sequence[str]) -> None:
     """Refuse a cube whose bands are missing, misshapen or plainly not reflectance. Dask arrays are not computed."""
     if missing := [band for band in bands if band not in cube.data_vars]:
-        raise InputError(f"The cube lacks the band(s) {missing}; it has {list(cube.data_vars)}. {naming_remedy(cube)}")
+        raise InputError(
+            f"The cube lacks the band(s) {missing}; it has {list(cube.data_vars)}. {suggest_band_names(cube)}"
+        )
     for name in with_scl(bands, cube):
         if set(cube[name].dims) != set(dims):
             raise InputError(

@@ -103,7 +103,7 @@ class Grid:
         return labelled
 
 
-def nesting(coarse: Grid, fine: Grid) -> tuple[int, tuple[int, int]]:
+def find_nesting(coarse: Grid, fine: Grid) -> tuple[int, tuple[int, int]]:
     """The scale between a cube's grid and an archive's, and the fine pixel at the coarse grid's corner."""
     to_fine = np.array((~fine.transform * coarse.transform)[:6])
     scale, _, column, _, scale_y, row = to_fine.round().astype(int).tolist()
@@ -118,9 +118,9 @@ def nesting(coarse: Grid, fine: Grid) -> tuple[int, tuple[int, int]]:
     return scale, (row, column)
 
 
-def shared_pixels(coarse: Grid, fine: Grid) -> tuple[Window, Window]:
+def find_shared_pixels(coarse: Grid, fine: Grid) -> tuple[Window, Window]:
     """The coarse pixels that lie wholly in a nested grid, and that grid's pixels in them."""
-    scale, corner = nesting(coarse, fine)
+    scale, corner = find_nesting(coarse, fine)
     ys, xs = (slice(-(at // scale), (size - at) // scale) for at, size in zip(corner, fine.shape, strict=True))
     inside = intersect_windows((ys, xs), full_window(coarse.shape))
     return inside, shift_window(scale_window(inside, scale), *corner)
@@ -142,14 +142,14 @@ def _fit_axis(centres: np.ndarray, dim: str) -> tuple[float, float]:
     return first, step
 
 
-def spans(size: int, step: int) -> list[slice]:
+def split_axis(size: int, step: int) -> list[slice]:
     """An axis cut every ``step`` pixels."""
     return [slice(start, min(start + step, size)) for start in range(0, size, step)]
 
 
-def chunks_of(shape: tuple[int, int], step: int, scale: int = 1) -> list[list[int]]:
-    """The sizes of ``blocks`` along y and x, on a grid ``scale`` times finer."""
-    return [[scale * (span.stop - span.start) for span in spans(size, step)] for size in shape]
+def get_chunk_sizes(shape: tuple[int, int], step: int, scale: int = 1) -> list[list[int]]:
+    """The sizes of ``iter_blocks`` along y and x, on a grid ``scale`` times finer."""
+    return [[scale * (span.stop - span.start) for span in split_axis(size, step)] for size in shape]
 
 
 def full_window(shape: Sequence[int]) -> Window:
@@ -157,14 +157,14 @@ def full_window(shape: Sequence[int]) -> Window:
     return slice(0, shape[-2]), slice(0, shape[-1])
 
 
-def blocks(shape: tuple[int, int], step: int) -> Iterator[tuple[tuple[int, int], Window]]:
+def iter_blocks(shape: tuple[int, int], step: int) -> Iterator[tuple[tuple[int, int], Window]]:
     """The (row, column) and window of each block of an image."""
-    for (row, ys), (column, xs) in product(*(enumerate(spans(size, step)) for size in shape)):
+    for (row, ys), (column, xs) in product(*(enumerate(split_axis(size, step)) for size in shape)):
         yield (row, column), (ys, xs)
 
 
-def blocks_under(window: Window, shape: tuple[int, int], step: int) -> Iterator[tuple[tuple[int, int], Window]]:
-    """Those of ``blocks`` that ``window`` touches."""
+def iter_blocks_under(window: Window, shape: tuple[int, int], step: int) -> Iterator[tuple[tuple[int, int], Window]]:
+    """Those of ``iter_blocks`` that ``window`` touches."""
     for row, column in product(
         *(range(s.start // step, -(-s.stop // step)) for s in intersect_windows(window, full_window(shape)))
     ):

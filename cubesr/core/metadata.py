@@ -10,19 +10,19 @@ import xarray as xr
 from dask.utils import key_split
 from numpy.typing import NDArray
 
-from cubesr.core.bands import ALL_ROLES, band_named, find_spectral_bands, match_bands
-from cubesr.core.dates import parse_date
+from cubesr.core.bands import ALL_ROLES, find_spectral_bands, get_band_role, match_bands
 from cubesr.core.nodata import LOWEST_REFLECTANCE
 from cubesr.core.radiometry import (
     BOA_OFFSET,
     BOA_SCALE,
     PROPERTIES,
-    baseline_of,
-    declared_in,
-    packing_in,
-    radiometry_of,
+    get_packing,
+    get_raster_fields,
+    infer_radiometry,
+    parse_baseline,
 )
-from cubesr.core.variables import RASTER_BANDS, STACKSTAC_ATTR, drop_attrs, images_of, is_in_memory
+from cubesr.core.times import parse_date
+from cubesr.core.variables import RASTER_BANDS, STACKSTAC_ATTR, drop_attrs, is_in_memory, list_images
 from cubesr.errors import InputError
 
 Item = Mapping[str, Any]  # as in JSON
@@ -57,7 +57,7 @@ class History(Enum):
 
 
 def list_spectral_bands(dataset: xr.Dataset) -> list[str]:
-    return list(find_spectral_bands(images_of(dataset)))
+    return list(find_spectral_bands(list_images(dataset)))
 
 
 def find_scalings(dataset: xr.Dataset, has_offset: HasOffset = None) -> dict[str, list[Scaling]]:
@@ -71,7 +71,7 @@ def find_scalings(dataset: xr.Dataset, has_offset: HasOffset = None) -> dict[str
         lost = {name: [Scaling(np.nan, 0, BOA_OFFSET)] * steps for name in names if dataset[name].dtype == np.float64}
         scalings = lost if trace_history(dataset, lost) is History.AS_READ else {}
     for name in names if has_offset is None else ():
-        packing = Scaling(*packing_in(dataset.variables[name].attrs))
+        packing = Scaling(*get_packing(dataset.variables[name].attrs))
         if packing[:2] != (1, 0):
             scalings[name] = [packing] * steps
     return scalings
@@ -150,7 +150,7 @@ def _rebuild_items(dataset: xr.Dataset, names: list[str]) -> list[Item]:
     for name in names:
         declared = np.ravel(dataset.variables[name].attrs.get(RASTER_BANDS, shared))[0]
         assets[name] = {RASTER_BANDS: [declared]} if isinstance(declared, dict) else {}
-    declares_offset = any(declared_in(asset).get("offset") for asset in assets.values())
+    declares_offset = any(get_raster_fields(asset).get("offset") for asset in assets.values())
     may_be_earth_search = declares_offset and _COLLECTION_1_KEY not in dataset.variables
     items: list[Item] = []
     for step in range(steps):
@@ -215,8 +215,8 @@ def _get_scaling(item: Item, name: str, has_offset: HasOffset) -> Scaling:
     asset = assets.get(name)
     if asset is None:
         keys = match_bands(assets)
-        asset = assets.get(keys.get(band_named(name, roles=ALL_ROLES) or "red", keys.get("red", [None]))[0], {})
-    scale, offset = radiometry_of(properties, asset, item_id=item_id, collection=item.get("collection"))
+        asset = assets.get(keys.get(get_band_role(name, roles=ALL_ROLES) or "red", keys.get("red", [None]))[0], {})
+    scale, offset = infer_radiometry(properties, asset, item_id=item_id, collection=item.get("collection"))
     if (stated := has_offset.get(item_id) if isinstance(has_offset, Mapping) else has_offset) is not None:
         offset = BOA_OFFSET if stated else 0.0
     if offset is None:
@@ -227,8 +227,8 @@ def _get_scaling(item: Item, name: str, has_offset: HasOffset) -> Scaling:
             "judges from whole scenes."
         )
     if RASTER_BANDS in asset:
-        return Scaling(scale, offset, declared_in(asset).get("offset", 0))
+        return Scaling(scale, offset, get_raster_fields(asset).get("offset", 0))
     if properties.get(_FLAG) is None:
         return Scaling(scale, offset)
     # stackstac drops what differs between items, and Earth Search declares the offset by baseline.
-    return Scaling(scale, offset, BOA_OFFSET if (baseline_of(properties, item_id) or 4) >= 4 else 0)
+    return Scaling(scale, offset, BOA_OFFSET if (parse_baseline(properties, item_id) or 4) >= 4 else 0)

@@ -9,7 +9,7 @@ import xarray as xr
 ITEMS = "stac_items"
 
 
-def provenance(cube: xr.Dataset, options: dict[str, Any], **facts: str) -> dict[str, Any]:
+def build_provenance(cube: xr.Dataset, options: dict[str, Any], **facts: str) -> dict[str, Any]:
     """What ``cube`` knows of its origin, and what was done to it, as plain strings."""
     attrs = {
         key: cube.attrs[key] for key in ("source", "source_items", "skipped_items", "comment") if key in cube.attrs

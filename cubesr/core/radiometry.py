@@ -39,7 +39,7 @@ class Radiometry(NamedTuple):
     offset: float | None  # None where the metadata leaves it undecided
 
 
-def reflectance_of(stored: NDArray[Any], scale: float, offset: float) -> NDArray[np.float32]:
+def apply_scale(stored: NDArray[Any], scale: float, offset: float) -> NDArray[np.float32]:
     """Subtracting in stored units is exact, so the same ground gives the same value on every baseline."""
     return (stored.astype(np.float32, copy=False) + np.float32(offset / scale)) / np.float32(1 / scale)
 
@@ -57,7 +57,7 @@ def decode_band(
     ``read_bands`` gives the other visible and near-infrared bands of the same pixels, as stored. It is called only
     if this band holds a 0 or a marker that may be a measurement. ``roles`` names this band and then those.
     """
-    values = reflectance_of(stored, scale, offset)
+    values = apply_scale(stored, scale, offset)
     if (empty := find_nodata(stored[None], marker, scale=scale, offset=offset)).any():
         doubtful = empty & (values > LOWEST_REFLECTANCE) & (stored >= 0) & (stored <= 255)
         if doubtful.any():
@@ -105,13 +105,13 @@ def check_reflectance(image: NDArray[np.floating]) -> None:
         )
 
 
-def packing_in(attrs: Mapping[Any, Any]) -> tuple[float, float]:
+def get_packing(attrs: Mapping[Any, Any]) -> tuple[float, float]:
     """CF's scale and offset, by their digits: float32's 0.0001 is another number in float64."""
     scale, offset = (float(str(np.ravel(n)[0])) for n in (attrs.get("scale_factor", 1), attrs.get("add_offset", 0)))
     return scale, offset
 
 
-def baseline_of(properties: Mapping[str, Any], item_id: str = "") -> float | None:
+def parse_baseline(properties: Mapping[str, Any], item_id: str = "") -> float | None:
     """The processing baseline, as in 5.11."""
     for key in _BASELINE_KEYS:
         if match := re.fullmatch(r"N?(\d\d?\.\d\d?)", str(properties.get(key))):
@@ -120,17 +120,17 @@ def baseline_of(properties: Mapping[str, Any], item_id: str = "") -> float | Non
     return int(match[1]) / 100 if match else None
 
 
-def declared_in(asset: Mapping[str, Any]) -> dict[str, Any]:
+def get_raster_fields(asset: Mapping[str, Any]) -> dict[str, Any]:
     """An asset's raster fields, from where STAC 1.0 or 1.1 keeps them."""
     layers = [asset, *asset.get("bands", [])[:1], *asset.get("raster:bands", [])[:1]]
     return {key.removeprefix("raster:"): value for layer in layers for key, value in layer.items()}
 
 
-def radiometry_of(
+def infer_radiometry(
     properties: Mapping[str, Any], asset: Mapping[str, Any], *, item_id: str = "", collection: str | None = None
 ) -> Radiometry:
     """The table in docs/loading.md, for one asset of an item."""
-    declared, baseline = declared_in(asset), baseline_of(properties, item_id)
+    declared, baseline = get_raster_fields(asset), parse_baseline(properties, item_id)
     floats = "float" in declared.get("data_type", "")
     scale = float(declared.get("scale", 1.0 if floats else BOA_SCALE))
     removed = next((properties[key] for key in _REMOVED_KEYS if properties.get(key) is not None), None)

@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from cubesr.core.bands import SCL, band_named
+from cubesr.core.bands import SCL, get_band_role
 from cubesr.core.cube import LAYERS, Cube, match_type, standardise_axes
 from cubesr.core.metadata import Scaling, find_item_scalings, find_scalings, list_spectral_bands, trace_history
 from cubesr.core.radiometry import SCALE_REMEDY
 from cubesr.core.scaling import scale_bands
-from cubesr.core.variables import drop_objects, images_of
+from cubesr.core.variables import drop_objects, list_images
 from cubesr.errors import InputError
 
 
@@ -74,7 +74,7 @@ def to_reflectance(
     else:
         if not stated:
             if not (names := list_spectral_bands(dataset)):
-                raise InputError(f"None of {images_of(dataset)} is a band of Sentinel-2. Name them, or give scale=.")
+                raise InputError(f"None of {list_images(dataset)} is a band of Sentinel-2. Name them, or give scale=.")
             if any(dataset[name].dtype.kind != "f" for name in names):
                 raise InputError(f"The cube does not say what its numbers mean. {SCALE_REMEDY}")
         dataset = scale_bands(dataset, _build_scalings(dataset, scale, offset), None, check=True)
@@ -94,5 +94,7 @@ def _build_scalings(dataset: xr.Dataset, scale: float | None, offset: Any) -> di
             f"offset={offsets.tolist()} must be in reflectance, such as -0.1 for values that carry +1000: "
             f"one number, or one for each of the {steps} date(s)."
         )
-    names = list_spectral_bands(dataset) or [n for n in images_of(dataset) if band_named(n) != SCL and n not in LAYERS]
+    names = list_spectral_bands(dataset) or [
+        n for n in list_images(dataset) if get_band_role(n) != SCL and n not in LAYERS
+    ]
     return {name: [Scaling(scale, each) for each in np.broadcast_to(offsets, steps)] for name in names}

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from cubesr.core.bands import SCL, find_spectral_bands
 from cubesr.core.metadata import History, Scaling, drop_scaling, has_negative_ground
 from cubesr.core.nodata import MARKER_ATTRS, get_marker, is_measurable
-from cubesr.core.radiometry import check_reflectance, decode_band, looks_unscaled, reflectance_of
+from cubesr.core.radiometry import apply_scale, check_reflectance, decode_band, looks_unscaled
 from cubesr.core.scl import decode_scl, find_mask_classes, is_binary_mask
 from cubesr.core.variables import chunk_by_date, drop_attrs
 from cubesr.errors import InputError
@@ -92,7 +92,7 @@ def _scale_plane(
     scale, offset, _ = scalings[0]
     values = decode_band(planes[0], scale, offset, marker, lambda: planes[1:], roles)
     if check or offset:
-        image = [reflectance_of(plane[sample], *each[:2]) for plane, each in zip(planes, scalings, strict=True)]
+        image = [apply_scale(plane[sample], *each[:2]) for plane, each in zip(planes, scalings, strict=True)]
         check_reflectance(np.where([plane[sample] == marker for plane in planes], np.nan, image))
     return values
 

@@ -1,5 +1,6 @@
 """Keeping tokens and keys out of messages, logs, stores and pickles."""
 
+import base64
 import hashlib
 import hmac
 import json
@@ -19,7 +20,7 @@ from typing import Any
 from urllib.parse import unquote
 from weakref import WeakSet
 
-import numpy as np
+from cryptography.fernet import Fernet
 
 _SECRET_PARTS = re.compile(
     r"(?<=://)[^/\s?]+@"  # user and password
@@ -91,34 +92,27 @@ class Sealed:
     """
 
     key_id: bytes = field(repr=False)
-    nonce: bytes = field(repr=False)
     ciphertext: bytes = field(repr=False)
 
     def reveal(self) -> Any:
         """The value, or None in a process that does not have the key."""
         key = _find_key(self.key_id)
-        return key and json.loads(_apply_keystream(self.ciphertext, key, self.nonce))
+        return key and json.loads(Fernet(key).decrypt(self.ciphertext))
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self.key_id == _identify_key(_derive_key()):
             _send_key_to_workers()
-        return Sealed, (self.key_id, self.nonce, self.ciphertext)
+        return Sealed, (self.key_id, self.ciphertext)
 
 
 def seal(value: Any) -> Sealed:
-    key, plaintext = _derive_key(), json.dumps(value, default=str).encode()
-    nonce = hmac.digest(key, plaintext, "sha256")
-    return Sealed(_identify_key(key), nonce, _apply_keystream(plaintext, key, nonce))
-
-
-def _apply_keystream(data: bytes, key: bytes, nonce: bytes) -> bytes:
-    stream = hashlib.shake_256(key + nonce).digest(len(data))
-    return (np.frombuffer(data, np.uint8) ^ np.frombuffer(stream, np.uint8)).tobytes()
+    key = _derive_key()
+    return Sealed(_identify_key(key), Fernet(key).encrypt(json.dumps(value, default=str).encode()))
 
 
 def _derive_key() -> bytes:
     """From multiprocessing's random key, which child processes inherit."""
-    return hmac.digest(multiprocessing.current_process().authkey, b"cubesr", "sha256")
+    return base64.urlsafe_b64encode(hmac.digest(multiprocessing.current_process().authkey, b"cubesr", "sha256"))
 
 
 def _identify_key(key: bytes) -> bytes:

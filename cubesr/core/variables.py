@@ -12,7 +12,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from cubesr.core.bands import split_band_name
-from cubesr.core.grid import spans
+from cubesr.core.grid import split_axis
 from cubesr.core.nodata import MARKER_ATTRS
 from cubesr.errors import InputError
 from cubesr.sensors import RGB
@@ -26,7 +26,7 @@ STACKSTAC_ATTR = "spec"  # an attribute that only its cubes have
 _DAY = re.compile(r"(?<!\d)((?:19|20)\d\d)_?(0[1-9]|1[0-2])_?(0[1-9]|[12]\d|3[01])(?!\d)")
 
 
-def images_of(dataset: xr.Dataset) -> list[str]:
+def list_images(dataset: xr.Dataset) -> list[str]:
     """The data variables that lie on the grid."""
     return [str(name) for name in dataset.data_vars if {"y", "x"} <= set(dataset.variables[name].dims)]
 
@@ -58,7 +58,7 @@ def is_in_memory(variable: xr.Variable) -> bool:
 
 def _chunk_views(values: NDArray[Any], steps: list[int]) -> Any:
     """As ``dask.array.from_array``, which copies the whole array. Named by content, so a write can be resumed."""
-    cuts = [spans(size, step) for size, step in zip(values.shape, steps, strict=True)]
+    cuts = [split_axis(size, step) for size, step in zip(values.shape, steps, strict=True)]
     views = dict(zip(np.ndindex(*map(len, cuts)), (values[window] for window in product(*cuts)), strict=True))
     digest = xxhash.xxh3_128(repr((values.shape, values.dtype, steps)).encode())
     for view in views.values():
@@ -78,7 +78,7 @@ def split_bands(image: xr.Dataset | xr.DataArray) -> xr.Dataset:
     if numbered := [name for name in dataset.data_vars if re.fullmatch(r"[Bb]and_?\d+", str(name))]:
         described = {name: str(dataset[name].attrs.get("long_name", name)) for name in numbered}
         dataset = dataset.rename(described) if len(set(described.values())) == len(described) else dataset
-    if turned := [name for name in images_of(dataset) if dataset.variables[name].dims[-2:] != ("y", "x")]:
+    if turned := [name for name in list_images(dataset) if dataset.variables[name].dims[-2:] != ("y", "x")]:
         dataset = chunk_by_date(dataset, [name for name in turned if not is_in_memory(dataset.variables[name])])
         dataset = dataset.assign({name: dataset.variables[name].transpose(..., "y", "x") for name in turned})
     return dataset if "time" in dataset.dims else _stack_dated_bands(dataset)
@@ -87,7 +87,7 @@ def split_bands(image: xr.Dataset | xr.DataArray) -> xr.Dataset:
 def _stack_dated_bands(dataset: xr.Dataset) -> xr.Dataset:
     """Bands named with their dates, as from Earth Engine's ``toBands``, as a series."""
     scenes: dict[tuple[str, str], dict[str, str]] = {}
-    for name in images_of(dataset):
+    for name in list_images(dataset):
         if (part := split_band_name(name)) and (day := _DAY.search(part[1])):
             scenes.setdefault(("-".join(day.groups()), part[1]), {})[part[0]] = name
     if len(scenes) < 2 or len({frozenset(scene) for scene in scenes.values()}) > 1:
@@ -104,7 +104,7 @@ def _stack_dated_bands(dataset: xr.Dataset) -> xr.Dataset:
 
 def _split_stacked(dataset: xr.Dataset) -> xr.Dataset:
     """A saved DataArray, files of one band each, or what is left of the dimension after ``to_dataset``."""
-    stacked = [name for name in images_of(dataset) if "band" in dataset[name].dims]
+    stacked = [name for name in list_images(dataset) if "band" in dataset[name].dims]
     if stacked and dataset.sizes["band"] == 1 and "band_data" not in stacked:
         return dataset.isel(band=0, drop=True)
     if len(stacked) > 1:
@@ -113,7 +113,7 @@ def _split_stacked(dataset: xr.Dataset) -> xr.Dataset:
         bands = _split_array(dataset[stacked[0]])
         rest = dataset.drop_dims("band")
         return rest.assign({name: bands.variables[name] for name in bands.data_vars}).assign_attrs(bands.attrs)
-    names = images_of(dataset)
+    names = list_images(dataset)
     if RASTER_BANDS in dataset.coords and dataset[RASTER_BANDS].shape == (len(names),):
         declared = zip(names, dataset[RASTER_BANDS].values, strict=True)
         dataset = dataset.assign({name: dataset[name].assign_attrs({RASTER_BANDS: value}) for name, value in declared})

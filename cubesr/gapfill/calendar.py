@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from cubesr.core.dates import parse_date
+from cubesr.core.times import parse_date
 from cubesr.errors import InputError
 
 MAX_YEARS = 100

@@ -15,27 +15,27 @@ import xarray as xr
 from dask.task_spec import List
 
 from cubesr.blocks.graph import Call, Graph
-from cubesr.blocks.images import Markers, markers_of, read_image
-from cubesr.blocks.windows import Pixels, Read, pixels_of
-from cubesr.core.axes import Cube, directions_of, orient
+from cubesr.blocks.images import Markers, get_markers, read_image
+from cubesr.blocks.windows import Pixels, Read, plan_reads
+from cubesr.core.axes import Cube, get_directions, orient
 from cubesr.core.bands import with_scl
 from cubesr.core.cube import (
     INFERRED,
     MISSING,
     OBSERVED,
     SOURCE,
-    as_cube_of_white,
-    as_dataset,
-    naming_remedy,
+    normalise_cube,
+    prepare_display_series,
     restore_form,
+    suggest_band_names,
 )
 from cubesr.core.grid import (
     Grid,
     Window,
-    blocks,
+    find_nesting,
     full_window,
     intersect_windows,
-    nesting,
+    iter_blocks,
     pad_window,
     relative_window,
     scale_window,
@@ -43,7 +43,7 @@ from cubesr.core.grid import (
     shift_window,
 )
 from cubesr.core.nodata import find_nodata
-from cubesr.core.provenance import provenance
+from cubesr.core.provenance import build_provenance
 from cubesr.core.times import require_dates
 from cubesr.core.variables import is_in_memory
 from cubesr.errors import InputError, ModelError
@@ -166,19 +166,19 @@ def fill_gaps(
     """
     if geometry not in ("cube", "archive"):
         raise InputError(f"geometry={geometry!r} is unknown. Use 'cube' or 'archive'.")
-    dataset: xr.Dataset = as_dataset(cube, rescale=white is None)
-    photos: xr.Dataset = require_dates(as_dataset(archive))
+    dataset: xr.Dataset = normalise_cube(cube, rescale=white is None)
+    photos: xr.Dataset = require_dates(normalise_cube(archive))
     bands: list[str] = [band for band in RGBN if band in dataset and band in photos]
     if not bands:
-        remedy = naming_remedy(photos if set(RGBN) & set(dataset) else dataset)
+        remedy = suggest_band_names(photos if set(RGBN) & set(dataset) else dataset)
         raise InputError(f"The cube has {list(dataset)} and the archive {list(photos)}: no bands in common. {remedy}")
     if photos.sizes["time"] > MAX_DATES:
         raise InputError(f"The archive has {photos.sizes['time']} dates, and the limit is {MAX_DATES}. Select some.")
-    markers = markers_of(photos[with_scl(bands, photos)])
+    markers = get_markers(photos[with_scl(bands, photos)])
     if flat := [band for band in bands if band not in markers]:
         raise InputError(f"The archive's {flat} must have the dimensions (time, y, x).")
     coarse, fine = Grid.of(dataset), Grid.of(photos)
-    scale, corner = nesting(coarse, fine)
+    scale, corner = find_nesting(coarse, fine)
     if scale > MAX_SCALE:
         raise InputError(f"The archive is {scale} times as fine as the cube, and the limit is {MAX_SCALE}.")
     if isinstance(model, str) and model == "auto":
@@ -189,7 +189,7 @@ def fill_gaps(
     if base and check_resolution:
         check_pixels(base, coarse)
     read_bands: list[str] = base.spec.bands if base else bands
-    dataset, white = as_cube_of_white(dataset, read_bands, white)
+    dataset, white = prepare_display_series(dataset, read_bands, white)
 
     ys, xs = (slice(-at // scale, -((at - size) // scale)) for at, size in zip(corner, fine.shape, strict=True))
     covered = intersect_windows((ys, xs), full_window(coarse.shape))
@@ -197,7 +197,7 @@ def fill_gaps(
     borrower = describe(SHIPPED / "borrow.safetensors")
     layout = shape_of(covered), scale, corner, fine.shape
     job = FillJob(bands, read_bands, markers, *layout, white, geometry == "archive", device, borrower, base)
-    pixels = pixels_of(photos, list(markers), "time", scale * MARGIN_PX, block_px=scale * job.block_px)
+    pixels = plan_reads(photos, list(markers), "time", scale * MARGIN_PX, block_px=scale * job.block_px)
     with_data = _find_years_with_data(dataset, read_bands)
     plans = plan_years(dataset.indexes["time"], with_data, photos.indexes["time"], years, day)
     steps = [_plan_layers(dataset, covered, pixels, year, job) for year in plans]
@@ -206,7 +206,7 @@ def fill_gaps(
     targets = np.datetime_as_string(days, "D").tolist()
     options: dict[str, object] = {"model": base and base.name, "day": day, "geometry": geometry, "target": targets}
     options |= {"white": white} if white != 1 else {}
-    attrs = provenance(
+    attrs = build_provenance(
         dataset, options, model="borrow", model_sha256=borrower.sha256 + (f"+{base.sha256}" if base else "")
     )
     result = xr.Dataset({}, {"time": days, "has_coarse_image": ("time", [year.has_coarse for year in plans])}, attrs)
@@ -218,7 +218,7 @@ def fill_gaps(
     ys, xs = shown = job.clip_to_archive(full_window(job.shape))
     result = fine.part(shown).label(result)
     result = result.assign_coords({d: result[d].copy(data=photos[d].values[s]) for d, s in [("y", ys), ("x", xs)]})
-    return orient(restore_form(result, cube, bands), directions_of(archive))
+    return orient(restore_form(result, cube, bands), get_directions(archive))
 
 
 def _find_years_with_data(cube: xr.Dataset, bands: Sequence[str]) -> set[int]:
@@ -237,7 +237,7 @@ def _find_years_with_data(cube: xr.Dataset, bands: Sequence[str]) -> set[int]:
 
 def _plan_layers(cube: xr.Dataset, covered: Window, archive: Pixels, year: YearPlan, job: FillJob) -> list[da.Array]:
     """The bands and the source of one year, each (1, y, x)."""
-    cores = dict(blocks(job.shape, job.block_px))
+    cores = dict(iter_blocks(job.shape, job.block_px))
     chunks = [
         [1],
         *(
@@ -278,7 +278,7 @@ def fill_block(
     from cubesr.gapfill.composite import compose_year
     from cubesr.imaging.filters import inpaint_to_tensor
     from cubesr.inference.resources import share_of_cores
-    from cubesr.inference.runner import runner_for
+    from cubesr.inference.runner import get_runner
 
     region, order = pad_window(core, MARGIN_PX, job.shape), [job.read_bands.index(band) for band in job.bands]
     images, *spare = (stack.images[..., *relative_window(region, stack.window)] for stack in stacks)
@@ -292,12 +292,12 @@ def fill_block(
         return np.pad(image, padding, constant_values=np.nan) if np.any(padding) else image
 
     def upscale(model: Model, window: Window) -> BaseOutput:
-        runner, seen = runner_for(model, job.device, "auto"), np.isfinite(images[0, 0][window])
+        runner, seen = get_runner(model, job.device, "auto"), np.isfinite(images[0, 0][window])
         output = run_tiled(runner, images, window, seen, tile_px=max(shape_of(window)))
         return BaseOutput(inpaint_to_tensor(np.concatenate([output[number] for number in order]))[0], len(images))
 
     with share_of_cores(tasks):
-        runner = runner_for(job.borrower, job.device, "auto")
+        runner = get_runner(job.borrower, job.device, "auto")
         compose = partial(compose_year, read=read_fine, bands=job.bands, region=region, core=core, scale=job.scale)
         compose = partial(compose, runner=runner, on_archive=job.on_archive)
         image, source = compose(images[0, order], year, None if job.model is None else partial(upscale, job.model))

@@ -17,7 +17,7 @@ from cubesr.imaging.filters import average_boxes, inpaint_to_tensor, repeat_pixe
 from cubesr.imaging.inpaint import coarsen_mask, inpaint
 from cubesr.imaging.nodes import NodeGrid
 from cubesr.imaging.psf import apply_blur, apply_psf_family, mix_psf_family
-from cubesr.imaging.register import Shift, shift_between
+from cubesr.imaging.register import Shift
 from cubesr.imaging.tone import apply_tone_curves, estimate_blur, fit_tone_curves
 from cubesr.nn.borrow import SCALE
 
@@ -101,7 +101,7 @@ def _find_flow(coarse: Tensor, fine: Tensor, shared: Tensor, bands: Sequence[str
     pair = [torch.where(shared > 0, image, torch.nan).numpy() for image in (coarse, sample(torch.zeros(())))]
 
     def estimate_shift(square: Window) -> tuple[Shift, float] | None:
-        shift = shift_between(pair[0][:, *square], pair[1][:, *square], bands)
+        shift = estimate_shift(pair[0][:, *square], pair[1][:, *square], bands)
         return shift and (shift, float(shared[square].sum()))
 
     flow, wanted = torch.from_numpy(nodes.interpolate(estimate_shift, [0, 0])), high_pass(coarse)

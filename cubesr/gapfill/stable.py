@@ -16,17 +16,26 @@ import xarray as xr
 from numpy.typing import NDArray
 
 from cubesr.blocks.graph import Call, Graph, recompute_after
-from cubesr.blocks.images import Markers, markers_of, read_image, scene_limits
-from cubesr.blocks.windows import Read, pixels_of
-from cubesr.core.axes import directions_of, orient
+from cubesr.blocks.images import Markers, compute_date_ranges, get_markers, read_image
+from cubesr.blocks.windows import Read, plan_reads
+from cubesr.core.axes import get_directions, orient
 from cubesr.core.bands import SCL, with_scl
-from cubesr.core.cube import as_dataset
-from cubesr.core.grid import Grid, Window, blocks, chunks_of, pad_window, relative_window, shape_of, shift_window
+from cubesr.core.cube import normalise_cube
+from cubesr.core.grid import (
+    Grid,
+    Window,
+    get_chunk_sizes,
+    iter_blocks,
+    pad_window,
+    relative_window,
+    shape_of,
+    shift_window,
+)
 from cubesr.core.nodata import valid_pixels
 from cubesr.core.times import merge_same_day
 from cubesr.errors import InputError
 from cubesr.imaging import Image
-from cubesr.imaging.register import refine_shift, shift_between, translate_valid
+from cubesr.imaging.register import estimate_shift, refine_shift, translate_valid
 from cubesr.imaging.ssim import compute_ssim
 from cubesr.sensors import RGBN
 
@@ -90,27 +99,27 @@ def stable_mask(
         raise InputError(f"window={window!r} must be 2 to {MAX_WINDOW_PX} pixels, and stride={stride!r} 1 to window.")
     if threshold != "adaptive" and not (isinstance(threshold, Real) and -1 <= float(threshold) <= 1):
         raise InputError(f"threshold={threshold!r} must be an SSIM from -1 to 1, or 'adaptive'.")
-    dataset = as_dataset(cube)
+    dataset = normalise_cube(cube)
     if set(RGBN) <= set(dataset):
         dataset = dataset[with_scl(RGBN, dataset)]
     dataset = merge_same_day(dataset)
     if not 2 <= (dates := dataset.sizes.get("time", 1)) <= MAX_DATES:
         raise InputError(f"The cube has {dates} date(s) along 'time', and 2 to {MAX_DATES} are needed. Select some.")
-    markers = markers_of(dataset)
+    markers = get_markers(dataset)
     test = StabilityTest([name for name in markers if name != SCL], int(window), int(stride), threshold, align)
-    grid, margin, limits = Grid.of(dataset), window + stride + _CONTEXT_PX, scene_limits(dataset)
-    pixels = pixels_of(dataset, list(markers), "time", margin)
+    grid, margin, limits = Grid.of(dataset), window + stride + _CONTEXT_PX, compute_date_ranges(dataset)
+    pixels = plan_reads(dataset, list(markers), "time", margin)
     recompute_after([pixels], limits)
 
     graph, times = Graph(pixels, test, limits.name), dataset["time"].values
     pairs, stretch = list(combinations(np.argsort(times, kind="stable").tolist(), 2)), graph.use(limits)
     calls: dict[tuple[int, ...], Call] = {}
-    for index, block in blocks(grid.shape, pixels.block_px):
+    for index, block in iter_blocks(grid.shape, pixels.block_px):
         region = pad_window(block, margin, grid.shape)
         for number, pair in enumerate(pairs):
             calls[number, *index] = (_compare_block, pixels.task(region), region, block, pair, markers, stretch, test)
     compared = graph.add("compare", calls)
-    chunks = [[1] * len(pairs), *chunks_of(grid.shape, pixels.block_px)]
+    chunks = [[1] * len(pairs), *get_chunk_sizes(grid.shape, pixels.block_px)]
     mask = graph.array("stable", {i: (operator.getitem, ref, 0) for i, ref in compared.items()}, chunks, np.bool_)
     ones = [[1] * len(axis) for axis in chunks]
     stable, known = (
@@ -120,7 +129,7 @@ def stable_mask(
     first, second = times[np.transpose(pairs)]
     along = {"first": first, "second": second, "stable_share": stable / da.where(known > 0, known, np.nan)}
     result = xr.Dataset({"stable": (("pair", "y", "x"), mask)}, {name: ("pair", v) for name, v in along.items()})
-    return orient(grid.label(result), directions_of(cube))["stable"]
+    return orient(grid.label(result), get_directions(cube))["stable"]
 
 
 def _compare_block(
@@ -130,7 +139,7 @@ def _compare_block(
     first, second = (stretch_to_unit(read_image(read, markers, step), limits[step]) for step in pair)
     stable, known = np.empty((2, 1, *shape_of(block)), bool)
     context = test.window + _CONTEXT_PX * (test.align or test.threshold == "adaptive")
-    for _, part in blocks(shape_of(block), TILE_PX):
+    for _, part in iter_blocks(shape_of(block), TILE_PX):
         tile = shift_window(part, block[0].start, block[1].start)
         # Windows are fixed to the cube's first pixel.
         ys, xs = (
@@ -204,7 +213,7 @@ def _coregister(first: Image, second: Image, bands: Sequence[str]) -> Image:
         corners = [image[:, y:height:_COARSE_PX, x:width:_COARSE_PX] for y, x in np.ndindex(_COARSE_PX, _COARSE_PX)]
         return np.mean(corners, 0)
 
-    y, x = (round(_COARSE_PX * part) for part in shift_between(coarsen(first), coarsen(second), bands) or (0, 0))
+    y, x = (round(_COARSE_PX * part) for part in estimate_shift(coarsen(first), coarsen(second), bands) or (0, 0))
     return translate_valid(second, refine_shift(first, second, bands, (y, x)) or (y, x))
 
 

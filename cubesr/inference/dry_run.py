@@ -14,10 +14,11 @@ from dask.utils import format_bytes
 from numpy.typing import NDArray
 
 from cubesr.blocks.scheduler import cores
-from cubesr.blocks.windows import pixels_of
-from cubesr.core.area import in_pixels, part_in
-from cubesr.core.cube import SCL, Cube, as_dataset
-from cubesr.core.grid import Grid, Window, blocks, full_window, pad_window, shape_of
+from cubesr.blocks.windows import plan_reads
+from cubesr.core.area import clip_to_window, project_to_pixels
+from cubesr.core.bands import SCL
+from cubesr.core.cube import Cube, normalise_cube
+from cubesr.core.grid import Grid, Window, full_window, iter_blocks, pad_window, shape_of
 from cubesr.inference.tiling import TILE_PX, run_tiled
 from cubesr.inference.upscale import upscale
 from cubesr.models.registry import Model, resolve
@@ -98,25 +99,27 @@ def dry_run(cube: Cube, model: ModelLike = "sen4x", **options: Any) -> Estimate:
     >>> estimate.targets
     2
     """
-    dataset, found = as_dataset(cube), resolve(model, options.get("scale"), options.get("revisits"))
-    fine, grid, spec = as_dataset(upscale(cube, found, **options)), Grid.of(dataset), found.spec
-    area = None if options.get("area") is None else in_pixels(options["area"], grid)
+    dataset, found = normalise_cube(cube), resolve(model, options.get("scale"), options.get("revisits"))
+    fine, grid, spec = normalise_cube(upscale(cube, found, **options)), Grid.of(dataset), found.spec
+    area = None if options.get("area") is None else project_to_pixels(options["area"], grid)
     targets = fine.sizes.get("time", 1)
     if "revisit" in dataset.dims:
         bands = names = list(spec.bands)
         dates = revisits = dates_read = dataset.sizes["revisit"]
-        margin, block_px = spec.halo, pixels_of(dataset, names, "revisit", spec.halo).block_px
+        margin, block_px = spec.halo, plan_reads(dataset, names, "revisit", spec.halo).block_px
     else:
         dataset, _ = prepare_cube(dataset, spec.bands)
         layers: Layers = Layers.of(dataset, spec.bands, detect_clouds=True)
         times = dataset["time"].values
         bands, names = list(layers.image_bands), [*layers.image_bands, *[SCL] * layers.has_scl]
-        dates, pixels = len(times), pixels_of(dataset, layers.names, "time", MARGIN_PX)
+        dates, pixels = len(times), plan_reads(dataset, layers.names, "time", MARGIN_PX)
         revisits, margin, block_px = min(options.get("revisits") or spec.revisits, dates), MARGIN_PX, pixels.block_px
         dates_read = dates if pixels.reads_all_steps else _count_clear_sky_dates(times, fine, revisits, layers)
 
     def blocks_in_area(side: int) -> list[Window]:
-        return [window for _, window in blocks(grid.shape, side) if area is None or part_in(area, window).area]
+        return [
+            window for _, window in iter_blocks(grid.shape, side) if area is None or clip_to_window(area, window).area
+        ]
 
     windows = [math.prod(shape_of(pad_window(block, margin, grid.shape))) for block in blocks_in_area(block_px)]
     area_px = math.prod(grid.shape) if area is None else area.area
@@ -153,11 +156,11 @@ def _count_clear_sky_dates(times: NDArray[np.datetime64], fine: xr.Dataset, revi
 def _time_network(model: Model, revisits: int, options: dict[str, Any]) -> float:
     """Seconds for a million input pixels."""
     from cubesr.inference.resources import share_of_cores
-    from cubesr.inference.runner import runner_for
+    from cubesr.inference.runner import get_runner
 
     side, halo = 96, model.spec.halo
     noise = np.random.default_rng(0).uniform(0, 0.3, (revisits, len(model.spec.bands), side, side)).astype(np.float32)
-    runner = runner_for(model, options.get("device"), options.get("precision", "auto"))
+    runner = get_runner(model, options.get("device"), options.get("precision", "auto"))
     with share_of_cores(None):
         for _ in range(2):  # the first warms up
             start = time.perf_counter()

@@ -94,6 +94,6 @@ class Runner:
 _cached = lru_cache(maxsize=4)(Runner)
 
 
-def runner_for(model: Model, device: str | None, precision: str) -> Runner:
+def get_runner(model: Model, device: str | None, precision: str) -> Runner:
     with _LOADING:
         return _cached(model, own_device(device), precision)

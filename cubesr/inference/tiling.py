@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
-from cubesr.core.grid import Window, blocks, pad_window, relative_window, shape_of, shift_window
+from cubesr.core.grid import Window, iter_blocks, pad_window, relative_window, shape_of, shift_window
 from cubesr.core.nodata import valid_pixels
 from cubesr.imaging.inpaint import inpaint
 
@@ -39,7 +39,7 @@ def run_tiled(
     count = 1 if spec.classes else len(spec.bands) + with_error
     output = [np.empty((height, scale, width, scale), np.float32) for _ in range(count)]
     by_shape: dict[tuple[int, int], list[Window]] = defaultdict(list)
-    for _, tile in blocks((height, width), tile_px):
+    for _, tile in iter_blocks((height, width), tile_px):
         if wanted[tile].any():
             by_shape[shape_of(tile)].append(tile)
 

@@ -14,10 +14,10 @@ from numpy.typing import NDArray
 
 from cubesr.blocks.graph import Call
 from cubesr.core.area import Area
-from cubesr.core.cube import UNCERTAINTY, Cube, as_dataset, restore_form
-from cubesr.core.dates import Date
+from cubesr.core.cube import UNCERTAINTY, Cube, normalise_cube, restore_form
 from cubesr.core.grid import Grid, Window, relative_window, scale_window, shape_of
-from cubesr.core.provenance import provenance
+from cubesr.core.provenance import build_provenance
+from cubesr.core.times import Date
 from cubesr.errors import InputError, ModelError
 from cubesr.inference.tiling import mask_fine_pixels, run_tiled
 from cubesr.models import Model
@@ -115,7 +115,7 @@ def upscale(
     (2.5, -2.5)
     """
     checkpoint = resolve(model, scale, revisits)
-    spec, dataset = checkpoint.spec, as_dataset(cube)
+    spec, dataset = checkpoint.spec, normalise_cube(cube)
     if precision not in ("auto", "float32"):
         raise InputError(f"precision={precision!r} is unknown. Use 'auto' or 'float32'.")
     if uncertainty and not spec.predicts_error:
@@ -161,7 +161,7 @@ def upscale(
     }
     with dask.annotate(**{"resources": dict(resources)} if resources else {}):
         upscaled = plan.graph.add("upscale", calls)
-    result = xr.Dataset(attrs=provenance(dataset, options, model=checkpoint.name, model_sha256=checkpoint.sha256))
+    result = xr.Dataset(attrs=build_provenance(dataset, options, model=checkpoint.name, model_sha256=checkpoint.sha256))
     for number, band in enumerate([*spec.bands, *[UNCERTAINTY] * uncertainty]):
         calls = {index: (operator.getitem, ref, number) for index, ref in upscaled.items()}
         data = plan.graph.array(band, calls, plan.chunks(CHUNK_PX, spec.scale), np.float32)
@@ -215,10 +215,10 @@ def _upscale_chunk(
         nothing = np.broadcast_to(np.float32(np.nan), (1, *shape_of(scale_window(window, scale))))
         return [nothing] * (len(checkpoint.spec.bands) + uncertainty)
     from cubesr.inference.resources import share_of_cores  # only workers need torch
-    from cubesr.inference.runner import runner_for
+    from cubesr.inference.runner import get_runner
 
     with share_of_cores(tasks):
-        output = run_tiled(runner_for(checkpoint, device, precision), stack.images, chunk, wanted, uncertainty)
+        output = run_tiled(get_runner(checkpoint, device, precision), stack.images, chunk, wanted, uncertainty)
     if uncertainty:
         mask_fine_pixels(output[-1], stack.quality["target_hidden"][chunk])
     if (outside := stack.outside_area(window, scale)) is not None:

@@ -9,12 +9,12 @@ from odc.geo import CRS
 from odc.geo.crs import CRSError
 from odc.geo.xr import xr_reproject
 
-from cubesr.core.area import Area, in_pixels, outside_mask, part_in
+from cubesr.core.area import Area, clip_to_window, project_to_pixels, rasterise_outside
 from cubesr.core.axes import Cube
-from cubesr.core.cube import as_stored, match_type
+from cubesr.core.cube import match_type, scale_cube
 from cubesr.core.grid import Grid
 from cubesr.core.nodata import get_marker
-from cubesr.core.variables import images_of
+from cubesr.core.variables import list_images
 from cubesr.errors import InputError
 from cubesr.io.writers.geotiff import is_categorical
 
@@ -51,13 +51,13 @@ def reproject(image: Cube, crs: Any, *, resolution: float | None = None, resampl
     >>> web.rio.crs.to_epsg(), web.target_hidden.dtype
     (3857, dtype('bool'))
     """
-    dataset = as_stored(image).transpose(..., "y", "x")
+    dataset = scale_cube(image).transpose(..., "y", "x")
     try:
         geobox = Grid.of(dataset).geobox.to_crs(CRS(crs), resolution=resolution or "fit")  # type: ignore[arg-type]
     except CRSError:
         raise InputError(f"crs={crs!r} is unknown. Give an EPSG code, such as 3857.") from None
     result = dataset.drop_dims(["y", "x"])
-    for name in images_of(dataset):
+    for name in list_images(dataset):
         layer, method = dataset[name], "nearest" if is_categorical(dataset[name]) else resampling
         warped = xr_reproject(layer, geobox, resampling=method, dst_nodata=_fill_value(dataset, name))
         result[name] = layer.dims, warped.data, layer.attrs
@@ -93,18 +93,18 @@ def clip(image: Cube, area: Area) -> Cube:
     >>> fine.sr.clip((west, south, (west + east) / 2, north)).sizes["x"] < fine.sizes["x"]
     True
     """
-    dataset = as_stored(image)
+    dataset = scale_cube(image)
     grid = Grid.of(dataset)
-    polygon = in_pixels(area, grid)
+    polygon = project_to_pixels(area, grid)
     left, top, right, bottom = np.round(polygon.bounds, 6)
     ys, xs = slice(int(top), int(np.ceil(bottom))), slice(int(left), int(np.ceil(right)))
     dataset = dataset.isel(y=ys, x=xs)
 
     def find_inside(rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
         window = slice(rows[0], rows[-1] + 1), slice(columns[0], columns[-1] + 1)
-        return ~outside_mask(part_in(polygon, window, 1), window)
+        return ~rasterise_outside(clip_to_window(polygon, window, 1), window)
 
-    for name in images_of(dataset):
+    for name in list_images(dataset):
         layer = dataset[name].variable
         rows, columns = (
             da.arange(span.start, span.stop, chunks=(layer.chunksizes.get(dim, -1),))

@@ -12,8 +12,8 @@ import xarray as xr
 from tqdm.auto import tqdm
 
 from cubesr.core.area import Area
-from cubesr.core.cube import as_cube, as_dataset
-from cubesr.core.dates import Date
+from cubesr.core.cube import normalise_cube, prepare_series
+from cubesr.core.times import Date
 from cubesr.errors import InputError, ModelError
 from cubesr.landcover.experiment import Candidate, Experiment, find_scale
 from cubesr.landcover.maps import get_classes
@@ -110,7 +110,7 @@ def compare(
     if unknown := [name for name in controls if name not in candidates]:
         raise InputError(f"The controls {unknown} are not among the models, {list(candidates)}.")
     chosen.network(get_classes(labels), np.zeros(3), np.ones(3))  # so that a bad encoder or file fails at once
-    cube = as_cube(cube, RGBN)
+    cube = prepare_series(cube, RGBN)
     scale = find_scale(cube, as_single_date(reference, "reference")[0])
     for name, runs in candidates.items():
         scales = {find_scale(cube, run) if isinstance(run, xr.Dataset) else run.spec.scale for run in runs}
@@ -147,7 +147,7 @@ def compare(
 
 def _name_candidates(models: Any) -> dict[str, list[Candidate]]:
     def to_candidate(model: Any) -> Candidate:
-        return as_dataset(model) if isinstance(model, xr.Dataset | xr.DataArray) else resolve(model)
+        return normalise_cube(model) if isinstance(model, xr.Dataset | xr.DataArray) else resolve(model)
 
     named: dict[str, list[Candidate]] = {}
     if isinstance(models, Mapping) and not isinstance(models, xr.Dataset):

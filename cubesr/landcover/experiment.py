@@ -12,13 +12,13 @@ from scipy import ndimage
 from scipy.stats import entropy
 
 from cubesr.core.area import Area
-from cubesr.core.dates import Date, is_period
-from cubesr.core.grid import Grid, Window, blocks, nesting
+from cubesr.core.grid import Grid, Window, find_nesting, iter_blocks
 from cubesr.core.nodata import valid_pixels
 from cubesr.core.radiometry import BRIGHTEST_GROUND
+from cubesr.core.times import Date, is_period
 from cubesr.errors import InputError
 from cubesr.imaging import Image
-from cubesr.inference.runner import runner_for
+from cubesr.inference.runner import get_runner
 from cubesr.inference.upscale import upscale
 from cubesr.landcover.maps import UNLABELLED, count_confusion, get_classes, get_pixels, score_confusion
 from cubesr.landcover.report import IMAGE_SCORES, REFERENCE, Crop
@@ -30,7 +30,7 @@ from cubesr.models import Checkpoint, Model
 from cubesr.revisits.select import select_revisits
 from cubesr.revisits.targets import parse_target
 from cubesr.sensors import RGBN
-from cubesr.training.split import Place
+from cubesr.training.tiles import Place
 
 Candidate = Model | xr.Dataset  # a model, or an image that another tool upscaled
 _MAX_GAP = np.timedelta64(90, "D")  # between the reference and the cube's nearest date
@@ -159,7 +159,7 @@ class Experiment:
             counts = self._count_classes(self.tiles[spot[0]].labels[spot[1]])
             return float(counts.sum() * (entropy(counts) + 0.01)) if counts.any() else 0
 
-        spots = [(at, window) for at in self.tested for _, window in blocks(self.tiles[at].labels.shape, _CROP_PX)]
+        spots = [(at, window) for at in self.tested for _, window in iter_blocks(self.tiles[at].labels.shape, _CROP_PX)]
         return [
             Crop(
                 self.tiles[at].labels[window],
@@ -172,7 +172,7 @@ class Experiment:
 
 def find_scale(cube: xr.Dataset, image: xr.Dataset) -> int:
     coarse, fine = Grid.of(cube), Grid.of(image)
-    scale, corner = nesting(coarse, fine)
+    scale, corner = find_nesting(coarse, fine)
     if corner != (0, 0) or fine.shape != coarse.finer(scale).shape or scale not in (2, 4, 8):
         raise InputError(
             f"An image of {fine.shape} px does not cover the cube's {coarse.shape} px exactly, at 2, 4 or 8 times its "
@@ -197,7 +197,7 @@ def _measure_cost(model: Model, device: str | None) -> dict[str, float]:
     """As in the paper's Table 4: the network alone, on one patch of 64 px, or that share of its own patch."""
     network, side = model.load(), model.patch_px or _PATCH_PX
     patch = np.random.default_rng(0).random((model.spec.revisits, len(model.spec.bands), side, side), np.float32)
-    runner, seconds = runner_for(model, device, "auto"), []
+    runner, seconds = get_runner(model, device, "auto"), []
     for _ in range(7):
         start = time.perf_counter()
         list(runner.map([lambda: patch], False))

@@ -20,9 +20,8 @@ from cubesr.errors import InputError, ModelError
 from cubesr.imaging.inpaint import inpaint
 from cubesr.landcover.maps import UNLABELLED, count_confusion, score_confusion
 from cubesr.landcover.tiles import LabelledTile
-from cubesr.nn.encoders import TIMM, TimmEncoder, timm_features
 from cubesr.nn.hardware import device_named, fast_dtype
-from cubesr.nn.segmenter import Segmenter, SegmenterConfig
+from cubesr.nn.segmenter import TIMM, Segmenter, SegmenterConfig, TimmEncoder, timm_features
 from cubesr.training.optimiser import Optimiser, training_pass
 
 _LOWEST_RATE = 1e-8
@@ -42,7 +41,7 @@ _LAYER_PARTS = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
+class SegmenterSettings:
     """docs/land-cover.md explains each."""
 
     encoder: str = "swin"
@@ -133,7 +132,7 @@ def fit(
     training: Sequence[LabelledTile],
     validation: Sequence[LabelledTile],
     classes: Sequence[str],
-    settings: Settings,
+    settings: SegmenterSettings,
     *,
     seed: int,
     progress: bool,

@@ -19,13 +19,12 @@ from rasterio.features import rasterize
 from rasterio.vrt import WarpedVRT
 from scipy import ndimage
 
-from cubesr.core.area import in_pixels
-from cubesr.core.axes import directions_of, orient
-from cubesr.core.cube import as_dataset
-from cubesr.core.grid import Grid, spans
-from cubesr.core.vectors import read_features
+from cubesr.core.area import project_to_pixels, read_features
+from cubesr.core.axes import get_directions, orient
+from cubesr.core.cube import normalise_cube
+from cubesr.core.grid import Grid, split_axis
 from cubesr.errors import InputError
-from cubesr.io.readers.local import find_files
+from cubesr.io.readers.files import find_files
 from cubesr.landcover.maps import BLOCK_PX, CLASSES, UNLABELLED, get_classes, make_map
 
 _VECTOR_FILES = (".geojson", ".json", ".gpkg", ".shp", ".fgb", ".kml", ".gml", ".zip")
@@ -73,7 +72,7 @@ def open_labels(
     >>> labels.shape
     (256, 256)
     """
-    grid = Grid.of(as_dataset(like))
+    grid = Grid.of(normalise_cube(like))
     if isinstance(source, xr.DataArray):
         names, table = _number_classes(
             get_classes(source) if classes is None and "classes" in source.attrs else classes
@@ -92,7 +91,7 @@ def open_labels(
             _rasterize, [(shapes[n], _look_up(values[n], table)) for n in order], shapes[order], grid
         )
     eroded = numbers.map_overlap(_erode, depth=1, boundary=UNLABELLED, meta=np.empty((0, 0), np.uint8))
-    return orient(make_map(eroded, names, grid), directions_of(like))
+    return orient(make_map(eroded, names, grid), get_directions(like))
 
 
 def _is_vector_file(source: Any) -> bool:
@@ -147,7 +146,7 @@ def _reclassify(values: NDArray[np.floating], table: Lookup) -> NDArray[np.uint8
 
 
 def _reproject_array(source: xr.DataArray, grid: Grid) -> da.Array:
-    image = as_dataset(source.squeeze(drop=True).rename("labels"))["labels"]
+    image = normalise_cube(source.squeeze(drop=True).rename("labels"))["labels"]
     if image.ndim != 2:
         raise InputError(f"The labels have the dimensions {image.dims}. Choose one layer with `isel`.")
     values = image.chunk(BLOCK_PX).astype(np.float32).where(image != image.rio.nodata).transpose("y", "x")
@@ -178,7 +177,9 @@ def _read_polygons(source: Any, column: str | None, grid: Grid) -> tuple[NDArray
     kept = [
         n for n, value in enumerate(values) if shapes[n].area and not pd.isna(value) and _normalise_value(value) != ""
     ]
-    in_pixels(Geometry(shapely.MultiPolygon([shapes[n].envelope for n in kept]).envelope, crs), grid)  # or refuses
+    project_to_pixels(
+        Geometry(shapely.MultiPolygon([shapes[n].envelope for n in kept]).envelope, crs), grid
+    )  # or refuses
     return _project([shapes[n] for n in kept], crs, grid), [values[n] for n in kept]
 
 
@@ -193,7 +194,7 @@ def _draw_blocks(draw: Callable[..., Any], pieces: Sequence[Any], outlines: Any,
 
     if not len(tree.query(grid.geobox.extent.geom)):
         raise InputError("The labels lie outside the image. Check their CRS, and the image's area.")
-    rows, columns = (spans(size, BLOCK_PX) for size in grid.shape)
+    rows, columns = (split_axis(size, BLOCK_PX) for size in grid.shape)
     return da.block([[block(grid.part((ys, xs))) for xs in columns] for ys in rows])
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
 
-from cubesr.core.cube import as_dataset
+from cubesr.core.cube import normalise_cube
 from cubesr.core.grid import Grid
 from cubesr.errors import InputError
 from cubesr.metrics.inputs import check_same_grid
@@ -31,7 +31,7 @@ def get_classes(labels: xr.DataArray) -> list[str]:
 
 def get_pixels(labels: xr.DataArray, grid: Grid) -> da.Array:
     """A map's pixels, which must lie on ``grid``."""
-    dataset = as_dataset(labels.rename("landcover"))
+    dataset = normalise_cube(labels.rename("landcover"))
     check_same_grid(grid, Grid.of(dataset), "map of labels", "Use cubesr.landcover.open_labels(labels, like=image).")
     return da.asarray(dataset["landcover"].fillna(UNLABELLED).transpose("y", "x").data).astype(np.uint8)
 
@@ -68,7 +68,7 @@ def score(predicted: xr.DataArray, labels: xr.DataArray) -> xr.Dataset:
     classes = get_classes(labels)
     if get_classes(predicted) != classes:
         raise InputError(f"The map has the classes {get_classes(predicted)}, and the labels {classes}. Use the same.")
-    grid, count = Grid.of(as_dataset(predicted)), len(classes)
+    grid, count = Grid.of(normalise_cube(predicted)), len(classes)
     ours = get_pixels(predicted, grid)
     counts = da.map_blocks(
         lambda truth, found: count_confusion(truth, found, count)[None, None],

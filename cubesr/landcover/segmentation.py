@@ -12,44 +12,44 @@ import xarray as xr
 from numpy.typing import NDArray
 
 from cubesr.blocks.graph import Call, Graph
-from cubesr.blocks.images import Markers, markers_of, read_image
-from cubesr.blocks.windows import Read, pixels_of
+from cubesr.blocks.images import Markers, get_markers, read_image
+from cubesr.blocks.windows import Read, plan_reads
 from cubesr.core.area import Area
-from cubesr.core.axes import directions_of, orient
+from cubesr.core.axes import get_directions, orient
 from cubesr.core.bands import SCL
-from cubesr.core.cube import as_dataset
-from cubesr.core.grid import Grid, Window, blocks, chunks_of, pad_window, relative_window, shape_of
+from cubesr.core.cube import normalise_cube
+from cubesr.core.grid import Grid, Window, get_chunk_sizes, iter_blocks, pad_window, relative_window, shape_of
 from cubesr.core.nodata import valid_pixels
 from cubesr.core.radiometry import BRIGHTEST_GROUND
 from cubesr.errors import InputError, ModelError
 from cubesr.inference.resources import share_of_cores
-from cubesr.inference.runner import runner_for
+from cubesr.inference.runner import get_runner
 from cubesr.inference.tiling import run_tiled
 from cubesr.io.writers.staging import check_overwrite, local
-from cubesr.landcover.fit import Settings, fit
+from cubesr.landcover.fit import SegmenterSettings, fit
 from cubesr.landcover.maps import UNLABELLED, get_classes, get_pixels, make_map
 from cubesr.landcover.tiles import LabelledTile, TileSplit, as_single_date
 from cubesr.models import Checkpoint, find, save
 from cubesr.models.checkpoint import snapshot
 from cubesr.nn.segmenter import Segmenter
 from cubesr.training.settings import check_names
-from cubesr.training.split import Place
+from cubesr.training.tiles import Place
 
 # With its halo, a tile is the paper's patch of 256 px.
 _TILE_PX = 192
 _CHUNK_PX = 8 * _TILE_PX
 
 
-def parse_settings(options: Mapping[str, Any]) -> Settings:
-    check_names(options, Settings)
-    return Settings(**options)
+def parse_settings(options: Mapping[str, Any]) -> SegmenterSettings:
+    check_names(options, SegmenterSettings)
+    return SegmenterSettings(**options)
 
 
 def train_on_tiles(
     tiles: Mapping[Place, LabelledTile],
     split: TileSplit,
     classes: Sequence[str],
-    settings: Settings,
+    settings: SegmenterSettings,
     *,
     seed: int,
     progress: bool,
@@ -175,24 +175,24 @@ def segment(
     model = segmenter if isinstance(segmenter, Checkpoint) else find(segmenter)
     if not model.spec.classes:
         raise ModelError(f"{model.name} is no land-cover network. Make one with cubesr.landcover.train_segmenter.")
-    given = as_dataset(image)
+    given = normalise_cube(image)
     dataset = given if "time" in given.dims else given.expand_dims("time")
-    grid, found, halo = Grid.of(dataset), markers_of(dataset), model.spec.halo
+    grid, found, halo = Grid.of(dataset), get_markers(dataset), model.spec.halo
     if missing := [band for band in model.spec.bands if band not in found]:
         raise InputError(f"The image lacks {missing}, which the segmenter was trained on. It has {list(found)}.")
     markers = {name: found[name] for name in [*model.spec.bands, SCL] if name in found}
-    pixels = pixels_of(dataset, list(markers), "time", halo, _CHUNK_PX)
-    graph, windows = Graph(pixels, model, device), dict(blocks(grid.shape, _CHUNK_PX))
+    pixels = plan_reads(dataset, list(markers), "time", halo, _CHUNK_PX)
+    graph, windows = Graph(pixels, model, device), dict(iter_blocks(grid.shape, _CHUNK_PX))
     weights, steps = graph.constant("segmenter", model), dataset.sizes["time"]
     calls: dict[tuple[int, ...], Call] = {}
     for (index, window), step in product(windows.items(), range(steps)):
         region = pad_window(window, halo, grid.shape)
         inputs = pixels.task(region), markers, step, relative_window(window, region)
         calls[step, *index] = (_segment_chunk, *inputs, weights, device, steps * len(windows))
-    chunks = [[1] * steps, *chunks_of(grid.shape, _CHUNK_PX)]
+    chunks = [[1] * steps, *get_chunk_sizes(grid.shape, _CHUNK_PX)]
     numbers = graph.array("segment", calls, chunks, np.uint8)
     result = make_map(numbers if "time" in given.dims else numbers[0], model.spec.classes, grid)
-    result = orient(result, directions_of(image))
+    result = orient(result, get_directions(image))
     return result.assign_coords(time=given["time"].variable) if "time" in given.coords else result
 
 
@@ -209,5 +209,5 @@ def _segment_chunk(
             "Train and apply it in the same unit."
         )
     with share_of_cores(tasks):
-        (numbers,) = run_tiled(runner_for(model, device, "auto"), image[None], chunk, wanted, tile_px=_TILE_PX)
+        (numbers,) = run_tiled(get_runner(model, device, "auto"), image[None], chunk, wanted, tile_px=_TILE_PX)
     return np.nan_to_num(numbers, nan=UNLABELLED).astype(np.uint8)

@@ -14,15 +14,24 @@ import xarray as xr
 from numpy.typing import NDArray
 from odc.geo import Geometry
 
-from cubesr.blocks.images import Markers, markers_of, read_image
-from cubesr.core.area import Area, in_pixels, part_in
-from cubesr.core.cube import as_dataset
-from cubesr.core.grid import Grid, Window, full_window, intersect_windows, scale_window, shape_of, shift_window, spans
+from cubesr.blocks.images import Markers, get_markers, read_image
+from cubesr.core.area import Area, clip_to_window, project_to_pixels
+from cubesr.core.cube import normalise_cube
+from cubesr.core.grid import (
+    Grid,
+    Window,
+    full_window,
+    intersect_windows,
+    scale_window,
+    shape_of,
+    shift_window,
+    split_axis,
+)
 from cubesr.errors import InputError
 from cubesr.imaging import Image
 from cubesr.landcover.maps import BLOCK_PX, UNLABELLED
 from cubesr.sensors import RGBN
-from cubesr.training.split import ENOUGH_TILES, Place, split
+from cubesr.training.tiles import ENOUGH_TILES, Place, split
 
 _SIDES_PX = (256, 128, 64)
 # The tiles are held in memory. This is 1,000 km² at 2.5 m.
@@ -36,13 +45,13 @@ class LabelledTile(NamedTuple):
 
 def as_single_date(image: xr.Dataset | xr.DataArray, what: str = "image") -> tuple[xr.Dataset, Markers]:
     """With a time dimension of one step. The markers list its bands, red, green and blue first."""
-    dataset = as_dataset(image)
+    dataset = normalise_cube(image)
     dataset = dataset if "time" in dataset.dims else dataset.expand_dims("time")
     if (dates := dataset.sizes["time"]) != 1:
         raise InputError(
             f"The {what} has {dates} dates, and labels belong to one. Choose it: `.isel(time=-1)` (--datetime)."
         )
-    markers = markers_of(dataset)
+    markers = get_markers(dataset)
     return dataset, {name: markers[name] for name in [*RGBN, *markers] if name in markers}
 
 
@@ -73,8 +82,8 @@ class TileSplit:
         places = cls(grid, side, {})
         for part, area in {"test": test, "validation": validation}.items():
             if area is not None:
-                inside = in_pixels(area, grid).buffer(-0.5)
-                places.parts.update({p: part for p in unassigned if part_in(inside, places.window(p)).area})
+                inside = project_to_pixels(area, grid).buffer(-0.5)
+                places.parts.update({p: part for p in unassigned if clip_to_window(inside, places.window(p)).area})
                 unassigned = {place: value for place, value in unassigned.items() if place not in places.parts}
         wanted = ["validation"] * (validation is None) + ["test"] * (with_test and test is None)
         chosen = split(unassigned) if wanted and len(unassigned) >= 3 else {}
@@ -141,7 +150,7 @@ class TileSplit:
             shape = len(bands), *shape_of((ys, xs))
             return da.from_delayed(dask.delayed(partial(_paste, pieces[index], shape), pure=False)(), shape, np.float32)
 
-        rows, columns = (list(enumerate(spans(size, BLOCK_PX))) for size in (height, width))
+        rows, columns = (list(enumerate(split_axis(size, BLOCK_PX))) for size in (height, width))
         image = da.block([[block((r, c), ys, xs) for c, xs in columns] for r, ys in rows])
         grid = self.grid.coarser(scale).part(full_window((height, width)))
         return grid.label(xr.Dataset({band: (("y", "x"), image[n]) for n, band in enumerate(bands)}))

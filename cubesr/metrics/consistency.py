@@ -13,10 +13,10 @@ import xarray as xr
 from cubesr.blocks.graph import Call
 from cubesr.blocks.passes import BlockPass, BlockWindows, LazyObject, Results, apply_lazily
 from cubesr.core.bands import SCL
-from cubesr.core.cube import as_cube_of_white
-from cubesr.core.dates import parse_date
+from cubesr.core.cube import prepare_display_series
 from cubesr.core.grid import Window, shape_of
 from cubesr.core.radiometry import guess_white
+from cubesr.core.times import parse_date
 from cubesr.errors import InputError
 from cubesr.imaging import Image
 from cubesr.imaging.psf import degrade
@@ -75,7 +75,7 @@ def _select_again(
     """The first revisit by the image's recorded options, and whether the cube has any date in the target."""
     read = [*(band for band in RGBN if band in cube), *(band for band in bands if band not in RGBN)]
     options, time = json.loads(image.attrs.get("cubesr_options", "{}")), _get_time(image)
-    cube, white = as_cube_of_white(cube, read, options.get("white") or _infer_white(cube, read, data_range))
+    cube, white = prepare_display_series(cube, read, options.get("white") or _infer_white(cube, read, data_range))
     times = cube["time"].values
     target = _recall_target(image, options.get("target"), times) if target is None else target
     if yearly and target is not None:

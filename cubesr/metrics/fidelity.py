@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cubesr.blocks.passes import BlockPass, BlockWindows, LazyObject, Results, apply_lazily
-from cubesr.core.grid import spans
+from cubesr.core.grid import split_axis
 from cubesr.core.radiometry import guess_white
 from cubesr.errors import InputError
 from cubesr.imaging import Image
@@ -85,7 +85,7 @@ def _sum_block(block: BlockWindows, image: Image, reference: Image, white: float
             strip = np.s_[band, rows * _STRIP_PX : (rows + 1) * _STRIP_PX + WINDOW_PX - 1]
             bands[:, 1, band] += sum_and_count(compute_ssim_map(image[strip], reference[strip], white))
     image, reference = image[:, *block.inner()], reference[:, *block.inner()]
-    for rows in spans(image.shape[1], _STRIP_PX):
+    for rows in split_axis(image.shape[1], _STRIP_PX):
         ours, theirs = image[:, rows], reference[:, rows]
         squares = np.square(ours - theirs)
         bands[:, 0] += sum_and_count(squares)

@@ -8,11 +8,11 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from cubesr.blocks.images import Image, Markers, markers_of, read_image
+from cubesr.blocks.images import Image, Markers, get_markers, read_image
 from cubesr.blocks.windows import Read
 from cubesr.core.bands import SCL
-from cubesr.core.cube import as_dataset, check_not_empty
-from cubesr.core.grid import Grid, Window, shape_of, shared_pixels
+from cubesr.core.cube import check_not_empty, normalise_cube
+from cubesr.core.grid import Grid, Window, find_shared_pixels, shape_of
 from cubesr.core.radiometry import guess_white
 from cubesr.core.variables import chunk_by_date, is_in_memory
 from cubesr.errors import InputError
@@ -74,10 +74,10 @@ def _read_masked(markers: Markers, has_hidden: bool, read: Read) -> Image:
 
 
 def normalise_input(image: xr.Dataset | xr.DataArray, role: str) -> xr.Dataset:
-    """As ``as_dataset``. What is still on disk becomes Dask arrays, which reshaping does not load."""
+    """As ``normalise_cube``. What is still on disk becomes Dask arrays, which reshaping does not load."""
     if not isinstance(image, xr.Dataset | xr.DataArray):
         raise InputError(f"The {role} is a {type(image).__name__}. Give an xarray Dataset or DataArray with a CRS.")
-    dataset = as_dataset(image)
+    dataset = normalise_cube(image)
     check_not_empty(dataset, dataset.dims, role)
     on_disk = [
         str(name) for name, array in dataset.items() if array.chunks is None and not is_in_memory(array.variable)
@@ -91,7 +91,7 @@ def _get_nodata(dataset: xr.Dataset, role: str = "image") -> Markers:
     if others := {dim for array in dataset.values() if {"y", "x"} <= set(array.dims) for dim in array.dims} - _AXES:
         raise InputError(f"The {role} has the dimension(s) {sorted(map(str, others))}. Select one step with `isel`.")
     undated = dataset.drop_vars("time", errors="ignore")
-    markers = markers_of(undated if "time" in dataset.dims else undated.expand_dims("time"))
+    markers = get_markers(undated if "time" in dataset.dims else undated.expand_dims("time"))
     return {name: marker for name, marker in markers.items() if name != SCL}
 
 
@@ -144,7 +144,7 @@ def check_same_grid(image: Grid, other: Grid, name: str, remedy: str) -> None:
 def find_overlap(cube: Grid, image: Grid) -> tuple[Window, Window]:
     """The cube's pixels that lie wholly in the image, and the image's pixels in them."""
     try:
-        coarse, fine = shared_pixels(cube, image)
+        coarse, fine = find_shared_pixels(cube, image)
     except InputError:
         raise InputError(
             f"The image's grid, {_describe(image)}, does not split the pixels of the cube's, {_describe(cube)}. Give "

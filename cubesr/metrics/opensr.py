@@ -16,7 +16,7 @@ from scipy import fft
 from torch.nn import functional as F
 
 from cubesr.blocks.passes import BlockPass, BlockWindows, LazyObject, Results, apply_lazily
-from cubesr.core.grid import spans
+from cubesr.core.grid import split_axis
 from cubesr.core.nodata import valid_pixels
 from cubesr.errors import InputError
 from cubesr.imaging import Image
@@ -195,7 +195,7 @@ def _to_strips(array: da.Array, whole: int) -> da.Array:
 def _fold(pair: da.Array) -> da.Array:
     """The sum of n equal tiles a side, which has every n-th frequency of the whole."""
     counts = [math.ceil(size / _MAX_FFT_PX) for size in pair.shape[1:]]
-    tiles = product(*(spans(size, size // n)[:n] for size, n in zip(pair.shape[1:], counts, strict=True)))
+    tiles = product(*(split_axis(size, size // n)[:n] for size, n in zip(pair.shape[1:], counts, strict=True)))
     first, *others = (_to_strips(pair[:, *tile], -1) for tile in tiles)
     return sum(others, first)
 

@@ -13,7 +13,7 @@ from cubesr.imaging import Image
 from cubesr.imaging.inpaint import coarsen_mask
 from cubesr.imaging.nodes import MARGIN_PX, NodeGrid
 from cubesr.imaging.psf import degrade
-from cubesr.imaging.register import Shift, refine_shift, shift_between, translate_valid
+from cubesr.imaging.register import Shift, estimate_shift, refine_shift, translate_valid
 from cubesr.imaging.tone import match_tone
 from cubesr.inference.resources import share_of_cores
 from cubesr.metrics.fidelity import to_mean
@@ -40,7 +40,7 @@ def match_reference(
     """
     scale, shift, nothing = reference.shape[1] // coarse.shape[1], None, np.full_like(reference, np.nan)
     if align:
-        shift = shift_between(coarse, degrade(reference, scale), bands)
+        shift = estimate_shift(coarse, degrade(reference, scale), bands)
         shift = shift and (scale * shift[0], scale * shift[1])
         if image is not None:
             shift = refine_shift(image, reference, bands, shift) or shift

@@ -12,8 +12,8 @@ import numpy as np
 import xarray as xr
 
 from cubesr.blocks.passes import LazyObject, Results, apply_lazily, pick_array
-from cubesr.core.dates import Date
 from cubesr.core.grid import Grid, Window, full_window
+from cubesr.core.times import Date
 from cubesr.errors import InputError
 from cubesr.metrics.fidelity import DataRange, score_fidelity
 from cubesr.metrics.inputs import (

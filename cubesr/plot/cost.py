@@ -18,7 +18,7 @@ def is_lazy(array: xr.DataArray) -> bool:
     return not is_in_memory(array.variable)
 
 
-def cost_of(array: xr.DataArray) -> float:
+def estimate_cost(array: xr.DataArray) -> float:
     """The share of the budget that a (step, y, x) array takes.
 
     Tasks are counted too, since a strided, coarsened or rechunked result hides many behind few pixels.
@@ -30,7 +30,7 @@ def cost_of(array: xr.DataArray) -> float:
     return max(array.size / _MAX_PIXELS, tasks["extremes"] / _MAX_SCANNED_BLOCKS, *shares)
 
 
-def overviews_of(image: xr.Dataset, names: list[str]) -> list[xr.Dataset]:
+def find_overviews(image: xr.Dataset, names: list[str]) -> list[xr.Dataset]:
     """Finest first, if these variables are whole, unaltered images of a finished local store."""
     store, levels = image.encoding.get("source"), image.attrs.get("multiscales")
     if not (store and levels and image.attrs.get(COMPLETE) and Path(store).is_dir()):

@@ -15,7 +15,7 @@ from matplotlib.ticker import MaxNLocator
 from numpy.typing import NDArray
 
 from cubesr.core.grid import Grid
-from cubesr.plot.place import describe_crs, get_extent
+from cubesr.plot.view import describe_crs, get_extent
 
 # No data is transparent, and lies on stripes of these two colours.
 _STRIPES = "#f2f2f2", "#9a9a9a"
@@ -67,12 +67,12 @@ def new_map_panels(
     picture = new_picture(max(columns * width + 0.8, 6.8), rows * (height + 0.3) + 0.5 + extra, *lines)
     grid = picture.subplots(rows, columns, squeeze=False, sharex=True, sharey=True)
     for axes in grid.flat:
-        as_map(axes, ground)
+        format_map_axes(axes, ground)
         axes.label_outer(remove_inner_ticks=True)
     return picture, grid
 
 
-def as_map(axes: Axes, ground: Grid) -> None:
+def format_map_axes(axes: Axes, ground: Grid) -> None:
     """Give ``axes`` the coordinates of ``ground``, north up."""
     left, right, bottom, top = get_extent(ground)
     height_m, width_m = ground.ground_m

@@ -11,28 +11,31 @@ from matplotlib.axes import Axes
 from numpy.typing import NDArray
 
 from cubesr.core.bands import SCL
-from cubesr.core.cube import INFERRED, MISSING, OBSERVED, SOURCE, as_dataset
-from cubesr.core.dates import Date
+from cubesr.core.cube import INFERRED, MISSING, OBSERVED, SOURCE, normalise_cube
 from cubesr.core.grid import Grid
 from cubesr.core.scl import shows_ground
+from cubesr.core.times import Date
 from cubesr.errors import InputError
 from cubesr.imaging.stretch import Stretch, fit_stretch, guess_full_scale, to_rgba
 from cubesr.plot import timeline
-from cubesr.plot.figure import NO_DATA, Picture, add_legend, as_map, colour_classes, draw, new_map_panels
-from cubesr.plot.place import Place, Point, describe_pixel, window_covering
+from cubesr.plot.figure import NO_DATA, Picture, add_legend, colour_classes, draw, format_map_axes, new_map_panels
 from cubesr.plot.slider import Panel, Slider, render_slider
 from cubesr.plot.summary import is_stable_mask
 from cubesr.plot.view import (
     PANEL_PX,
     Image,
+    Point,
+    Viewport,
     as_series,
     choose_extent,
-    day_of,
+    describe_pixel,
     find_step,
+    format_day,
     pick_series_steps,
     read_view,
     sample_evenly,
     select_date,
+    window_covering,
 )
 from cubesr.sensors import RGB
 
@@ -64,7 +67,7 @@ class Plots:
 
     def __call__(self, **options: Any) -> Picture | Axes:
         """:meth:`image`, or :meth:`stable` of a stable mask."""
-        return self.stable(**options) if is_stable_mask(as_dataset(self._cube)) else self.image(**options)
+        return self.stable(**options) if is_stable_mask(normalise_cube(self._cube)) else self.image(**options)
 
     def __repr__(self) -> str:
         methods = ", ".join(f".{name}()" for name in vars(Plots) if not name.startswith("_"))
@@ -109,14 +112,14 @@ class Plots:
         Picture or matplotlib.axes.Axes
             A new figure, or ``ax``.
         """
-        place = Place(centre, width_m)
+        place = Viewport(centre, width_m)
         image = select_date(as_series(self._cube, bands), time, place)
         extent = choose_extent(image, bands, place, _WINDOW_PX)
         view = read_view(image, bands, extent)
         rgba = to_rgba(view.values[0], _resolve_stretch(stretch, view.values))
         title = "\n".join(filter(None, [_caption(image, bands) if title is None else title, extent.note]))
         if ax is not None:
-            as_map(ax, extent.grid)
+            format_map_axes(ax, extent.grid)
             draw(ax, rgba, view.grid, title)
             return ax
         picture, axes = new_map_panels(extent.grid, 1, 1, 7.3, extra=0.2 * bool(extent.note))
@@ -150,7 +153,7 @@ class Plots:
         -------
         Picture
         """
-        panels, grid, note = _read_pair(self._cube, before, time, bands, Place(centre, width_m), stretch, labels)
+        panels, grid, note = _read_pair(self._cube, before, time, bands, Viewport(centre, width_m), stretch, labels)
         picture, axes = new_map_panels(grid, 1, 2, 5.8, title, note)
         for ax, panel in zip(axes[0], panels, strict=True):
             draw(ax, *panel)
@@ -174,7 +177,9 @@ class Plots:
         -------
         Slider
         """
-        (left, right), grid, note = _read_pair(self._cube, before, time, bands, Place(centre, width_m), stretch, labels)
+        (left, right), grid, note = _read_pair(
+            self._cube, before, time, bands, Viewport(centre, width_m), stretch, labels
+        )
         return render_slider(left, right, grid, title, note)
 
     @wraps(timeline.revisits)
@@ -204,7 +209,7 @@ class Plots:
         -------
         Picture
         """
-        place, masks = Place(centre, width_m), as_dataset(self._cube)
+        place, masks = Viewport(centre, width_m), normalise_cube(self._cube)
         if not is_stable_mask(masks):
             raise InputError(f"This holds {list(masks)}, and no stable mask. Call `cube.sr.stable_mask().sr.plot()`.")
         if "pair" not in masks.dims:
@@ -220,7 +225,7 @@ class Plots:
                 extent.grid, rows, -(-len(dates) // rows), 4, *lines, extent.note, extra=0.35
             )
             for ax, layer, pair in zip(axes.flat, view.classes, dates, strict=False):
-                draw(ax, colour_classes(layer, _MASK_COLOURS), view.grid, " and ".join(map(day_of, pair)))
+                draw(ax, colour_classes(layer, _MASK_COLOURS), view.grid, " and ".join(map(format_day, pair)))
             for ax in axes.flat[len(dates) :]:
                 ax.remove()
             add_legend(picture, {"stable": _STABLE, "not stable, or no data": _UNSTABLE})
@@ -241,7 +246,7 @@ class Plots:
         picture, axes = new_map_panels(extent.grid, len(dates), 3, 3.6, *lines, extent.note, extra=0.35)
         for row, layer, steps in zip(axes, view.classes, np.searchsorted(days, dates), strict=True):
             for ax, step in zip(row[:2], steps, strict=True):
-                draw(ax, to_rgba(images.values[step], shared), images.grid, day_of(days[step]))
+                draw(ax, to_rgba(images.values[step], shared), images.grid, format_day(days[step]))
             rgba = colour_classes(np.where(valid[steps].all(0), layer, np.nan), _MASK_COLOURS)
             draw(row[2], rgba, view.grid, "Stable mask")
         add_legend(picture, {"stable": _STABLE, "not stable": _UNSTABLE, "no data" + ", or cloud" * bool(scl): NO_DATA})
@@ -270,7 +275,7 @@ class Plots:
         -------
         Picture
         """
-        place, series = Place(centre, width_m), as_series(self._cube, bands)
+        place, series = Viewport(centre, width_m), as_series(self._cube, bands)
         steps, layer = pick_series_steps(series, times, place), SOURCE if SOURCE in series else None
         images = series.isel(time=steps)
         extent = choose_extent(images, [*bands, *filter(None, [layer])], place, PANEL_PX)
@@ -281,7 +286,7 @@ class Plots:
         lines, shared = (title, count, extent.note), _resolve_stretch(stretch, view.values)
         picture, axes = new_map_panels(extent.grid, rows, columns, side, *lines, extra=0.1 * bool(layer))
         for ax, values, time in zip(axes.flat, view.values, images["time"].values, strict=False):
-            draw(ax, to_rgba(values, shared), view.grid, day_of(time))
+            draw(ax, to_rgba(values, shared), view.grid, format_day(time))
         if layer is None:
             for ax in axes.flat[len(steps) :]:
                 ax.remove()
@@ -315,7 +320,7 @@ def _resolve_stretch(given: Sequence[float] | None, *images: NDArray[Any]) -> St
 def _caption(image: xr.Dataset, bands: Sequence[str]) -> str:
     origin = "gaps filled" if SOURCE in image else image.attrs.get("model")
     colours = "" if tuple(bands) == RGB else "/".join(bands)
-    facts = origin, day_of(image["time"].values[0]), describe_pixel(Grid.of(image)), colours
+    facts = origin, format_day(image["time"].values[0]), describe_pixel(Grid.of(image)), colours
     return ", ".join(str(fact) for fact in facts if fact)
 
 
@@ -332,7 +337,7 @@ def _read_pair(
     before: Image,
     time: Date | None,
     bands: Sequence[str],
-    place: Place,
+    place: Viewport,
     stretch: Sequence[float] | None,
     labels: Sequence[str] | None,
 ) -> tuple[list[Panel], Grid, str]:

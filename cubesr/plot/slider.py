@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from cubesr.core.grid import Grid
 from cubesr.errors import OutputExistsError
 from cubesr.plot.figure import NO_DATA_CSS, to_data_uri
-from cubesr.plot.place import describe_size
+from cubesr.plot.view import describe_size
 
 _SIDE_PX = 800
 # There are no ids, style sheets or script elements, so any number can share a page. Where handlers do not run, the

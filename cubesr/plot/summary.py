@@ -5,11 +5,11 @@ import xarray as xr
 from dask.utils import format_bytes
 
 from cubesr.core.bands import SCL
-from cubesr.core.cube import LAYERS, SOURCE, as_cube, as_dataset
+from cubesr.core.cube import LAYERS, SOURCE, normalise_cube, prepare_series
 from cubesr.core.grid import Grid
-from cubesr.io.writers.layout import COMPLETE, images_of
+from cubesr.io.writers.layout import COMPLETE, list_images
 from cubesr.plot.cost import is_lazy
-from cubesr.plot.place import describe_crs, describe_pixel, describe_size
+from cubesr.plot.view import describe_crs, describe_pixel, describe_size
 from cubesr.sensors import RGBN
 
 
@@ -20,8 +20,8 @@ def is_stable_mask(cube: xr.Dataset) -> bool:
 def summarise(image: xr.Dataset | xr.DataArray) -> str:
     """Say what was recognised and what to call next, or why the cube cannot be used."""
     try:
-        cube = as_dataset(image)
-        grid, names = Grid.of(cube), images_of(cube)
+        cube = normalise_cube(image)
+        grid, names = Grid.of(cube), list_images(cube)
         kind, calls = _classify(cube, grid)
         layers = [name for name in names if name in (SCL, "stable", *LAYERS)]
         bands = [name for name in names if name not in layers]
@@ -55,7 +55,7 @@ def _classify(cube: xr.Dataset, grid: Grid) -> tuple[str, dict[str, str]]:
         several = ".plot.years(), .stable_mask(), " * (cube.sizes.get("time", 1) > 1)
         return "high-resolution imagery", {"next": f".plot(), {several}cube.sr.fill_gaps(this)"}
     try:
-        as_cube(cube, RGBN)
+        prepare_series(cube, RGBN)
     except ValueError as error:
         return "imagery", {"upscale": str(error)}
     return "cube", {"next": ".upscale(target=...), .dry_run(), .fill_gaps(archive), .plot(), .plot.revisits()"}

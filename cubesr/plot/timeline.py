@@ -11,14 +11,13 @@ from matplotlib.ticker import PercentFormatter
 from numpy.typing import NDArray
 
 from cubesr.blocks.graph import Graph
-from cubesr.blocks.windows import Read, pixels_of
-from cubesr.core.cube import as_dataset
+from cubesr.blocks.windows import Read, plan_reads
+from cubesr.core.cube import normalise_cube
 from cubesr.core.grid import Window, relative_window
 from cubesr.errors import InputError
 from cubesr.imaging.stretch import fit_stretch, to_rgba
-from cubesr.plot.figure import NO_DATA, Picture, add_legend, as_map, draw, new_picture
-from cubesr.plot.place import Place, Point, describe_part, pixel_at
-from cubesr.plot.view import Image, day_of
+from cubesr.plot.figure import NO_DATA, Picture, add_legend, draw, format_map_axes, new_picture
+from cubesr.plot.view import Image, Point, Viewport, describe_part, locate_pixel
 from cubesr.revisits.clouds import CloudDetector
 from cubesr.revisits.frames import Frames
 from cubesr.revisits.mosaic import MARGIN_PX, Selector
@@ -92,7 +91,7 @@ def revisits(
     >>> from cubesr import demo
     >>> picture = demo.make_cube().sr.plot.revisits(4, target="2023-06-15")
     """
-    place, dataset = Place(centre), as_dataset(cube)
+    place, dataset = Viewport(centre), normalise_cube(cube)
     if "revisit" in dataset.dims or "model" in dataset.attrs:
         raise InputError("A result no longer has the cube's dates. Call `cube.sr.plot.revisits()` on the cube.")
     dataset, _ = prepare_cube(dataset, RGBN)
@@ -102,19 +101,19 @@ def revisits(
     selector = plan.selector
     assert selector is not None
     spans = []
-    for axis, at in enumerate(pixel_at(plan.grid, centre)):
+    for axis, at in enumerate(locate_pixel(plan.grid, centre)):
         ends = selector.edges(axis)
         spans.append(slice(ends[bisect_right(ends, at) - 1], ends[bisect_right(ends, at)]))
     core, chosen = (spans[0], spans[1]), plan.targets[0] if plan.targets else Target(plan.times.values[0])
 
     window = selector.needs(_middle(core))
-    pixels = pixels_of(dataset, selector.layers.names, "time", MARGIN_PX)
+    pixels = plan_reads(dataset, selector.layers.names, "time", MARGIN_PX)
     graph = Graph(pixels, selector, core, chosen)
     survey = graph.add("survey", {(0,): (_survey_tile, selector, pixels.task(window), window, core, chosen)})
     ((shares, steps, images),) = graph.compute(list(survey.values()))
 
     heading = (
-        f"{len(steps)} of {len(shares)} dates chosen for {chosen if chosen.period else day_of(chosen.time)}"
+        f"{len(steps)} of {len(shares)} dates chosen for {chosen if chosen.period else format_day(chosen.time)}"
         if title is None
         else title
     )
@@ -123,9 +122,9 @@ def revisits(
     _draw_bars(picture.add_subplot(layout[0, :]), selector.times, shares, steps, chosen.middle)
     ground, stretch = plan.grid.part(core), fit_stretch(*images)
     for rank, (step, image) in enumerate(zip(steps, images, strict=False)):
-        as_map(axes := picture.add_subplot(layout[1, rank]), ground)
+        format_map_axes(axes := picture.add_subplot(layout[1, rank]), ground)
         axes.set(xticks=[], yticks=[], xlabel="", ylabel="")
-        draw(axes, to_rgba(image, stretch), ground, f"{rank + 1}: {day_of(selector.times[step])}")
+        draw(axes, to_rgba(image, stretch), ground, f"{rank + 1}: {format_day(selector.times[step])}")
     legend: dict[str, Any] = {
         name: {"facecolor": colour} for name, colour in ({"clear, and chosen": _CHOSEN} | _KINDS).items()
     }

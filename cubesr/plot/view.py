@@ -4,24 +4,126 @@ import math
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any, NamedTuple
 
 import dask
 import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
+from odc.geo.geom import point
 
+from cubesr.core.area import LON_LAT
 from cubesr.core.bands import SCL
-from cubesr.core.cube import as_dataset, require_dates
-from cubesr.core.dates import Date, parse_period
-from cubesr.core.grid import Grid, full_window, shape_of
+from cubesr.core.cube import normalise_cube
+from cubesr.core.grid import Grid, Window, full_window, intersect_windows, shape_of
 from cubesr.core.nodata import find_nodata, get_marker
 from cubesr.core.scl import shows_ground
+from cubesr.core.times import Date, parse_period, require_dates
 from cubesr.errors import InputError
-from cubesr.plot.cost import cost_of, overviews_of
-from cubesr.plot.place import Place, describe_part, window_around, window_covering
+from cubesr.plot.cost import estimate_cost, find_overviews
 from cubesr.revisits.plan import plan_selection
 from cubesr.sensors import RGB
+
+Point = tuple[float, float]
+
+
+@dataclass(frozen=True)
+class Viewport:
+    """The centre and the width that the caller asked to see."""
+
+    centre: Point | None = None
+    width_m: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.centre is not None and not (
+            np.shape(self.centre) == (2,) and np.asarray(self.centre).dtype.kind in "iuf"
+        ):
+            raise InputError(f"centre={self.centre!r} must be (longitude, latitude), or (x, y) in the cube's CRS.")
+        if self.width_m is not None and not (isinstance(self.width_m, Real) and 0 < self.width_m < math.inf):
+            raise InputError(f"width_m={self.width_m!r} must be a length in metres, such as 2000.")
+
+    def shape_on(self, grid: Grid) -> tuple[int, int]:
+        rows, columns = (max(round((self.width_m or 0) / side), 1) for side in grid.ground_m)
+        return rows, columns
+
+
+def get_extent(grid: Grid) -> tuple[float, float, float, float]:
+    """Left, right, bottom and top."""
+    (left, top), (right, bottom) = grid.transform * (0, 0), grid.transform * grid.shape[::-1]
+    return left, right, bottom, top
+
+
+def describe_pixel(grid: Grid) -> str:
+    return f"{grid.pixel_m:.3g} m" if grid.pixel_m else f"about {grid.ground_m[0]:.2g} m"
+
+
+def describe_size(grid: Grid) -> str:
+    height, width = np.multiply(grid.shape, grid.ground_m)
+    return (
+        f"{width:.0f} x {height:.0f} m" if max(height, width) < 1000 else f"{width / 1e3:.1f} x {height / 1e3:.1f} km"
+    )
+
+
+def describe_crs(grid: Grid) -> str:
+    return ":".join(authority) if (authority := grid.crs.to_authority()) else "a CRS with no code"
+
+
+def describe_part(grid: Grid, window: Window, place: Viewport) -> str:
+    if shape_of(window) == grid.shape:
+        return ""
+    part, whole = describe_size(grid.part(window)), describe_size(grid)
+    if place.centre is None:
+        return f"{part} near the centre of {whole}; move with centre=(lon, lat)"
+    return f"{part} of {whole}, around {place.centre[0]:.9g}, {place.centre[1]:.9g}"
+
+
+def locate_pixel(grid: Grid, centre: Point | None) -> tuple[int, int]:
+    """The row and column of a longitude and latitude, or failing that of a point in the grid's CRS."""
+    if centre is None:
+        return grid.shape[0] // 2, grid.shape[1] // 2
+    points = [centre]
+    if abs(centre[0]) <= 180 and abs(centre[1]) <= 90:
+        points.insert(0, point(*centre, LON_LAT).to_crs(grid.crs.to_wkt()).coords[0])
+    for column, row in (~grid.transform * tuple(xy) for xy in points):
+        if 0 <= row < grid.shape[0] and 0 <= column < grid.shape[1]:
+            return int(row), int(column)
+    x, y = grid.transform * (grid.shape[1] / 2, grid.shape[0] / 2)
+    lon, lat = point(x, y, grid.crs.to_wkt()).to_crs(LON_LAT).coords[0]
+    raise InputError(
+        f"centre={centre!r} lies outside the cube, which is {describe_size(grid)} around ({lon:.4f}, {lat:.4f}). "
+        "Longitude comes first."
+    )
+
+
+def window_around(array: xr.DataArray, grid: Grid, centre: Point | None, shape: tuple[int, int]) -> Window:
+    """A window inside the grid. With no ``centre``, it keeps to the middle chunk of ``array`` if it fits there."""
+    spans = []
+    for dim, size, middle, side in zip(("y", "x"), grid.shape, locate_pixel(grid, centre), shape, strict=True):
+        side, first, last = min(side, size), 0, size
+        if centre is None and array.chunks:
+            ends = np.cumsum([0, *array.variable.chunksizes[dim]])
+            chunk = np.searchsorted(ends, middle, "right")
+            if ends[chunk] - ends[chunk - 1] >= side:
+                first, last = ends[chunk - 1 : chunk + 1].tolist()
+        start = min(max(middle - side // 2, first), last - side)
+        spans.append(slice(start, start + side))
+    return spans[0], spans[1]
+
+
+def window_covering(grid: Grid, other: Grid) -> Window:
+    """The pixels of ``grid`` that overlap ``other``."""
+    if grid.crs != other.crs:
+        raise InputError(
+            f"The images are in {describe_crs(grid)} and in {describe_crs(other)}. "
+            "Bring one to the other's CRS with `rio.reproject`, or open the archive with like=cube."
+        )
+    corners = np.array([~grid.transform * (other.transform * corner) for corner in ((0, 0), other.shape[::-1])])
+    xs, ys = (slice(math.floor(axis.min() + 1e-3), math.ceil(axis.max() - 1e-3)) for axis in corners.T)
+    if not all(shape_of(window := intersect_windows((ys, xs), full_window(grid.shape)))):
+        raise InputError("The images share no ground in this picture. Give a centre=(lon, lat) that both show.")
+    return window
+
 
 Image = xr.Dataset | xr.DataArray
 # Multiples of the compute budget past which a picture is refused: by default, and with a width from the caller.
@@ -44,12 +146,12 @@ class Extent(NamedTuple):
 
     grid: Grid
     note: str
-    place: Place
+    place: Viewport
 
 
 def as_series(image: Image, bands: Sequence[str]) -> xr.Dataset:
     """With three ``bands`` as (time, y, x). Images with no date have NaT, and a selection is its first revisit."""
-    cube = as_dataset(image).isel(revisit=0, missing_dims="ignore")
+    cube = normalise_cube(image).isel(revisit=0, missing_dims="ignore")
     if isinstance(bands, str) or len(bands) != 3 or not set(bands) <= set(cube):
         raise InputError(
             f"bands={bands!r} must be three of {list(cube)}, to be shown as red, green and blue. "
@@ -68,7 +170,7 @@ def as_series(image: Image, bands: Sequence[str]) -> xr.Dataset:
     return cube
 
 
-def day_of(time: Any) -> str:
+def format_day(time: Any) -> str:
     return "" if np.isnat(time) else str(np.datetime_as_string(time, "D"))
 
 
@@ -77,7 +179,7 @@ def sample_evenly(count: int, limit: int) -> list[int]:
     return np.linspace(0, count - 1, min(count, limit)).round().astype(int).tolist()
 
 
-def find_step(cube: xr.Dataset, time: Date, place: Place) -> int:
+def find_step(cube: xr.Dataset, time: Date, place: Viewport) -> int:
     """The time step of a clear image of that day, month or year, or else of the nearest."""
     times: Any = cube["time"].values
     if np.isnat(times).any():
@@ -89,7 +191,7 @@ def find_step(cube: xr.Dataset, time: Date, place: Place) -> int:
     return pick_clear_step(cube, np.flatnonzero(distance == distance.min()).tolist(), place)
 
 
-def pick_clear_step(cube: xr.Dataset, steps: Sequence[int], place: Place) -> int:
+def pick_clear_step(cube: xr.Dataset, steps: Sequence[int], place: Viewport) -> int:
     """The clearest of a few ``steps`` around their middle, judged on a window at the centre of the picture.
 
     Sentinel-2 reflectance within the compute budget is judged as ``upscale`` does, and all else by its SCL, if any.
@@ -100,21 +202,21 @@ def pick_clear_step(cube: xr.Dataset, steps: Sequence[int], place: Place) -> int
     grid, array = Grid.of(cube), next(array for array in cube.values() if "y" in array.dims and "x" in array.dims)
     ys, xs = window_around(array, grid, place.centre, (_SAMPLE_PX, _SAMPLE_PX))
     sample = cube.isel(time=near, y=ys, x=xs)
-    if grid.is_sentinel2 and cost_of(array) <= 1:
+    if grid.is_sentinel2 and estimate_cost(array) <= 1:
         with suppress(InputError):  # not dated reflectance
             day = plan_selection(sample, RGB, n=1, targets=None).times.values[0]
             return near[np.abs(sample["time"].values - day).argmin()]
     return near[shows_ground(sample[SCL].values).mean((1, 2)).round(2).argmax() if SCL in cube else 0]
 
 
-def select_date(cube: xr.Dataset, time: Date | None, place: Place) -> xr.Dataset:
+def select_date(cube: xr.Dataset, time: Date | None, place: Viewport) -> xr.Dataset:
     """The step for ``time``, or without one a clear step near the middle, as a series of one."""
     steps = np.argsort(cube["time"].values, kind="stable").tolist()
     step = pick_clear_step(cube, steps, place) if time is None else find_step(cube, time, place)
     return cube.isel(time=slice(step, step + 1))
 
 
-def pick_series_steps(cube: xr.Dataset, times: Sequence[Date] | None, place: Place) -> list[int]:
+def pick_series_steps(cube: xr.Dataset, times: Sequence[Date] | None, place: Viewport) -> list[int]:
     """The steps for ``times``, or without them all steps of a short series and one a year of a long one."""
     if times is not None:
         if np.ndim(times) != 1 or not 1 <= len(times) <= _MAX_DATES:  # type: ignore[arg-type]
@@ -129,7 +231,7 @@ def pick_series_steps(cube: xr.Dataset, times: Sequence[Date] | None, place: Pla
 
 
 def choose_extent(
-    cube: xr.Dataset, names: Sequence[str], place: Place, side_px: int, *, full_resolution: bool = False
+    cube: xr.Dataset, names: Sequence[str], place: Viewport, side_px: int, *, full_resolution: bool = False
 ) -> Extent:
     """Choose the extent to show.
 
@@ -142,12 +244,12 @@ def choose_extent(
     elif (
         place.centre is None
         and not (full_resolution and max(grid.shape) > 1.3 * side_px)
-        and (cost_of(array) <= 1 or overviews_of(cube, list(names)))
+        and (estimate_cost(array) <= 1 or find_overviews(cube, list(names)))
     ):
         window = full_window(grid.shape)
     else:
         windows = [window_around(array, grid, place.centre, (side_px >> halved,) * 2) for halved in range(6)]
-        window = next((window for window in windows if cost_of(array[:, *window]) <= 1), windows[0])
+        window = next((window for window in windows if estimate_cost(array[:, *window]) <= 1), windows[0])
     return Extent(grid.part(window), describe_part(grid, window, place), place)
 
 
@@ -156,14 +258,14 @@ def read_view(
 ) -> View:
     """Bands and a layer of classes on ``extent``, in at most ``max_px`` a side, from an overview if there is one."""
     names = [*bands, *filter(None, [layer])]
-    for level in overviews_of(cube, names):
+    for level in find_overviews(cube, names):
         if max(shape_of(window_covering(Grid.of(cube), extent.grid))) > max_px:
             level = as_series(level, bands)
             cube = level if level.sizes["time"] == 1 else level.sel(time=cube["time"].values)
     grid = Grid.of(cube)
     ys, xs = window = window_covering(grid, extent.grid)
     part, factor = cube.isel(y=ys, x=xs), math.ceil(max(shape_of(window)) / max_px)
-    if cost_of(part[names[0]]) > (_MAX_COST if extent.place.width_m is None else _MAX_COST_WITH_WIDTH):
+    if estimate_cost(part[names[0]]) > (_MAX_COST if extent.place.width_m is None else _MAX_COST_WITH_WIDTH):
         raise InputError(
             f"These {part.sizes['y']} x {part.sizes['x']} pixels need too much computing for a picture. Give a smaller "
             "width_m, or cut the cube before the step that makes this result. To see it all, call `.compute()` first, "

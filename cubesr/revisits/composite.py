@@ -11,8 +11,7 @@ from scipy import ndimage
 
 from cubesr.imaging.inpaint import inpaint
 from cubesr.imaging.morphology import erode
-from cubesr.imaging.register import Detail, Shift, detail_of, find_shift
-from cubesr.imaging.resample import translate
+from cubesr.imaging.register import Detail, Shift, extract_detail, find_shift, translate
 from cubesr.revisits.clouds import CloudDetector
 from cubesr.revisits.frames import Mask, Observation
 from cubesr.revisits.ranking import best_first, penalty
@@ -52,7 +51,7 @@ class Tile:
 
 
 def _detail_of(detector: CloudDetector, observation: Observation) -> Detail | None:
-    return detail_of(*observation, detector.frames.layers.bands)
+    return extract_detail(*observation, detector.frames.layers.bands)
 
 
 class Anchor:

@@ -10,7 +10,7 @@ import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
 
-from cubesr.blocks.cache import shared_cache
+from cubesr.blocks.cache import make_shared_cache
 from cubesr.blocks.windows import Read
 from cubesr.core.bands import SCL
 from cubesr.core.grid import Window, relative_window, shape_of
@@ -63,7 +63,7 @@ class Block:
     def __init__(self, read: Read, window: Window, layers: Layers) -> None:
         self.read, self.window, self.layers = read, window, layers
         dates = max(_CACHED_PIXELS // math.prod(shape_of(window)), 1)
-        self.image, self.classes = shared_cache(_read_image, dates), shared_cache(_read_classes, 4 * dates)
+        self.image, self.classes = make_shared_cache(_read_image, dates), make_shared_cache(_read_classes, 4 * dates)
         self.masks: dict[str, dict[int, NDArray[np.uint8]]] = {}  # by window and time step, as bits
         self.anchors: dict[tuple[int, int], Any] = {}  # by tile
 

@@ -15,7 +15,7 @@ import shapely
 from numpy.typing import NDArray
 
 from cubesr.blocks.windows import Read
-from cubesr.core.area import outside_mask, part_in
+from cubesr.core.area import clip_to_window, rasterise_outside
 from cubesr.core.cube import QUALITY
 from cubesr.core.grid import Window, intersect_windows, pad_window, relative_window, scale_window, shape_of
 from cubesr.revisits.clouds import CloudDetector
@@ -54,7 +54,7 @@ class Stack:
 
     def mark_unseen(self, pixels: Mask) -> None:
         """These pixels, and those outside the area. The images stay, as context for their neighbours."""
-        pixels = pixels if self.area is None else pixels | outside_mask(self.area, self.window)
+        pixels = pixels if self.area is None else pixels | rasterise_outside(self.area, self.window)
         for name, layer in self.quality.items():
             layer[pixels] = _UNSEEN[name]
 
@@ -63,7 +63,9 @@ class Stack:
         ys, xs = window
         if self.area is None or self.area.contains(shapely.box(xs.start, ys.start, xs.stop, ys.stop)):
             return None
-        return outside_mask(shapely.transform(self.area, lambda points: scale * points), scale_window(window, scale))
+        return rasterise_outside(
+            shapely.transform(self.area, lambda points: scale * points), scale_window(window, scale)
+        )
 
     def fine_layer(self, name: str, window: Window, scale: int) -> NDArray[Any]:
         """A quality layer as (1, y, x), on a grid ``scale`` times finer."""
@@ -144,7 +146,7 @@ class Selector:
         quality = {name: np.zeros(shape, dtype) for name, (dtype, _) in QUALITY.items()}
         stack, missing_weight = Stack(region, images, quality, area=area), np.zeros(shape, np.float32)
         for index, core, window in self._windows(region):
-            if area is not None and part_in(area, window, self.halo + 1).is_empty:
+            if area is not None and clip_to_window(area, window, self.halo + 1).is_empty:
                 continue
             detector = CloudDetector(frames, window, days_from(self.times, target.middle))
             if self.geometry is not None and index not in block.anchors:

@@ -10,13 +10,13 @@ import xarray as xr
 from dask.task_spec import List, Task, TaskRef
 
 from cubesr.blocks.graph import Call, Graph
-from cubesr.blocks.windows import Pixels, Read, pixels_of
-from cubesr.core.area import Area, in_pixels, part_in
-from cubesr.core.cube import QUALITY, as_cube, check_bands
-from cubesr.core.dates import Date, parse_date
-from cubesr.core.grid import Grid, Window, blocks, chunks_of, pad_window, spans
+from cubesr.blocks.windows import Pixels, Read, plan_reads
+from cubesr.core.area import Area, clip_to_window, project_to_pixels
+from cubesr.core.cube import QUALITY, check_bands, prepare_series
+from cubesr.core.grid import Grid, Window, get_chunk_sizes, iter_blocks, pad_window, split_axis
 from cubesr.core.nodata import valid_pixels
 from cubesr.core.radiometry import check_reflectance
+from cubesr.core.times import Date, parse_date
 from cubesr.errors import InputError
 from cubesr.revisits.clouds import CloudDetector
 from cubesr.revisits.frames import Frames, Layers
@@ -60,7 +60,7 @@ class Plan:
         return {
             (target, row, column): (self.stacks[target, row // per_block, column // per_block], window)
             for target in range(self.times.size)
-            for (row, column), window in blocks(self.grid.shape, chunk_px)
+            for (row, column), window in iter_blocks(self.grid.shape, chunk_px)
         }
 
     def describe(self, revisits: int, *, several: bool) -> dict[str, object]:
@@ -81,7 +81,7 @@ class Plan:
 
     def chunks(self, chunk_px: int, scale: int) -> list[list[int]]:
         """The (time, y, x) chunks of a result."""
-        return [[1] * self.times.size, *chunks_of(self.grid.shape, chunk_px, scale)]
+        return [[1] * self.times.size, *get_chunk_sizes(self.grid.shape, chunk_px, scale)]
 
     def quality(self, chunk_px: int, scale: int) -> dict[str, xr.Variable]:
         """The quality layers, (time, y, x), on a grid ``scale`` times finer."""
@@ -102,7 +102,7 @@ def prepare_cube(
     """The cube as selection reads it, and whether it has dates. One image needs none, and is given ``day``."""
     if undated := "time" not in cube.coords and cube.sizes.get("time", 1) == 1:
         cube = cube.assign_coords(time=[day] if "time" in cube.dims else day)
-    return assign_mask(as_cube(cube, bands), mask), not undated
+    return assign_mask(prepare_series(cube, bands), mask), not undated
 
 
 def plan_selection(
@@ -138,8 +138,8 @@ def plan_selection(
     layers = Layers.of(cube, bands, detect_clouds=detect_clouds)
     anchor = _find_anchor_day(geometry, wanted, times)
     selector = Selector(grid.shape, times, layers, min(int(n), len(times)), limit, anchor, halo)
-    pixels = pixels_of(cube, layers.names, "time", MARGIN_PX)
-    polygon = None if area is None else in_pixels(area, grid)
+    pixels = plan_reads(cube, layers.names, "time", MARGIN_PX)
+    polygon = None if area is None else project_to_pixels(area, grid)
     graph = Graph(pixels, selector, wanted, polygon and polygon.wkb, key)
 
     settled = _plan_clearest_dates(graph, pixels, selector, wanted)
@@ -179,10 +179,14 @@ def _regions(
     grid: Grid, block_px: int, halo: int, area: shapely.Geometry | None
 ) -> Iterator[tuple[tuple[int, int], Window, shapely.Geometry | None]]:
     """Each block with its halo, and the part of the area that bears on it: nothing, unless it is in the block."""
-    for index, block in blocks(grid.shape, block_px):
+    for index, block in iter_blocks(grid.shape, block_px):
         part = area
         if area is not None:
-            part = part_in(area, block, 2 * (halo + MARGIN_PX)) if part_in(area, block).area else shapely.Polygon()
+            part = (
+                clip_to_window(area, block, 2 * (halo + MARGIN_PX))
+                if clip_to_window(area, block).area
+                else shapely.Polygon()
+            )
         yield index, pad_window(block, halo, grid.shape), part
 
 
@@ -193,7 +197,7 @@ def _plan_clearest_dates(graph: Graph, pixels: Pixels, selector: Selector, targe
     """
 
     def spread(size: int) -> list[slice]:
-        pieces = spans(size, _SAMPLE_PX)
+        pieces = split_axis(size, _SAMPLE_PX)
         return [pieces[index] for index in sorted({len(pieces) * sixth // 6 for sixth in (1, 3, 5)})]
 
     windows = [(ys, xs) for ys in spread(selector.shape[0]) for xs in spread(selector.shape[1])]
@@ -231,8 +235,8 @@ def plan_selected(selection: xr.Dataset, bands: Sequence[str], *, area: Area, ha
     if missing := [name for name in QUALITY if name not in selection.variables]:
         raise InputError(f"The selection lacks {missing}. Pass it with all that `select_revisits` gave.")
     grid = Grid.of(selection)
-    pixels = pixels_of(selection, [*bands, *QUALITY], "revisit", halo)
-    polygon, revisits = None if area is None else in_pixels(area, grid), selection.sizes["revisit"]
+    pixels = plan_reads(selection, [*bands, *QUALITY], "revisit", halo)
+    polygon, revisits = None if area is None else project_to_pixels(area, grid), selection.sizes["revisit"]
     graph = Graph(pixels, grid.shape, halo, polygon and polygon.wkb, key)
     calls: dict[tuple[int, ...], Call] = {
         (0, *index): (_gather, pixels.task(region), region, bands, revisits, part)

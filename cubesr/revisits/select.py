@@ -6,11 +6,11 @@ from dask.task_spec import List
 from numpy.typing import NDArray
 
 from cubesr.blocks.graph import Call, Graph
-from cubesr.blocks.windows import pixels_of
-from cubesr.core.axes import directions_of, orient
-from cubesr.core.cube import Cube, as_dataset, restore_form
-from cubesr.core.grid import Grid, blocks, chunks_of
-from cubesr.core.provenance import provenance
+from cubesr.blocks.windows import plan_reads
+from cubesr.core.axes import get_directions, orient
+from cubesr.core.cube import Cube, normalise_cube, restore_form
+from cubesr.core.grid import Grid, get_chunk_sizes, iter_blocks
+from cubesr.core.provenance import build_provenance
 from cubesr.errors import InputError
 from cubesr.revisits.composite import Choice
 from cubesr.revisits.frames import Layers
@@ -60,13 +60,13 @@ def cloud_mask(
     >>> cloud_cover.dims
     ('time',)
     """
-    given = as_dataset(cube)
+    given = normalise_cube(cube)
     bands = [band for band in RGBN if band in given] or RGBN
     dataset, has_dates = prepare_cube(given, bands, mask=label_mask(mask, cube))
     grid, times = Grid.of(dataset), dataset["time"].values.astype("M8[ns]")
     selector = Selector(grid.shape, times, Layers.of(dataset, bands, detect_clouds=True))
-    pixels = pixels_of(dataset, selector.layers.names, "time", MARGIN_PX)
-    graph, regions = Graph(pixels, selector, repeatable=True), dict(blocks(grid.shape, pixels.block_px))
+    pixels = plan_reads(dataset, selector.layers.names, "time", MARGIN_PX)
+    graph, regions = Graph(pixels, selector, repeatable=True), dict(iter_blocks(grid.shape, pixels.block_px))
     needed = {index: selector.needs(region) for index, region in regions.items()}
     shared = graph.add("block", {i: (selector.block, pixels.task(window), window) for i, window in needed.items()})
     calls: dict[tuple[int, ...], Call] = {
@@ -74,10 +74,10 @@ def cloud_mask(
         for index, region in regions.items()
         for step in range(len(times))
     }
-    data = graph.array("cloud-mask", calls, [[1] * len(times), *chunks_of(grid.shape, pixels.block_px)], np.bool_)
+    data = graph.array("cloud-mask", calls, [[1] * len(times), *get_chunk_sizes(grid.shape, pixels.block_px)], np.bool_)
     layer = ("time", "y", "x"), data, {"long_name": "cloud, haze, shadow or no data"}
     result = orient(
-        grid.label(xr.Dataset({"cloud_mask": layer}, {"time": dataset["time"].values})), directions_of(cube)
+        grid.label(xr.Dataset({"cloud_mask": layer}, {"time": dataset["time"].values})), get_directions(cube)
     )
     result = result if has_dates else result.drop_vars("time")
     return result["cloud_mask"] if "time" in given.dims else result["cloud_mask"].isel(time=0)
@@ -128,14 +128,14 @@ def select_revisits(
     >>> demo.make_cube().sr.select_revisits(3, target="2023-06-15").red.dims
     ('revisit', 'y', 'x')
     """
-    dataset, (targets, several) = as_dataset(cube), list_targets(target)
+    dataset, (targets, several) = normalise_cube(cube), list_targets(target)
     if several:
         raise InputError("select_revisits takes one target. Give a list to upscale, or a period as a slice.")
     plan = plan_selection(dataset, RGBN, n=n, targets=targets, mask=label_mask(mask, cube), max_days=max_days)
     assert plan.selector is not None
     check_any_date(plan.targets, plan.selector.times, plan.selector.max_days)
     _, *chunks = plan.chunks(plan.block_px, 1)
-    result = xr.Dataset(attrs=provenance(dataset, plan.describe(int(n), several=False)))
+    result = xr.Dataset(attrs=build_provenance(dataset, plan.describe(int(n), several=False)))
     for number, band in enumerate(RGBN):
         calls: dict[tuple[int, ...], Call] = {index: (_band, stack, number) for index, stack in plan.stacks.items()}
         result[band] = ("revisit", "y", "x"), plan.graph.array(band, calls, [[plan.selector.n], *chunks], np.float32)

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from cubesr.core.dates import Date, is_period, parse_date, parse_period, utc_offset
+from cubesr.core.times import Date, is_period, parse_date, parse_period, utc_offset
 from cubesr.errors import InputError
 
 TargetLike = Date | int | slice | pd.Period

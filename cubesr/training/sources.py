@@ -10,9 +10,9 @@ import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
 
-from cubesr.blocks.images import scene_limits
-from cubesr.core.cube import as_cube, as_dataset, naming_remedy
-from cubesr.core.grid import Grid, Window, nesting, scale_window, shape_of, shared_pixels, shift_window
+from cubesr.blocks.images import compute_date_ranges
+from cubesr.core.cube import normalise_cube, prepare_series, suggest_band_names
+from cubesr.core.grid import Grid, Window, find_nesting, find_shared_pixels, scale_window, shape_of, shift_window
 from cubesr.core.nodata import find_nodata, get_marker, valid_pixels
 from cubesr.core.radiometry import guess_white
 from cubesr.core.scaling import mask_markers
@@ -23,7 +23,7 @@ from cubesr.imaging import Image
 from cubesr.imaging.histogram import match_histograms
 from cubesr.imaging.inpaint import coarsen_mask, inpaint
 from cubesr.imaging.psf import degrade
-from cubesr.imaging.register import Shift, shift_between, translate_valid
+from cubesr.imaging.register import Shift, estimate_shift, translate_valid
 from cubesr.imaging.tone import match_tone
 from cubesr.revisits.plan import plan_selection
 from cubesr.revisits.select import cloud_mask
@@ -59,7 +59,7 @@ TileCutter = Callable[[Window], TrainingTile | str]
 
 def _normalise_archive(archive: xr.Dataset | xr.DataArray) -> tuple[xr.Dataset, list[str]]:
     """The archive with one step a day and its markers masked, and the bands of it that can be trained on."""
-    dataset = as_dataset(archive)
+    dataset = normalise_cube(archive)
     bands: list[str] = [band for band in RGBN if band in dataset]
     dataset = dataset if "time" in dataset.dims else dataset.expand_dims("time")
     return merge_same_day(mask_markers(dataset, bands)), bands
@@ -103,7 +103,7 @@ class ArchiveSource:
 
     def check(self) -> None:
         if not set(RGB) <= set(self.bands):
-            has, remedy = list(self.archive), naming_remedy(self.archive)
+            has, remedy = list(self.archive), suggest_band_names(self.archive)
             raise InputError(f"The archive has the bands {has}, and red, green and blue are needed. {remedy}")
         needed_m = SENTINEL2.pixel_m / SCALE
         if any(abs(side / needed_m - 1) > 0.2 for side in self.grid.ground_m):
@@ -152,15 +152,15 @@ class PairSource(ArchiveSource):
     def __init__(self, cube: xr.Dataset | xr.DataArray, archive: xr.Dataset | xr.DataArray, settings: Settings) -> None:
         super().__init__(archive, settings)
         self.revisits, self.detect_clouds = 8, True
-        cube = as_dataset(cube)
-        remedy = naming_remedy(cube if self.bands else self.archive)
+        cube = normalise_cube(cube)
+        remedy = suggest_band_names(cube if self.bands else self.archive)
         self.bands = [band for band in self.bands if band in cube]
         if not self.bands:
             raise InputError(f"The cube and the archive share none of the bands {list(RGBN)}. {remedy}")
-        cube = as_cube(cube, self.bands)
+        cube = prepare_series(cube, self.bands)
         coarse = Grid.of(cube)
-        self.scale, _ = nesting(coarse, self.grid)
-        inside, (ys, xs) = shared_pixels(coarse, self.grid)
+        self.scale, _ = find_nesting(coarse, self.grid)
+        inside, (ys, xs) = find_shared_pixels(coarse, self.grid)
         self.archive = self.archive.isel(y=ys, x=xs)
         self.cube, self.shape, self._origin = cube, shape_of(inside), (inside[0].start, inside[1].start)
         self._limits = cache(self._find_clip_limits)
@@ -228,7 +228,7 @@ class PairSource(ArchiveSource):
         """``fine`` moved onto ``coarse``, and its shift in coarse pixels. None if they do not match."""
         if not self.settings.align:
             return fine, None
-        shift = shift_between(coarse, degrade(fine, self.scale), self.bands)
+        shift = estimate_shift(coarse, degrade(fine, self.scale), self.bands)
         return shift and (translate_valid(fine, (self.scale * shift[0], self.scale * shift[1])), shift)
 
     def _prepare_pair(self, frames: Image, fine: Image) -> TrainingTile | str:
@@ -256,11 +256,11 @@ def downsample_archive(archive: xr.Dataset | xr.DataArray, scale: int, stretch: 
     """
     fine, bands = _normalise_archive(archive)
     if not bands:
-        raise InputError(f"The archive has none of the bands {list(RGBN)}. {naming_remedy(fine)}")
+        raise InputError(f"The archive has none of the bands {list(RGBN)}. {suggest_band_names(fine)}")
     height, width = (size - size % scale for size in Grid.of(fine).shape)
     fine = fine[bands].isel(y=slice(height), x=slice(width)).transpose("time", "y", "x")
     fine = _mask_nodata(fine.chunk(time=1, y=128 * scale, x=128 * scale), bands)
-    low, high = (xr.DataArray(limit, dims="time") for limit in scene_limits(fine).compute().T)
+    low, high = (xr.DataArray(limit, dims="time") for limit in compute_date_ranges(fine).compute().T)
     if stretch or guess_white(float(high.max())) != 1:
         fine = (fine - low) / (high - low).where(high > low, 1)
     grid = Grid.of(fine).coarser(scale)
@@ -295,7 +295,7 @@ class MaskedPairSource(PairSource):
     def list_date_pairs(self) -> list[DatePair]:
         used = [step for step in range(self.dates) if step not in self.held_out]
         dates = self.archive[self.bands].isel(time=used).assign_coords(time=used)
-        self._stretches = dict(zip(used, scene_limits(dates).compute(), strict=True))
+        self._stretches = dict(zip(used, compute_date_ranges(dates).compute(), strict=True))
         pairs = stable_mask(dates, align=self.settings.align)["stable_share"].compute()
         self.shares = {(int(pair["first"]), int(pair["second"])): float(pair) for pair in pairs}
         stable = [pair for pair, share in self.shares.items() if share > _MIN_STABLE_SHARE]

@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import product
 from pathlib import Path
 from typing import Any, overload
@@ -14,13 +14,52 @@ from safetensors.numpy import save_file
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from cubesr.core.grid import blocks, shape_of
+from cubesr.core.grid import iter_blocks, shape_of
 from cubesr.errors import InputError
 from cubesr.training.losses import Sample
 from cubesr.training.samples import augment, count_revisits
 from cubesr.training.settings import Settings
 from cubesr.training.sources import ArchiveSource
-from cubesr.training.split import patch_starts, split, tile_side
+
+Place = tuple[int, int]  # a tile's row and column
+PAPER_TILE_PX = 158
+ENOUGH_TILES = 10
+
+
+def tile_side(shape: tuple[int, int], patch_px: int) -> int:
+    """The paper's, or less if the area would not give enough tiles to split."""
+    sides = range(max(PAPER_TILE_PX, patch_px), patch_px - 1, -1)
+    return next((side for side in sides if (shape[0] // side) * (shape[1] // side) >= ENOUGH_TILES), patch_px)
+
+
+def patch_starts(size: int, patch_px: int, stride_px: int) -> list[int]:
+    """A sliding window, whose last step ends at the edge."""
+    return sorted({*range(0, size - patch_px, stride_px), size - patch_px}) if size >= patch_px else []
+
+
+def split(texture: Mapping[Place, float]) -> dict[Place, str]:
+    """70% to train, 20% to validate and 10% to test, as in section 3.4 of the Sen4X paper.
+
+    The test tiles are two compact regions, in the north and in the east. The validation tiles are spread
+    evenly from the smoothest ground to the most built up.
+    """
+    if len(texture) < 3:
+        raise InputError(
+            f"The imagery fills {len(texture)} tile(s), and training, validation and testing need one each. "
+            "Give more ground, or a smaller tile_px."
+        )
+    left = sorted(texture)
+    parts: dict[Place, str] = {}
+    tests, validations = (max(round(share * len(left)), 1) for share in (0.1, 0.2))
+    for count, outermost in [(tests - tests // 2, lambda p: p), (tests // 2, lambda p: (-p[1], -p[0]))]:
+        row, column = min(left, key=outermost)
+        left.sort(key=lambda place: np.hypot(place[0] - row, place[1] - column))
+        parts |= dict.fromkeys(left[:count], "test")
+        left = left[count:]
+    left.sort(key=lambda place: (texture[place], place))
+    parts |= {left[int((number + 0.5) * len(left) / validations)]: "validation" for number in range(validations)}
+    return {place: parts.get(place, "train") for place in sorted(texture)}
+
 
 Entry = dict[str, Any]
 # A group of tiles fits in one block of revisit selection.
@@ -36,7 +75,7 @@ def prepare_tiles(
     if side > _GROUP_PX:
         raise InputError(f"Tiles of {side} px are too large. Keep tile_px and patch_px within {_GROUP_PX}.")
     across, patch = _GROUP_PX // side, settings.patch_px
-    groups = list(product(source.list_date_pairs(), blocks(source.shape, across * side)))
+    groups = list(product(source.list_date_pairs(), iter_blocks(source.shape, across * side)))
     folder.mkdir(parents=True, exist_ok=True)
     entries: list[Entry] = []
     for step, ((top, left), window) in tqdm(groups, "preparing", disable=not progress, unit="block"):
@@ -45,7 +84,7 @@ def prepare_tiles(
         if not index.exists():
             cut = source.read(step, window)
             found: list[Entry] = []
-            for (row, column), part in blocks(shape_of(window), side):
+            for (row, column), part in iter_blocks(shape_of(window), side):
                 if not (starts := list(product(*(patch_starts(n, patch, settings.stride_px) for n in shape_of(part))))):
                     continue
                 if isinstance(tile := cut(part), str):

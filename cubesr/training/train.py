@@ -18,7 +18,7 @@ from dask.base import tokenize
 from tqdm.auto import tqdm
 
 from cubesr import models
-from cubesr.core.cube import as_dataset
+from cubesr.core.cube import normalise_cube
 from cubesr.core.grid import Grid
 from cubesr.errors import InputError, ModelError, OutputExistsError
 from cubesr.models import hub
@@ -113,7 +113,7 @@ def train(
     downsampled = cube is None and bool(chosen.scale or chosen.masked_pairs)
     if downsampled:
         cube, archive = downsample_archive(archive, chosen.scale or SCALE, chosen.stretch)
-    grid = Grid.of(as_dataset(archive)).coarser(SCALE) if cube is None else Grid.of(as_dataset(cube))
+    grid = Grid.of(normalise_cube(archive)).coarser(SCALE) if cube is None else Grid.of(normalise_cube(cube))
     pixel_m = round(math.sqrt(math.prod(grid.ground_m)), 6)
     chosen = chosen.convert_to_pixels(pixel_m)
     kind = MaskedPairSource if chosen.masked_pairs else PairSource

@@ -9,7 +9,7 @@ from dask.callbacks import Callback
 
 from cubesr.blocks.graph import Graph, count_tasks, recompute_after
 from cubesr.blocks.scheduler import run
-from cubesr.blocks.windows import pixels_of
+from cubesr.blocks.windows import plan_reads
 
 
 @pytest.mark.parametrize(("cores", "bundles"), [(2, 8), (16, 0)])
@@ -34,7 +34,7 @@ def test_a_second_pass_computes_its_chunks_anew_and_after_the_first():
     order = []
     image = da.ones((4, 4), chunks=2).map_blocks(lambda block: order.append("chunk") or block, meta=np.empty((0, 0)))
     total = image.sum().map_blocks(lambda value: order.append("total") or value, meta=np.empty(()))
-    pixels = pixels_of(xr.Dataset({"a": (("y", "x"), image)}), ["a"], "time", 0)
+    pixels = plan_reads(xr.Dataset({"a": (("y", "x"), image)}), ["a"], "time", 0)
     recompute_after([pixels], total)
     graph = Graph(pixels)
     call = (lambda read, total: read("a", 0) / total, pixels.task(np.s_[0:4, 0:4]), graph.use(total))
@@ -44,6 +44,6 @@ def test_a_second_pass_computes_its_chunks_anew_and_after_the_first():
 
 
 def test_tasks_are_counted_by_label_and_only_if_needed():
-    graph = Graph(pixels_of(xr.Dataset({"a": (("y", "x"), np.ones((1, 1)))}), ["a"], "time", 0))
+    graph = Graph(plan_reads(xr.Dataset({"a": (("y", "x"), np.ones((1, 1)))}), ["a"], "time", 0))
     array = graph.array("two-words", {(n,): (np.ones, 1) for n in range(5)}, [[1] * 5], "f8")
     assert count_tasks(array[1:4] + 1) == {"two-words": 3}

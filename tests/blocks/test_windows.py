@@ -22,8 +22,8 @@ from cubesr.blocks import cache, evaluate, subgraph
 from cubesr.blocks.graph import Graph
 from cubesr.blocks.internals import known_lengths
 from cubesr.blocks.sources import make_lazy_arrays
-from cubesr.blocks.windows import pixels_of
-from cubesr.core.cube import as_dataset
+from cubesr.blocks.windows import plan_reads
+from cubesr.core.cube import normalise_cube
 
 DIMS = ("time", "y", "x")
 WINDOW = np.s_[5:21, 9:19]
@@ -57,7 +57,7 @@ def _read_steps(read, names, steps):
 
 def read_windows(cube, steps, windows=(WINDOW,), names=("a",)):
     """(window, name, step, y, x), each window read by a task."""
-    pixels = pixels_of(cube, names, "time", 0)
+    pixels = plan_reads(cube, names, "time", 0)
     graph = Graph(pixels, steps, windows)
     calls = {(n,): (_read_steps, pixels.task(window), names, list(steps)) for n, window in enumerate(windows)}
     return graph.compute(list(graph.add("read", calls).values()))
@@ -193,7 +193,7 @@ def test_a_users_function_cannot_change_what_is_kept(monkeypatch):
 
 def test_nothing_is_kept_from_one_computation_to_the_next():
     source = Counting()
-    pixels = pixels_of(mapped(source.lazy(), np.copy), ["a"], "time", 0)
+    pixels = plan_reads(mapped(source.lazy(), np.copy), ["a"], "time", 0)
     graph = Graph(pixels)
     results = list(graph.add("read", {(0,): (_read_steps, pixels.task(WINDOW), "a", [3])}).values())
     graph.compute(results)
@@ -213,7 +213,7 @@ def test_a_reader_and_its_pixels_go_without_the_garbage_collector(stored):
     def use(read):
         return weakref.ref(read), weakref.ref(read("a", 3).base)  # a run of dates
 
-    pixels = pixels_of(mapped(xr.open_zarr(stored).chunk(-1), np.copy), ["a"], "time", 0)
+    pixels = plan_reads(mapped(xr.open_zarr(stored).chunk(-1), np.copy), ["a"], "time", 0)
     graph = Graph(pixels)
     gc.disable()
     try:
@@ -272,7 +272,7 @@ def test_a_chain_too_long_to_follow_is_left_to_the_scheduler():
 @pytest.mark.parametrize(("repeatable", "dates"), [(False, 12), (True, 1)])
 def test_results_of_cubesr_are_computed_by_the_scheduler_unless_repeatable(repeatable, dates):
     source = Counting()
-    pixels = pixels_of(source.lazy(), ["a"], "time", 0)
+    pixels = plan_reads(source.lazy(), ["a"], "time", 0)
     calls = {(n, 0, 0): (lambda read, n: read("a", n)[None], pixels.task(np.s_[0:40, 0:40]), n) for n in range(12)}
     copy = Graph(pixels, repeatable=repeatable).array("copy", calls, [[1] * 12, [40], [40]], "f4")
     assert np.array_equal(read_windows(xr.Dataset({"a": (DIMS, copy)}), [3])[0][0, 0], source.values["a"][3][WINDOW])
@@ -286,12 +286,12 @@ def test_wide_chunks_of_one_date_are_read_in_large_blocks(tmp_path, chunks, bloc
     cube = xr.Dataset({"a": (DIMS, da.zeros((40, 2048, 2048), chunks=chunks))})
     cube.to_zarr(tmp_path, zarr_format=2, compute=False)
     for lazy in (cube, xr.open_zarr(tmp_path, chunks=None) if chunks[1] > 512 else cube):
-        assert pixels_of(lazy, ["a"], "time", 0).block_px == block_px
+        assert plan_reads(lazy, ["a"], "time", 0).block_px == block_px
 
 
 def test_the_graph_holds_no_task_for_each_chunk_of_a_source():
     arrays = make_lazy_arrays(Counting(1, 1), {"a": "f4"}, (146, 5800, 5800), chunk_px=2048, token="city")
-    pixels = pixels_of(xr.Dataset({"a": (DIMS, arrays["a"] * 2)}), ["a"], "time", 0)
+    pixels = plan_reads(xr.Dataset({"a": (DIMS, arrays["a"] * 2)}), ["a"], "time", 0)
     assert len(pickle.dumps(pixels.layers)) < 10_000
 
 
@@ -302,7 +302,7 @@ def test_chunks_persisted_on_threads_are_used_and_not_copied_into_the_graph(monk
     source.asked.clear()
     assert np.array_equal(read_windows(kept, [3])[0][0, 0], source.values["a"][3][WINDOW] + 1)
     assert not source.asked
-    assert len(pixels_of(kept, ["a"], "time", 0).task(WINDOW).dependencies) == 2 + 12 * 4
+    assert len(plan_reads(kept, ["a"], "time", 0).task(WINDOW).dependencies) == 2 + 12 * 4
 
 
 def test_futures_are_used_and_edits_of_them_stay_selective(tmp_path):
@@ -348,5 +348,5 @@ def test_stackstac_and_odc_cubes_are_read_only_near_the_target(tmp_path):
         for asset in far.assets.values():
             Path(asset.href).write_bytes(b"reading this fails")
     for cube in cubes:
-        fine = as_dataset(cube.sr.to_reflectance(items=items).sr.upscale("bicubic", target=TARGET, revisits=3))
+        fine = normalise_cube(cube.sr.to_reflectance(items=items).sr.upscale("bicubic", target=TARGET, revisits=3))
         np.testing.assert_allclose(fine[BANDS].to_dataarray(), expected, atol=1e-6)

@@ -16,8 +16,7 @@ from pyproj import Transformer
 
 import cubesr
 from cubesr.cli import main
-from cubesr.core.area import box_around, in_degrees, polygon_of, split_antimeridian
-from cubesr.core.vectors import read_features
+from cubesr.core.area import get_lonlat_bounds, read_bounding_box, read_features, read_polygon, split_antimeridian
 from cubesr.errors import InputError, SourceError
 
 BOX = (3.001, 55.043, 3.004, 55.045)
@@ -171,11 +170,11 @@ def test_zipped_shapefiles_and_kml_with_several_folders(tmp_path):
     with zipfile.ZipFile(tmp_path / "area.kmz", "w") as archive:
         archive.writestr("doc.kml", kml)
     for path in (shutil.make_archive(tmp_path / "area", "zip", folder.parent), *tmp_path.glob("*.km?")):
-        assert polygon_of(path).geom.equals(POLYGON)
+        assert read_polygon(path).geom.equals(POLYGON)
     FRAME.to_file(folder / "other.shp")
     with pytest.raises(InputError, match=r"layers \['area', 'other'\]"):
-        polygon_of(shutil.make_archive(tmp_path / "two", "zip", folder))
-    assert polygon_of(gpd.read_file(tmp_path / "two.zip", layer="other")).geom.equals(POLYGON)
+        read_polygon(shutil.make_archive(tmp_path / "two", "zip", folder))
+    assert read_polygon(gpd.read_file(tmp_path / "two.zip", layer="other")).geom.equals(POLYGON)
 
 
 @pytest.mark.parametrize("name", ["area.kmz", "area.zip", "area.shp.zip"])
@@ -184,7 +183,7 @@ def test_a_small_zip_of_huge_xml_is_refused_unread(tmp_path, monkeypatch, name):
         archive.writestr("doc.kml", b"<a/>" * 10_000_000)
     monkeypatch.setattr(zipfile.ZipFile, "open", pytest.fail)
     with pytest.raises(InputError, match=r"expands to 40 MB.*limits are 32 MB"):
-        polygon_of(tmp_path / name)
+        read_polygon(tmp_path / name)
 
 
 @pytest.mark.parametrize(
@@ -200,7 +199,7 @@ def test_a_small_zip_of_huge_xml_is_refused_unread(tmp_path, monkeypatch, name):
 )
 def test_errors_hold_no_token(area):
     with pytest.raises(InputError) as caught:
-        polygon_of(area)
+        read_polygon(area)
     assert "SECRET" not in "".join(traceback.format_exception(caught.value))
     assert caught.value.__context__ is None
 
@@ -215,11 +214,11 @@ def test_areas_across_the_antimeridian():
     utm = as_cube(texture(64, 64)[None]).assign_coords(x=x + 10 * steps, y=y - 10 * steps).rio.write_crs(32760)
     degrees = utm.assign_coords(x=(steps * 9.4e-5) % 360 - 180, y=-16.801 - 9e-5 * steps).rio.write_crs(4326)
     for area in (box, whole, shapely.MultiPolygon(halves), list(halves), shapely.box(*box), projected):
-        assert in_degrees(box_around(area)) == pytest.approx(whole.bounds, abs=1e-4)
+        assert get_lonlat_bounds(read_bounding_box(area)) == pytest.approx(whole.bounds, abs=1e-4)
         for cube in (utm, degrees):
             inside = cube.sr.upscale("bicubic", area=area).red.notnull()
             assert float(inside.sum()) * 2.5**2 == pytest.approx(projected.area[0], rel=0.2)
     east_only = utm.sr.upscale("bicubic", area=halves[1]).red.notnull()
     assert 0 < east_only.sum() == east_only.sel(x=slice(x - 20, None)).sum()
     assert split_antimeridian(whole).symmetric_difference(shapely.MultiPolygon(halves)).area < 1e-15
-    assert polygon_of(shapely.box(-179, -80, 179, 80)).geom.bounds == (-179, -80, 179, 80)
+    assert read_polygon(shapely.box(-179, -80, 179, 80)).geom.bounds == (-179, -80, 179, 80)

@@ -15,8 +15,8 @@ from years import as_cube as sharp_cube
 from years import coarse_cube
 
 from cubesr import models
-from cubesr.core.cube import as_cube as checked
-from cubesr.core.cube import as_dataset
+from cubesr.core.cube import normalise_cube
+from cubesr.core.cube import prepare_series as checked
 from cubesr.errors import InputError
 
 NUMBERED = {"red": "B04", "green": "B03", "blue": "B02", "nir": "B08", "scl": "SCL"}
@@ -45,7 +45,7 @@ def expected(cube):
 
 def assert_same(results, expected):
     for result, wanted in zip(results, expected, strict=True):
-        result, wanted = as_dataset(result.compute()), as_dataset(wanted)
+        result, wanted = normalise_cube(result.compute()), normalise_cube(wanted)
         assert result.rio.crs == wanted.rio.crs
         assert result.rio.transform() == wanted.rio.transform()
         for name in result.data_vars:
@@ -100,7 +100,7 @@ def test_packed_files(cube, tmp_path, engine, decode):
     with xr.open_dataset(tmp_path / "cube", engine=engine, mask_and_scale=decode) as opened:
         fine = opened.sr.upscale("bicubic", target=TARGET).compute()
     wanted = cube.where(cube.x > cube.x[1]).sr.upscale("bicubic", target=TARGET)
-    np.testing.assert_allclose(pixels(as_dataset(fine)), pixels(wanted), atol=3e-4)
+    np.testing.assert_allclose(pixels(normalise_cube(fine)), pixels(wanted), atol=3e-4)
     assert fine.rio.crs == "EPSG:32631"
 
 
@@ -194,7 +194,7 @@ def test_a_model_runs_on_the_pixels_that_it_was_trained_for(cube, expected, tmp_
 
 def test_numbers_that_are_not_sentinel_2_s_name_no_band(cube):
     for names in (["B1", "B2", "B3", "B4"], ["band_1", "band_2", "band_3", "band_4"]):
-        assert list(as_dataset(cube[BANDS].rename(dict(zip(BANDS, names, strict=True))))) == names
+        assert list(normalise_cube(cube[BANDS].rename(dict(zip(BANDS, names, strict=True))))) == names
     with pytest.raises(InputError, match=r"lacks the band\(s\) \['nir'\]"):
         cube.rename(nir="nir08").sr.upscale()
 
@@ -226,7 +226,7 @@ def test_fill_gaps_takes_a_cube_and_an_archive_of_different_forms():
     ],
 )
 def test_where_tools_keep_the_crs(cube, declare):
-    dataset = as_dataset(declare(cube.drop_vars("spatial_ref").drop_encoding()))
+    dataset = normalise_cube(declare(cube.drop_vars("spatial_ref").drop_encoding()))
     assert pyproj.CRS(dataset.rio.crs).equals(32631)
     assert dataset.red.variable.equals(cube.red.variable)
 

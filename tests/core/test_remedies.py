@@ -8,7 +8,7 @@ import pytest
 import xarray as xr
 from helpers import BANDS, TARGET, as_cube, pixels, revisits
 
-from cubesr.core.cube import as_dataset
+from cubesr.core.cube import normalise_cube
 from cubesr.errors import InputError
 
 CLEAN = as_cube((revisits(2, 16, 16) * np.reshape([0.2, 0.3, 0.2, 1], (4, 1, 1))).round(4))
@@ -57,5 +57,5 @@ def test_the_advice_mends_the_cube(fault):
             advice = advice.replace(blank, value)
         cube = eval(advice, {"cube": cube, "dates": dates, "cloudy": CLEAR, "pandas": pd, "xarray": xr})
         start = "cube.assign_coords"
-    fine = as_dataset(cube.sr.upscale("bicubic", target=TARGET))
+    fine = normalise_cube(cube.sr.upscale("bicubic", target=TARGET))
     np.testing.assert_allclose(pixels(fine), pixels(CLEAN.sr.upscale("bicubic", target=TARGET)), atol=1e-6)

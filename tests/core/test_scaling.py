@@ -11,8 +11,8 @@ from helpers import BANDS, TARGET, as_cube, item, no_computing, pixels, revisits
 from odc import stac as odc_stac
 
 import cubesr
-from cubesr.core.cube import as_cube as checked
-from cubesr.core.cube import as_dataset
+from cubesr.core.cube import normalise_cube
+from cubesr.core.cube import prepare_series as checked
 from cubesr.errors import InputError
 
 KEYS = ["B04", "B03", "B02", "B08"]
@@ -102,7 +102,9 @@ def test_what_users_do_to_a_stack(tmp_path):
         given.sr.to_reflectance().coarsen(y=2, x=2).mean(),
         eval(str(caught.value).split("`")[-2], {"cube": centred}),
     ):
-        assert as_dataset(mended).rio.transform(recalc=True) == as_dataset(given).rio.transform() * Affine.scale(2)
+        assert normalise_cube(mended).rio.transform(recalc=True) == normalise_cube(
+            given
+        ).rio.transform() * Affine.scale(2)
     divided = (stack(items, rescale=False) / 10_000).sr.upscale("bicubic")
     assert np.array_equal(divided, given.sr.upscale("bicubic"), equal_nan=True)
 
@@ -118,16 +120,16 @@ def test_a_mosaic_that_lost_its_properties_is_refused(tmp_path, provider):
         with pytest.raises(InputError, match=r"lost the properties|does not tell"):
             mosaic.sr.upscale("bicubic").compute()
     own = (stack(items_of(tmp_path, "planetary"), assets=KEYS).median("time") / 10_000).compute()
-    np.testing.assert_allclose(as_dataset(own).red, own[0], rtol=1e-6)
+    np.testing.assert_allclose(normalise_cube(own).red, own[0], rtol=1e-6)
 
 
 def test_numbers_that_were_harmonised_lose_no_second_offset(tmp_path):
     given = stack(items_of(tmp_path, "planetary new", DARK), assets=KEYS)
-    assert float(as_dataset(given).red.mean()) == pytest.approx(np.nanmean(DARK[:, 0]), abs=1e-5)
+    assert float(normalise_cube(given).red.mean()) == pytest.approx(np.nanmean(DARK[:, 0]), abs=1e-5)
     with pytest.raises(InputError, match=r"taken twice.*offset=0"):
-        as_dataset(given - 1000).compute()
+        normalise_cube(given - 1000).compute()
     told = (given - 1000).sr.to_reflectance(scale=1e-4, offset=0)
-    assert pixels(as_dataset(told)).tobytes() == pixels(as_dataset(given)).tobytes()
+    assert pixels(normalise_cube(told)).tobytes() == pixels(normalise_cube(given)).tobytes()
 
 
 def test_what_earth_search_leaves_open_is_refused(tmp_path):
@@ -179,7 +181,7 @@ def test_rioxarray(tmp_path, options, scales):
     fine = rioxarray.open_rasterio(tmp_path / "a.tif", **options).sr.upscale("bicubic")
     assert set(fine.band.values if isinstance(fine, xr.DataArray) else fine) >= set(KEYS)
     wanted = as_cube(TRUTH[:1]).sr.upscale("bicubic")
-    np.testing.assert_allclose(pixels(as_dataset(fine)), pixels(wanted), atol=1e-6)
+    np.testing.assert_allclose(pixels(normalise_cube(fine)), pixels(wanted), atol=1e-6)
     assert fine.rio.transform() == wanted.rio.transform()
 
 
@@ -187,7 +189,7 @@ def test_bytes_are_left_alone_until_a_scale_is_given(tmp_path):
     stored = np.nan_to_num(TRUTH[0] * 600).astype("uint8")
     stored[0, -1, -1] = 0
     image = rioxarray.open_rasterio(write_raster(tmp_path / "a.tif", stored, 10))
-    assert np.array_equal(as_dataset(image[:3])[BANDS[:3]].to_dataarray(), stored[:3])
+    assert np.array_equal(normalise_cube(image[:3])[BANDS[:3]].to_dataarray(), stored[:3])
     with pytest.raises(InputError, match=r"assign_coords\(band=\['red'"):
         image.sr.upscale()
     with pytest.raises(InputError, match=r"unscaled uint8.*scale=1 / 255"):
@@ -256,7 +258,7 @@ def test_bright_ground_whose_offset_cannot_be_told(tmp_path):
         with pytest.raises(InputError, match=r"altered or saved.*to_reflectance\(offset=0.1\).*offset=0"):
             lazy.compute().sr.upscale("bicubic").compute()
         for given in (lazy, lazy.compute().sr.to_reflectance(offset=offset), lazy.sr.to_reflectance().compute()):
-            np.testing.assert_allclose(pixels(as_dataset(given)).swapaxes(0, 1), desert, atol=1e-6)
+            np.testing.assert_allclose(pixels(normalise_cube(given)).swapaxes(0, 1), desert, atol=1e-6)
     with pytest.raises(InputError, match="altered or saved"):
         (stack(items_of(tmp_path / "dark", "legacy new", DARK), assets=KEYS) * 1).sr.upscale("bicubic").compute()
 

@@ -16,7 +16,7 @@ from cubesr.imaging import filters, psf
 from cubesr.imaging.histogram import Histogram, match_histograms
 from cubesr.imaging.inpaint import inpaint
 from cubesr.imaging.nodes import NodeGrid
-from cubesr.imaging.register import refine_shift, shift_between, translate_valid
+from cubesr.imaging.register import estimate_shift, refine_shift, translate_valid
 from cubesr.imaging.ssim import compute_ssim_map
 from cubesr.imaging.tone import estimate_blur, match_tone
 from cubesr.sensors import RGBN, SENTINEL2
@@ -32,19 +32,19 @@ def move(image, shift):
 @pytest.mark.parametrize("bands", [RGBN, ("nir",), ("red",), ("nir", "blue"), ("swir16", "red", "nir08", "green")])
 def test_registration_takes_any_bands(bands):
     image = GROUND[: len(bands)]
-    assert shift_between(image, move(image, (1.3, -0.6)), bands) == pytest.approx((1.3, -0.6), abs=0.03)
+    assert estimate_shift(image, move(image, (1.3, -0.6)), bands) == pytest.approx((1.3, -0.6), abs=0.03)
 
 
 def test_registration_does_not_depend_on_the_order_of_bands():
     moving = np.concatenate([move(GROUND[:3], (0.8, 0)), move(GROUND[3:], (0, 0.8))])
-    shifts = [shift_between(GROUND[[*o]], moving[[*o]], [RGBN[n] for n in o]) for o in permutations(range(4))]
+    shifts = [estimate_shift(GROUND[[*o]], moving[[*o]], [RGBN[n] for n in o]) for o in permutations(range(4))]
     assert np.ptp(shifts, axis=0).max() == 0
     assert shifts[0] == pytest.approx((0.4, 0.4), abs=0.05)
 
 
 def test_edges_of_vegetation_do_not_cancel():
     image = np.stack([0.5 - GROUND[0], GROUND[0]])
-    assert shift_between(image, move(image, (1, 2)), ["nir", "red"]) == pytest.approx((1, 2), abs=0.03)
+    assert estimate_shift(image, move(image, (1, 2)), ["nir", "red"]) == pytest.approx((1, 2), abs=0.03)
 
 
 def test_a_rough_shift_is_refined_beyond_the_usual_reach():

@@ -6,13 +6,13 @@ from safetensors.torch import load_file, save_file
 from cubesr import models
 from cubesr.errors import ModelError
 from cubesr.inference.runner import Runner
-from cubesr.landcover.fit import Settings
+from cubesr.landcover.fit import SegmenterSettings
 from cubesr.models.checkpoint import snapshot
-from cubesr.nn.encoders import SWINS, SwinEncoder
+from cubesr.nn.segmenter import SWINS, SwinEncoder
 
 
 def network(bands=4, **settings):
-    return Settings(**settings).network(["a", "b"], np.full(bands, 0.2), np.full(bands, 0.1)).eval()
+    return SegmenterSettings(**settings).network(["a", "b"], np.full(bands, 0.2), np.full(bands, 0.1)).eval()
 
 
 @torch.no_grad()

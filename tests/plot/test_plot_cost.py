@@ -18,9 +18,9 @@ from cubesr.gapfill import fill
 from cubesr.inference import upscale
 from cubesr.models.architectures import ARCHITECTURES
 from cubesr.models.checkpoint import snapshot
-from cubesr.models.listing import list_models
+from cubesr.models.registry import list_models
 from cubesr.nn.segmenter import Segmenter, SegmenterConfig
-from cubesr.plot.cost import cost_of
+from cubesr.plot.cost import estimate_cost
 from cubesr.plot.plots import Plots
 from cubesr.plot.summary import summarise
 
@@ -93,7 +93,7 @@ def test_years_of_a_lazy_city_cost_a_block_each(work, monkeypatch):
 
 def test_a_land_cover_map_counts_by_its_chunks(work):
     segmenter = snapshot(Segmenter(SegmenterConfig(classes=("a", "b"), gain=(1,) * 4, offset=(0,) * 4, level=0.1)))
-    assert cost_of(cubesr.landcover.segment(city(work), segmenter)[:, ::50, ::50]) > 1
+    assert estimate_cost(cubesr.landcover.segment(city(work), segmenter)[:, ::50, ::50]) > 1
 
 
 def test_a_store_is_shown_whole_from_its_overviews(tmp_path, monkeypatch):
@@ -153,7 +153,7 @@ def test_the_table_of_models():
 
 def test_summaries_and_the_table_need_neither_torch_nor_matplotlib():
     code = (
-        "import sys, cubesr.plot.summary, cubesr.models.listing as m; m.list_models();"
+        "import sys, cubesr.plot.summary, cubesr.models.registry as m; m.list_models();"
         "sys.exit(' '.join({'torch', 'matplotlib'} & set(sys.modules)) or None)"
     )
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -19,7 +19,7 @@ import cubesr
 from cubesr.cli import main
 from cubesr.errors import InputError
 from cubesr.inference.runner import Runner
-from cubesr.io.readers import daily as reader
+from cubesr.io.readers import composite as reader
 from cubesr.revisits import composite, mosaic
 
 MONTHS = [str((pd.Timestamp(TARGET) + pd.Timedelta(days=30 * month)).date()) for month in range(12)]

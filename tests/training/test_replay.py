@@ -6,7 +6,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from cubesr import models
-from cubesr.landcover.fit import Settings
+from cubesr.landcover.fit import SegmenterSettings
 from cubesr.models.architectures import ARCHITECTURES, assemble
 from cubesr.training.optimiser import training_pass
 
@@ -15,7 +15,7 @@ NETWORKS = [name for name in [*ARCHITECTURES, "borrow", "segmenter"] if name != 
 
 def case(name):
     if name == "segmenter":
-        return Settings().network("ab", np.zeros(4), np.ones(4)), torch.rand(1, 1, 4, 64, 64)
+        return SegmenterSettings().network("ab", np.zeros(4), np.ones(4)), torch.rand(1, 1, 4, 64, 64)
     if name == "borrow":
         return assemble(name, {}), torch.rand(1, 20, 4, 16, 16)
     return models.build(name), torch.rand(1, 3, 4, 16, 16)

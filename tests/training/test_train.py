@@ -19,9 +19,10 @@ from cubesr import models
 from cubesr.cli import main
 from cubesr.demo.town import draw_town
 from cubesr.errors import InputError, ModelError, OutputExistsError
-from cubesr.io.readers import daily as reader
+from cubesr.io.readers import composite as reader
 from cubesr.nn.vgg import _STAGES
-from cubesr.training import losses, split
+from cubesr.training import losses
+from cubesr.training import tiles as split
 from cubesr.training.losses import BatchErrors, Sample
 from cubesr.training.simulator.sensor import Acquisition, observe
 

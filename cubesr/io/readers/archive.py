@@ -7,15 +7,15 @@ from functools import partial
 import pandas as pd
 import xarray as xr
 
-from cubesr.core.area import Area, box_around, in_degrees
-from cubesr.core.cube import as_dataset
-from cubesr.core.dates import Period
+from cubesr.core.area import Area, get_lonlat_bounds, read_bounding_box
+from cubesr.core.cube import normalise_cube
 from cubesr.core.grid import Grid, full_window, intersect_windows, shape_of
+from cubesr.core.times import Period
 from cubesr.errors import InputError, SourceError
 from cubesr.io.readers.access import capture_settings
 from cubesr.io.readers.averaging import AveragedMosaic
+from cubesr.io.readers.files import BandOrder, Dates, exclude_files, find_files
 from cubesr.io.readers.grids import choose_finest_grid, enclose_grid, nest_grid
-from cubesr.io.readers.local import BandOrder, Dates, exclude_files, find_files
 from cubesr.io.readers.mosaic import CELL_PX
 from cubesr.io.readers.rasters import parse_image_rasters, read_headers
 from cubesr.io.readers.scene import Scene
@@ -96,10 +96,10 @@ def open_archive(
         raise InputError("Give like= or bbox=, not both. For a part of the cube, slice it first.")
     if resolution is not None and not resolution > 0:
         raise InputError(f"resolution={resolution!r} must be the size of a pixel in metres, such as 2.5.")
-    grid = None if like is None else nest_grid(Grid.of(as_dataset(like)), resolution)
-    area, settings = grid.extent if grid else None if bbox is None else box_around(bbox), capture_settings()
+    grid = None if like is None else nest_grid(Grid.of(normalise_cube(like)), resolution)
+    area, settings = grid.extent if grid else None if bbox is None else read_bounding_box(bbox), capture_settings()
     usual = dict.fromkeys(PROVIDERS, ("naip",))
-    query = Query(in_degrees(area) if area else None, datetime, collection, exclude, usual_collections=usual)  # type: ignore[arg-type]
+    query = Query(get_lonlat_bounds(area) if area else None, datetime, collection, exclude, usual_collections=usual)  # type: ignore[arg-type]
     if (files := find_files(source)) is not None:
         headers = read_headers(exclude_files(files, query), settings)
         scenes = query.select_scenes(parse_image_rasters(headers, bands, dates), source)

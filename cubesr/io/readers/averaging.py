@@ -17,7 +17,7 @@ from rasterio.warp import reproject
 from rasterio.windows import Window as FileWindow
 from scipy import sparse
 
-from cubesr.blocks.cache import shared_cache
+from cubesr.blocks.cache import make_shared_cache
 from cubesr.core.grid import Grid, Window, full_window, intersect_windows, relative_window, shape_of
 from cubesr.core.nodata import find_nodata
 from cubesr.io.readers.access import read_with_retries
@@ -45,7 +45,7 @@ class AveragedMosaic(Mosaic):
 
     @cached_property
     def _read_cached(self) -> Callable[..., NDArray[np.float32]]:
-        return shared_cache(lambda _, step, cell: self._read_cell(step, cell), _CACHED_CELLS)
+        return make_shared_cache(lambda _, step, cell: self._read_cell(step, cell), _CACHED_CELLS)
 
     def _read_cell(self, step: int, cell: Window) -> NDArray[np.float32]:
         """(band, y, x). Earlier images win, and a pixel that is less than half covered is NaN."""

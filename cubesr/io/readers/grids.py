@@ -10,9 +10,8 @@ from affine import Affine
 from odc.geo import CRS, CRSError, Geometry
 from odc.geo.geobox import GeoBox
 
-from cubesr.core.area import check_side, reproject_outline
+from cubesr.core.area import LON_LAT, check_area_size, reproject_outline
 from cubesr.core.grid import Grid, Window, shape_of
-from cubesr.core.vectors import LON_LAT
 from cubesr.errors import InputError, SourceError
 from cubesr.io.readers.scene import Scene
 
@@ -46,7 +45,7 @@ def choose_native_grid(scenes: Sequence[Scene], bbox: Geometry | None, crs: str 
     origin = next((grid.transform for grid in _list_grids(by_crs[chosen])), Affine.identity())
     grid = _cover_outlines(outlines, origin, pixel_m, chosen)
     if bbox is None:
-        check_side(max(grid.shape) * pixel_m / 1000)
+        check_area_size(max(grid.shape) * pixel_m / 1000)
     return grid
 
 
@@ -62,7 +61,7 @@ def choose_finest_grid(scenes: Sequence[Scene], bbox: Geometry | None, pixel_m: 
     pixel_m = pixel_m or round(abs(finest.transform.a), 9)
     outlines = [bbox] if bbox else [grid.extent for grid in grids]
     grid = _cover_outlines(outlines, finest.transform, pixel_m, finest.crs)  # type: ignore[arg-type]
-    check_side(max(grid.shape) * pixel_m / 1000)
+    check_area_size(max(grid.shape) * pixel_m / 1000)
     return grid
 
 

@@ -15,7 +15,7 @@ from odc.geo.geobox import GeoBox
 
 from cubesr.blocks.sources import make_lazy_arrays
 from cubesr.core.bands import SCL
-from cubesr.core.grid import Grid, Window, blocks_under, intersect_windows, relative_window, shape_of
+from cubesr.core.grid import Grid, Window, intersect_windows, iter_blocks_under, relative_window, shape_of
 from cubesr.io.readers.access import Settings, fingerprint_file
 from cubesr.io.readers.grids import enclose_grid
 from cubesr.io.readers.scene import Scene
@@ -61,7 +61,7 @@ class Mosaic(ABC):
     def join_cells(self, window: Window, read_cell: Callable[[Window], NDArray[Any]], dtype: Any) -> NDArray[Any]:
         """Any window, from the whole cells that it touches."""
         image = np.empty(shape_of(window), dtype)
-        for _, cell in blocks_under(window, self.grid.shape.yx, CELL_PX):
+        for _, cell in iter_blocks_under(window, self.grid.shape.yx, CELL_PX):
             shared = intersect_windows(cell, window)
             image[relative_window(shared, window)] = read_cell(cell)[relative_window(shared, cell)]
         return image

@@ -16,10 +16,10 @@ from cubesr.core.cube import standardise_axes
 from cubesr.core.grid import Grid, Window
 from cubesr.core.nodata import MARKER_ATTRS, get_marker
 from cubesr.core.provenance import ITEMS
-from cubesr.core.radiometry import packing_in
+from cubesr.core.radiometry import get_packing
 from cubesr.errors import SourceError
 from cubesr.io.readers.access import fingerprint_file, read_with_retries
-from cubesr.io.readers.local import make_undated_error, parse_day
+from cubesr.io.readers.files import make_undated_error, parse_day
 from cubesr.io.readers.scene import Asset, Scene, with_packing
 from cubesr.sensors import SENTINEL2
 
@@ -37,7 +37,7 @@ def parse_netcdf(href: str, date: pd.Timestamp | None, scale: float | None) -> l
     offset = 0.0 if ITEMS in bands.coords else None  # a saved cube of ours has none
     for role in (role for role in (*SENTINEL2.roles, SCL) if role in bands):
         asset = Asset(href, geobox, offset=offset, nodata=get_marker(bands, role))
-        packing = str(bands[role].dtype), *packing_in(bands[role].attrs)
+        packing = str(bands[role].dtype), *get_packing(bands[role].attrs)
         assets[role] = asset if role == SCL else with_packing(asset, name, *packing, scale)
     return [
         Scene(

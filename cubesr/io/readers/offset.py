@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from odc.geo.geobox import GeoBox
 
-from cubesr.blocks.cache import shared_cache
+from cubesr.blocks.cache import make_shared_cache
 from cubesr.core.bands import SCL
 from cubesr.core.nodata import find_nodata
 from cubesr.core.radiometry import HIGHEST_REFLECTANCE, guess_white
@@ -46,8 +46,8 @@ class OffsetJudge:
     ) -> None:
         self._read_sample, self._read_grid, self._list_neighbours = read_sample, read_grid, list_neighbours
         self._has_offset = has_offset
-        self._judge_alone = shared_cache(self._judge_by_own_pixels, _CACHED_SCENES)
-        self._judge = shared_cache(self._judge_by_all_evidence, _CACHED_SCENES)
+        self._judge_alone = make_shared_cache(self._judge_by_own_pixels, _CACHED_SCENES)
+        self._judge = make_shared_cache(self._judge_by_all_evidence, _CACHED_SCENES)
 
     def find_radiometry(self, scene: Scene) -> tuple[float, float]:
         """The scale and the offset: by the scene's own pixels, else its neighbours', else the user's word."""

@@ -12,12 +12,12 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from cubesr.core.bands import LEVEL_2A_BANDS, SCL, band_named, find_bands
-from cubesr.core.radiometry import baseline_of, radiometry_of
+from cubesr.core.bands import LEVEL_2A_BANDS, SCL, find_bands, get_band_role
+from cubesr.core.radiometry import infer_radiometry, parse_baseline
 from cubesr.errors import SourceError
 from cubesr.io.readers.access import Settings, strip_token
 from cubesr.io.readers.assets import Header, read_header
-from cubesr.io.readers.local import BandOrder, Dates, make_date_lookup, make_undated_error, parse_day, parse_day_or_year
+from cubesr.io.readers.files import BandOrder, Dates, make_date_lookup, make_undated_error, parse_day, parse_day_or_year
 from cubesr.io.readers.scene import Asset, Scene, make_level_1c_error, with_packing
 from cubesr.io.readers.search import PARALLEL_REQUESTS
 from cubesr.sensors import RGB, RGBN, SENTINEL2
@@ -73,7 +73,7 @@ def parse_sentinel2_rasters(
         place = f"{first.path.parent.name}/{first.path.name}"
         # Two files may be the halves of a pass, so each is a tile of its own, and neither is a twin.
         scene = Scene(
-            first.path.name if first.time else place, time, assets, tile=first.stem, baseline=baseline_of({}, place)
+            first.path.name if first.time else place, time, assets, tile=first.stem, baseline=parse_baseline({}, place)
         )
         other = seen.setdefault((time, tuple(_TILE.findall(place)[-1:]), scene.geobox), first)
         if other is not first and not time == first.time == other.time:
@@ -128,7 +128,7 @@ def _parse_file(header: Header, order: BandOrder | None, scale: float | None) ->
             "If so, pass scale=1/65535 and has_offset=False; if it holds reflectance x 10000, scale=1e-4."
         )
     # Harmonised copies keep ESA's names, so a name can rule the offset out, and never in.
-    no_offset = maja or radiometry_of({}, {}, item_id=place).offset == 0
+    no_offset = maja or infer_radiometry({}, {}, item_id=place).offset == 0
     assets = {}
     for role, index in indexes.items():
         factor, offset = header.scales[index], header.offsets[index]
@@ -164,9 +164,9 @@ def _split_file_name(path: Path) -> tuple[str | None, str]:
             if len({match[0] for match in found}) > 1 and pattern is _BAND_NUMBER:  # such as a ratio of two
                 return None, whole
             last = found[-1]
-            return band_named(last[0]), whole[: last.start()] + whole[last.end() :]
+            return get_band_role(last[0]), whole[: last.start()] + whole[last.end() :]
     if _BAND_NUMBER.fullmatch(folder := path.parent.name.lower()) or _COLOUR.fullmatch(folder):
-        return band_named(folder), str(path.parent.parent / path.stem).lower()
+        return get_band_role(folder), str(path.parent.parent / path.stem).lower()
     return None, whole
 
 
@@ -225,10 +225,10 @@ def list_image_assets(header: Header, order: BandOrder | None) -> dict[str, Asse
 def _find_image_roles(header: Header) -> BandOrder:
     if (part := _PLEIADES_NEO.search(header.path.stem)) and header.count == len(RGB):
         return RGB if part[0] == "RGB" else ["nir"]
-    described = [band_named(text, sentinel2=False) for text in header.descriptions]
+    described = [get_band_role(text, sentinel2=False) for text in header.descriptions]
     if set(described) >= set(RGB):
         return described
-    coloured = [band_named(colour, sentinel2=False) for colour in header.colours]
+    coloured = [get_band_role(colour, sentinel2=False) for colour in header.colours]
     count, tagged = header.count - (header.alpha == header.count), set(coloured) >= set(RGB)
     if count in (3, 4) and (tagged or header.dtype == "uint8"):
         return [role or "nir" for role in coloured[:count]] if tagged else RGBN[:count]

@@ -13,7 +13,7 @@ import pandas as pd
 import shapely
 
 from cubesr.core.bands import SCL
-from cubesr.core.radiometry import baseline_of, radiometry_of
+from cubesr.core.radiometry import infer_radiometry, parse_baseline
 from cubesr.errors import SourceError
 from cubesr.io.readers.access import Settings
 from cubesr.io.readers.assets import read_header
@@ -83,7 +83,7 @@ def _parse_granules(path: Path, root: ElementTree.Element, hrefs: Mapping[str, s
     fields = {node.tag.rpartition("}")[2].removeprefix("L2A_"): (node.text or "").strip() for node in root.iter()}
     offsets = {node.get("band_id"): float(node.text or "") for node in root.iterfind(".//{*}BOA_ADD_OFFSET")}
     white, properties = float(fields["BOA_QUANTIFICATION_VALUE"]), {"processing:version": fields["PROCESSING_BASELINE"]}
-    unlisted_offset = 0.0 if radiometry_of(properties, {}).offset == 0 else None
+    unlisted_offset = 0.0 if infer_radiometry(properties, {}).offset == 0 else None
     name = (fields.get("PRODUCT_URI") or fields.get("PRODUCT_URI_2A") or path.name).removesuffix(".SAFE")
 
     granules: dict[str, dict[str, Asset]] = {}
@@ -103,7 +103,7 @@ def _parse_granules(path: Path, root: ElementTree.Element, hrefs: Mapping[str, s
             pd.to_datetime(fields["PRODUCT_START_TIME"], utc=True).tz_localize(None),
             assets,
             declared_footprint=_parse_footprint(fields.get("EXT_POS_LIST", "")),
-            baseline=baseline_of(properties),
+            baseline=parse_baseline(properties),
             generated=fields.get("GENERATION_TIME", ""),
             cloud_cover=float(fields.get("Cloud_Coverage_Assessment") or 0),
         )

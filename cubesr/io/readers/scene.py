@@ -11,12 +11,11 @@ import shapely
 from numpy.typing import NDArray
 from odc.geo.geobox import GeoBox
 
-from cubesr.core.area import reproject_outline
+from cubesr.core.area import LON_LAT, reproject_outline
 from cubesr.core.bands import SCL
 from cubesr.core.grid import Grid
 from cubesr.core.scl import decode_scl
 from cubesr.core.secrets import Sealed, seal
-from cubesr.core.vectors import LON_LAT
 from cubesr.errors import ReadError, SourceError
 from cubesr.io.readers.access import strip_token
 from cubesr.sensors import SENTINEL2

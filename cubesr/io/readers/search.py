@@ -23,9 +23,9 @@ from pystac_client.exceptions import APIError
 from pystac_client.stac_api_io import StacApiIO
 from urllib3 import Retry
 
-from cubesr.core.area import SWAPPED, Bbox, split_antimeridian, swapped
-from cubesr.core.dates import Period, parse_period
+from cubesr.core.area import SWAPPED, Bbox, split_antimeridian, swap_axes
 from cubesr.core.secrets import hide_tokens, redact
+from cubesr.core.times import Period, parse_period
 from cubesr.errors import InputError, SourceError
 from cubesr.io.readers.scene import Scene
 
@@ -89,7 +89,7 @@ class Query:
             return admitted
         if self.bbox is not None:
             box, footprints = shapely.box(*self.bbox), [scene.footprint for scene in scenes]
-            if swapped(box).intersects(footprints).any() and not box.intersects(footprints).any():
+            if swap_axes(box).intersects(footprints).any() and not box.intersects(footprints).any():
                 raise SourceError(f"Nothing lies in the area {self.bbox}. {SWAPPED}")
         asked: dict[str, object] = {"bbox": self.bbox, "datetime": self.period, "collection": self.collection}
         asked |= {"max_cloud_cover": self.max_cloud_cover, "exclude": self._patterns or None}

@@ -11,16 +11,16 @@ from typing import Literal
 import numpy as np
 import xarray as xr
 
-from cubesr.core.area import Area, box_around, in_degrees
+from cubesr.core.area import Area, get_lonlat_bounds, read_bounding_box
 from cubesr.core.bands import SCL, find_bands
-from cubesr.core.dates import Period
 from cubesr.core.provenance import ITEMS
+from cubesr.core.times import Period
 from cubesr.errors import InputError, SourceError
 from cubesr.io.readers import netcdf
 from cubesr.io.readers.access import Settings, capture_settings, strip_token
-from cubesr.io.readers.daily import ReflectanceMosaic, group_by_solar_day
+from cubesr.io.readers.composite import ReflectanceMosaic, group_by_solar_day
+from cubesr.io.readers.files import IMAGES, BandOrder, Dates, exclude_files, find_files, make_date_lookup
 from cubesr.io.readers.grids import choose_native_grid
-from cubesr.io.readers.local import IMAGES, BandOrder, Dates, exclude_files, find_files, make_date_lookup
 from cubesr.io.readers.rasters import parse_sentinel2_rasters, read_headers
 from cubesr.io.readers.safe import is_product, parse_product
 from cubesr.io.readers.scene import Scene, describe_wrong_pixel, measure_pixel_m
@@ -112,8 +112,10 @@ def open_sentinel2(
     (['red', 'green', 'blue', 'nir', 'scl'], 6)
     """
     _check_options(bands, scale, engine, chunks)
-    area, settings = None if bbox is None else box_around(bbox), capture_settings()
-    query = Query(in_degrees(area) if area else None, datetime, collection, exclude, max_cloud_cover, _COLLECTIONS)
+    area, settings = None if bbox is None else read_bounding_box(bbox), capture_settings()
+    query = Query(
+        get_lonlat_bounds(area) if area else None, datetime, collection, exclude, max_cloud_cover, _COLLECTIONS
+    )
     if (files := find_files(source, (*IMAGES, *netcdf.SUFFIXES, ".zip"))) is not None:
         scenes = query.select_scenes(_parse_files(exclude_files(files, query), bands, dates, scale, settings), source)
     elif any(option is not None for option in (bands, dates, scale)):

@@ -10,12 +10,12 @@ import pystac
 from affine import Affine
 from odc.geo.geobox import GeoBox
 
-from cubesr.core.bands import SCL, band_named, find_bands
-from cubesr.core.radiometry import baseline_of, declared_in, radiometry_of
+from cubesr.core.bands import SCL, find_bands, get_band_role
+from cubesr.core.radiometry import get_raster_fields, infer_radiometry, parse_baseline
 from cubesr.errors import SourceError
 from cubesr.io.readers.access import Settings
 from cubesr.io.readers.assets import read_header
-from cubesr.io.readers.local import BandOrder
+from cubesr.io.readers.files import BandOrder
 from cubesr.io.readers.rasters import is_superseded_band, list_image_assets
 from cubesr.io.readers.scene import Asset, Scene
 from cubesr.io.readers.search import matches_pattern
@@ -36,10 +36,10 @@ def parse_sentinel2_item(item: pystac.Item, outline: Scene) -> Scene:
     for role, asset in found.items():
         if asset.href.startswith(_ESA_ORIGINALS) and "earthsearch:boa_offset_applied" in properties:
             continue
-        scale, offset = radiometry_of(properties, asset.extra_fields, item_id=item.id, collection=item.collection_id)
+        scale, offset = infer_radiometry(properties, asset.extra_fields, item_id=item.id, collection=item.collection_id)
         # An item's own grid is that of its 10 m bands, if of any.
         fields = {key: value for key, value in properties.items() if role != SCL or key != "proj:transform"}
-        geobox, nodata = _parse_geobox(fields | asset.extra_fields), declared_in(asset.extra_fields).get("nodata")
+        geobox, nodata = _parse_geobox(fields | asset.extra_fields), get_raster_fields(asset.extra_fields).get("nodata")
         assets[role] = Asset(_get_href(asset), geobox, scale=scale, offset=offset, nodata=_parse_nodata(nodata))
     first = next(iter(found.values()), pystac.Asset(""))
     tile = properties.get("grid:code") or properties.get("s2:mgrs_tile")
@@ -49,7 +49,7 @@ def parse_sentinel2_item(item: pystac.Item, outline: Scene) -> Scene:
         declared_crs=_parse_crs(properties | first.extra_fields),
         declared_pixel_m=(properties | first.extra_fields).get("gsd"),
         tile=tile and tile.removeprefix("MGRS-"),
-        baseline=baseline_of(properties, item.id),
+        baseline=parse_baseline(properties, item.id),
         generated=str(properties.get("s2:generation_time") or properties.get("processing:datetime") or ""),
         engine="zarr" if "zarr" in (first.media_type or "") else "odc",
     )
@@ -101,9 +101,9 @@ def _list_bands(key: str, asset: pystac.Asset, item: pystac.Item, order: BandOrd
     spectral = fields.get("eo:bands") or fields.get("bands") or [{"name": key} if key in RGBN else {}]
     names = (band.get("common_name") or band.get("eo:common_name") or band.get("name") for band in spectral)
     numeric = fields.get("raster:bands") or fields.get("bands") or []
-    for index, role in enumerate(order or [band_named(name, sentinel2=False) for name in names]):
+    for index, role in enumerate(order or [get_band_role(name, sentinel2=False) for name in names]):
         if role and role not in assets:
-            declared = declared_in(fields | {"bands": [], "raster:bands": numeric[index:]})
+            declared = get_raster_fields(fields | {"bands": [], "raster:bands": numeric[index:]})
             geobox = _parse_geobox(item.properties | fields)
             assets[role] = Asset(
                 _get_href(asset), geobox, index + 1, declared.get("scale", 1), declared.get("offset", 0)

@@ -15,9 +15,9 @@ import xarray as xr
 
 from cubesr.core.axes import NORTH_UP, orient
 from cubesr.core.bands import find_bands
-from cubesr.core.cube import LAYERS, UNCERTAINTY, as_stored, standardise_axes
+from cubesr.core.cube import LAYERS, UNCERTAINTY, scale_cube, standardise_axes
 from cubesr.core.nodata import get_marker
-from cubesr.core.variables import images_of
+from cubesr.core.variables import list_images
 from cubesr.errors import InputError, OutputExistsError
 from cubesr.imaging.stretch import fit_stretch
 from cubesr.io.writers.geotiff import BLOCK_PX, Encoding, Raster, read_values, write_cog
@@ -91,7 +91,7 @@ def to_cog(
     if true_colour and pack:
         raise InputError("true_colour=True writes 8 bits, and pack=True 16. Choose one.")
     check_finished(image)
-    dataset = orient(as_stored(image), NORTH_UP)
+    dataset = orient(scale_cube(image), NORTH_UP)
     bands, layers = _choose_variables(dataset, true_colour)
     place = local(path)
     is_series = "time" in dataset.dims and place.suffix.lower() not in (".tif", ".tiff")
@@ -118,7 +118,7 @@ def to_cog(
         move_files(staged, main, replaced=_list_replaced(main, names, overwrite))
 
 
-def list_images(path: str | os.PathLike[str]) -> list[Path]:
+def list_cogs(path: str | os.PathLike[str]) -> list[Path]:
     """The COGs, without their quality layers, that ``to_cog`` wrote to ``path``."""
     if (place := local(path)).is_file():
         return [place]
@@ -128,7 +128,7 @@ def list_images(path: str | os.PathLike[str]) -> list[Path]:
 
 def _choose_variables(dataset: xr.Dataset, true_colour: bool) -> tuple[list[str], list[str]]:
     """The bands, and the quality layers. Layers stand in for bands if they are all there is."""
-    names = images_of(dataset)
+    names = list_images(dataset)
     bands, layers = [name for name in names if name not in LAYERS], [name for name in names if name in LAYERS]
     if true_colour:
         found = find_bands(bands, RGB)

@@ -19,7 +19,7 @@ from rasterio.windows import Window
 
 from cubesr.core.bands import SCL
 from cubesr.core.cube import LAYERS, UNCERTAINTY
-from cubesr.core.grid import Grid, blocks
+from cubesr.core.grid import Grid, iter_blocks
 from cubesr.core.nodata import get_marker
 from cubesr.imaging.stretch import Stretch, to_rgba
 from cubesr.sensors import RGB
@@ -134,7 +134,7 @@ def _write_tiled(raster: Raster, tags: Mapping[str, Any], path: Path) -> tuple[s
         for index, band in enumerate(image.values(), 1):
             if "classes" in band.attrs:
                 file.update_tags(index, classes=band.attrs["classes"])
-        for _, window in blocks(grid.shape, BLOCK_PX):
+        for _, window in iter_blocks(grid.shape, BLOCK_PX):
             values = read_values(image, *window)
             has_data = has_data or bool(np.isfinite(values).any())
             numbers = np.ascontiguousarray(encoding.encode(values))
@@ -150,12 +150,12 @@ def _read_checksum(path: Path) -> str:
     checksum = xxhash.xxh3_64()
     with rasterio.open(path, driver="GTiff", num_threads="all_cpus") as file:
         levels, has_mask = len(file.overviews(1)), MaskFlags.per_dataset in file.mask_flag_enums[0]
-        for _, window in blocks(file.shape, BLOCK_PX):
+        for _, window in iter_blocks(file.shape, BLOCK_PX):
             checksum.update(file.read(window=Window.from_slices(*window)))
             if has_mask:
                 checksum.update(file.read_masks(1, window=Window.from_slices(*window)) > 0)
     for level in range(levels):  # they have no checksum, but must decompress
         with rasterio.open(path, driver="GTiff", overview_level=level, num_threads="all_cpus") as file:
-            for _, window in blocks(file.shape, BLOCK_PX):
+            for _, window in iter_blocks(file.shape, BLOCK_PX):
                 file.read(window=Window.from_slices(*window))
     return checksum.hexdigest()

@@ -10,9 +10,8 @@ import pandas as pd
 import pystac
 import shapely
 
-from cubesr.core.area import reproject_outline, split_antimeridian
+from cubesr.core.area import LON_LAT, reproject_outline, split_antimeridian
 from cubesr.core.grid import Grid
-from cubesr.core.vectors import LON_LAT
 from cubesr.io.writers.geotiff import Raster
 
 COLLECTION_FILE, ITEM_SUFFIX = "collection.json", ".stac.json"

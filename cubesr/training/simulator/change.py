@@ -73,7 +73,7 @@ def change_surface(ground: Tensor, strength: float, rng: np.random.Generator) ->
     return ground
 
 
-def another_sky(image: Tensor, strength: float, rng: np.random.Generator) -> Tensor:
+def change_atmosphere(image: Tensor, strength: float, rng: np.random.Generator) -> Tensor:
     """A coarse image (band, y, x) under other light and haze, with patchy drift."""
     side = image.shape[-1]
     patches = draw_smooth_field(side, int(rng.integers(side // 8, side // 3)), rng, channels=5)
@@ -82,7 +82,7 @@ def another_sky(image: Tensor, strength: float, rng: np.random.Generator) -> Ten
     return image * (strength * gain).exp() + strength * draw_normal(rng, 0.007, 4, 1, 1)
 
 
-def missed_cloud(image: Tensor, rng: np.random.Generator, *, scale: int = 1) -> Tensor:
+def add_cloud(image: Tensor, rng: np.random.Generator, *, scale: int = 1) -> Tensor:
     """An image, ``scale`` times finer than the sensor, under a cloud and its shadow."""
     side = image.shape[-1]
     density = draw_smooth_field(side, int(rng.integers(3, 9)), rng)

@@ -16,7 +16,7 @@ from pyproj import Transformer
 import cubesr
 from cubesr.cli import main
 from cubesr.errors import InputError, ReadError, SourceError
-from cubesr.io.readers import daily as reader
+from cubesr.io.readers import composite as reader
 
 KEYS = ["B04", "B03", "B02", "B08"]
 STORED = np.round((texture(32, 48) - np.reshape([0.1, 0.1, 0.1, 0], (4, 1, 1))) * 1e4).clip(1).astype("uint16")

@@ -15,7 +15,7 @@ from cubesr.core.secrets import seal
 from cubesr.errors import ReadError, SourceError
 from cubesr.io.readers import access as files
 from cubesr.io.readers import assets
-from cubesr.io.readers import daily as reader
+from cubesr.io.readers import composite as reader
 
 
 def even(value, shape=(32, 32)):

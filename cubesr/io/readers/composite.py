@@ -16,11 +16,11 @@ from numpy.typing import NDArray
 from odc.geo.geobox import GeoBox
 from rasterio.enums import Resampling
 
-from cubesr.blocks.cache import shared_cache
+from cubesr.blocks.cache import make_shared_cache
+from cubesr.core.area import LON_LAT
 from cubesr.core.bands import SCL
 from cubesr.core.grid import Window, shape_of
 from cubesr.core.radiometry import decode_band
-from cubesr.core.vectors import LON_LAT
 from cubesr.errors import ReadError, SourceError
 from cubesr.io.readers.access import MissingFileError
 from cubesr.io.readers.assets import read_file, read_grid, resample_onto
@@ -191,11 +191,11 @@ class ReflectanceMosaic(Mosaic):
 
     @cached_property
     def _is_intact(self) -> Callable[[Scene], bool]:
-        return shared_cache(self._can_open, _CACHED_FACTS)
+        return make_shared_cache(self._can_open, _CACHED_FACTS)
 
     @cached_property
     def _read_grid(self) -> Callable[[tuple[Scene, str]], GeoBox]:
-        return shared_cache(lambda key: read_grid(key[0], key[1], self.settings), _CACHED_FACTS)
+        return make_shared_cache(lambda key: read_grid(key[0], key[1], self.settings), _CACHED_FACTS)
 
     @cached_property
     def _judge(self) -> OffsetJudge:

@@ -10,8 +10,8 @@ from typing import Any
 
 import pandas as pd
 
-from cubesr.core.dates import Date, parse_date
 from cubesr.core.secrets import redact
+from cubesr.core.times import Date, parse_date
 from cubesr.errors import SourceError
 from cubesr.io.readers.access import is_remote, strip_token
 from cubesr.io.readers.search import PROVIDERS, ROOTS, Query

@@ -18,7 +18,7 @@ from cubesr.imaging.filters import average_boxes, repeat_pixels, resize, smooth
 from cubesr.imaging.psf import apply_blur
 from cubesr.imaging.tone import apply_tone_curves
 from cubesr.inference.runner import Runner
-from cubesr.nn.borrow import SCALE, frames_of
+from cubesr.nn.borrow import SCALE, stack_inputs
 
 # Where the network carries over less than the first share of a reference's detail, the ground has changed and none of
 # the residual is taken. From the second share on, all of it is.
@@ -89,7 +89,7 @@ def borrow_detail(
 
 
 def _predict(runner: Runner, coarse: Tensor, blur: Tensor, *reference: Tensor) -> Tensor:
-    """The network's output for the arguments of ``frames_of``, with what it misses of ``coarse`` added back."""
+    """The network's output for the arguments of ``stack_inputs``, with what it misses of ``coarse`` added back."""
     bands, height, width = coarse.shape
 
     def mirror(image: Tensor) -> Tensor:
@@ -98,7 +98,7 @@ def _predict(runner: Runner, coarse: Tensor, blur: Tensor, *reference: Tensor) -
             np.pad(image.numpy(), [(0, 0)] * (image.ndim - 2) + [(margin, margin)] * 2, "symmetric")
         )
 
-    (cells,) = runner.map([frames_of(*map(mirror, (coarse, blur, *reference))).numpy], with_error=False)
+    (cells,) = runner.map([stack_inputs(*map(mirror, (coarse, blur, *reference))).numpy], with_error=False)
     inner = slice(_MIRRORED_PX, -_MIRRORED_PX)
     output = torch.stack([torch.from_numpy(band)[inner, :, inner] for band in cells[:bands]])
     output = output.reshape(bands, SCALE * height, SCALE * width)

@@ -53,8 +53,8 @@ from cubesr.imaging.nodes import MARGIN_PX
 from cubesr.inference.tiling import run_tiled
 from cubesr.inference.upscale import check_pixels
 from cubesr.models import Model
-from cubesr.models.checkpoint import SHIPPED, Checkpoint, describe
-from cubesr.models.registry import resolve
+from cubesr.models.checkpoint import SHIPPED, Checkpoint, read_checkpoint
+from cubesr.models.registry import resolve_upscaler
 from cubesr.revisits.mosaic import Stack
 from cubesr.revisits.plan import plan_selection
 from cubesr.sensors import RGBN
@@ -183,7 +183,7 @@ def fill_gaps(
         raise InputError(f"The archive is {scale} times as fine as the cube, and the limit is {MAX_SCALE}.")
     if isinstance(model, str) and model == "auto":
         model = "sen4x" if coarse.is_sentinel2 and set(RGBN) <= set(dataset) else None
-    base = None if model is None else resolve(model)
+    base = None if model is None else resolve_upscaler(model)
     if base and (lacking := [band for band in bands if band not in base.spec.bands]):
         raise ModelError(f"{base.name} does not upscale {lacking}. Drop them from the archive, or use another model.")
     if base and check_resolution:
@@ -194,7 +194,7 @@ def fill_gaps(
     ys, xs = (slice(-at // scale, -((at - size) // scale)) for at, size in zip(corner, fine.shape, strict=True))
     covered = intersect_windows((ys, xs), full_window(coarse.shape))
     corner = corner[0] + scale * covered[0].start, corner[1] + scale * covered[1].start
-    borrower = describe(SHIPPED / "borrow.safetensors")
+    borrower = read_checkpoint(SHIPPED / "borrow.safetensors")
     layout = shape_of(covered), scale, corner, fine.shape
     job = FillJob(bands, read_bands, markers, *layout, white, geometry == "archive", device, borrower, base)
     pixels = plan_reads(photos, list(markers), "time", scale * MARGIN_PX, block_px=scale * job.block_px)
@@ -277,7 +277,7 @@ def fill_block(
     from cubesr.gapfill.borrow import BaseOutput  # only workers need torch
     from cubesr.gapfill.composite import compose_year
     from cubesr.imaging.filters import inpaint_to_tensor
-    from cubesr.inference.resources import share_of_cores
+    from cubesr.inference.resources import limit_threads
     from cubesr.inference.runner import get_runner
 
     region, order = pad_window(core, MARGIN_PX, job.shape), [job.read_bands.index(band) for band in job.bands]
@@ -296,7 +296,7 @@ def fill_block(
         output = run_tiled(runner, images, window, seen, tile_px=max(shape_of(window)))
         return BaseOutput(inpaint_to_tensor(np.concatenate([output[number] for number in order]))[0], len(images))
 
-    with share_of_cores(tasks):
+    with limit_threads(tasks):
         runner = get_runner(job.borrower, job.device, "auto")
         compose = partial(compose_year, read=read_fine, bands=job.bands, region=region, core=core, scale=job.scale)
         compose = partial(compose, runner=runner, on_archive=job.on_archive)

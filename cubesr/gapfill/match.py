@@ -17,7 +17,7 @@ from cubesr.imaging.filters import average_boxes, inpaint_to_tensor, repeat_pixe
 from cubesr.imaging.inpaint import coarsen_mask, inpaint
 from cubesr.imaging.nodes import NodeGrid
 from cubesr.imaging.psf import apply_blur, apply_psf_family, mix_psf_family
-from cubesr.imaging.register import Shift
+from cubesr.imaging.register import Shift, estimate_shift
 from cubesr.imaging.tone import apply_tone_curves, estimate_blur, fit_tone_curves
 from cubesr.nn.borrow import SCALE
 
@@ -100,11 +100,11 @@ def _find_flow(coarse: Tensor, fine: Tensor, shared: Tensor, bands: Sequence[str
 
     pair = [torch.where(shared > 0, image, torch.nan).numpy() for image in (coarse, sample(torch.zeros(())))]
 
-    def estimate_shift(square: Window) -> tuple[Shift, float] | None:
+    def shift_in_square(square: Window) -> tuple[Shift, float] | None:
         shift = estimate_shift(pair[0][:, *square], pair[1][:, *square], bands)
         return shift and (shift, float(shared[square].sum()))
 
-    flow, wanted = torch.from_numpy(nodes.interpolate(estimate_shift, [0, 0])), high_pass(coarse)
+    flow, wanted = torch.from_numpy(nodes.interpolate(shift_in_square, [0, 0])), high_pass(coarse)
     wanted, steps = wanted * invert_contrast(wanted), _GRADIENT_STEP_PX * torch.eye(2)[..., None, None]
     for sigma, expected in _FLOW_STEPS:
         found = high_pass(sample(flow))

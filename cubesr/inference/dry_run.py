@@ -21,7 +21,7 @@ from cubesr.core.cube import Cube, normalise_cube
 from cubesr.core.grid import Grid, Window, full_window, iter_blocks, pad_window, shape_of
 from cubesr.inference.tiling import TILE_PX, run_tiled
 from cubesr.inference.upscale import upscale
-from cubesr.models.registry import Model, resolve
+from cubesr.models.registry import Model, resolve_upscaler
 from cubesr.revisits.frames import Layers
 from cubesr.revisits.mosaic import MARGIN_PX
 from cubesr.revisits.plan import prepare_cube
@@ -99,7 +99,7 @@ def dry_run(cube: Cube, model: ModelLike = "sen4x", **options: Any) -> Estimate:
     >>> estimate.targets
     2
     """
-    dataset, found = normalise_cube(cube), resolve(model, options.get("scale"), options.get("revisits"))
+    dataset, found = normalise_cube(cube), resolve_upscaler(model, options.get("scale"), options.get("revisits"))
     fine, grid, spec = normalise_cube(upscale(cube, found, **options)), Grid.of(dataset), found.spec
     area = None if options.get("area") is None else project_to_pixels(options["area"], grid)
     targets = fine.sizes.get("time", 1)
@@ -155,13 +155,13 @@ def _count_clear_sky_dates(times: NDArray[np.datetime64], fine: xr.Dataset, revi
 
 def _time_network(model: Model, revisits: int, options: dict[str, Any]) -> float:
     """Seconds for a million input pixels."""
-    from cubesr.inference.resources import share_of_cores
+    from cubesr.inference.resources import limit_threads
     from cubesr.inference.runner import get_runner
 
     side, halo = 96, model.spec.halo
     noise = np.random.default_rng(0).uniform(0, 0.3, (revisits, len(model.spec.bands), side, side)).astype(np.float32)
     runner = get_runner(model, options.get("device"), options.get("precision", "auto"))
-    with share_of_cores(None):
+    with limit_threads(None):
         for _ in range(2):  # the first warms up
             start = time.perf_counter()
             run_tiled(runner, noise, full_window(noise.shape), np.ones((side, side), bool))

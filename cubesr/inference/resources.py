@@ -14,7 +14,7 @@ import dask
 import torch
 from dask.system import CPU_COUNT
 
-from cubesr.nn.hardware import device_named
+from cubesr.nn.hardware import parse_device
 
 T = TypeVar("T")
 
@@ -25,7 +25,7 @@ _DEVICE_THREAD = ThreadPoolExecutor(1, "cubesr-device")
 def call_on(device: torch.device, function: Callable[..., T], *args: Any) -> T:
     """Call a function that uses ``device``: here for a CPU, else in the one thread that drives accelerators.
 
-    It must take and return only what is on the host, and must not call this function or ``own_device`` again.
+    It must take and return only what is on the host, and must not call this function or ``choose_device`` again.
     """
     return function(*args) if device.type == "cpu" else _DEVICE_THREAD.submit(function, *args).result()
 
@@ -37,13 +37,13 @@ def _worker() -> Any:
     return None
 
 
-def own_device(name: str | None) -> torch.device:
+def choose_device(name: str | None) -> torch.device:
     """dask-cuda numbers its workers and puts each one's GPU first. Workers of a plain cluster take turns."""
     gpus = torch.cuda.device_count()
     if name in (None, "cuda") and gpus > 1 and "dask_cuda" not in sys.modules:
         number = getattr(_worker(), "name", None)
         name = f"cuda:{number % gpus}" if isinstance(number, int) else name
-    return _DEVICE_THREAD.submit(device_named, name).result()  # it tries the device
+    return _DEVICE_THREAD.submit(parse_device, name).result()  # it tries the device
 
 
 def threads_per_task(tasks: int | None) -> int:
@@ -127,7 +127,7 @@ _TASKS = _RunningTasks()
 
 
 @contextmanager
-def share_of_cores(tasks: int | None) -> Iterator[None]:
+def limit_threads(tasks: int | None) -> Iterator[None]:
     """Set torch's threads and the allocator for one of ``tasks`` tasks, and leave no change behind."""
     limit = _TASKS.start()
     try:

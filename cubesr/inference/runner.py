@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from cubesr.errors import ModelError
-from cubesr.inference.resources import call_on, own_device
+from cubesr.inference.resources import call_on, choose_device
 from cubesr.models import Model
 from cubesr.nn.hardware import fast_dtype
 
@@ -96,4 +96,4 @@ _cached = lru_cache(maxsize=4)(Runner)
 
 def get_runner(model: Model, device: str | None, precision: str) -> Runner:
     with _LOADING:
-        return _cached(model, own_device(device), precision)
+        return _cached(model, choose_device(device), precision)

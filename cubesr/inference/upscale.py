@@ -20,8 +20,8 @@ from cubesr.core.provenance import build_provenance
 from cubesr.core.times import Date
 from cubesr.errors import InputError, ModelError
 from cubesr.inference.tiling import mask_fine_pixels, run_tiled
-from cubesr.models import Model
-from cubesr.models.registry import resolve
+from cubesr.models import Model, ModelSpec
+from cubesr.models.registry import resolve_upscaler
 from cubesr.revisits.mosaic import Stack
 from cubesr.revisits.plan import plan_selected, plan_selection
 from cubesr.revisits.targets import MAX_DAYS, TargetLike, check_any_date, list_targets, parse_target
@@ -114,8 +114,9 @@ def upscale(
     >>> fine.rio.resolution()
     (2.5, -2.5)
     """
-    checkpoint = resolve(model, scale, revisits)
-    spec, dataset = checkpoint.spec, normalise_cube(cube)
+    checkpoint = resolve_upscaler(model, scale, revisits)
+    spec: ModelSpec = checkpoint.spec
+    dataset = normalise_cube(cube)
     if precision not in ("auto", "float32"):
         raise InputError(f"precision={precision!r} is unknown. Use 'auto' or 'float32'.")
     if uncertainty and not spec.predicts_error:
@@ -214,10 +215,10 @@ def _upscale_chunk(
             )
         nothing = np.broadcast_to(np.float32(np.nan), (1, *shape_of(scale_window(window, scale))))
         return [nothing] * (len(checkpoint.spec.bands) + uncertainty)
-    from cubesr.inference.resources import share_of_cores  # only workers need torch
+    from cubesr.inference.resources import limit_threads  # only workers need torch
     from cubesr.inference.runner import get_runner
 
-    with share_of_cores(tasks):
+    with limit_threads(tasks):
         output = run_tiled(get_runner(checkpoint, device, precision), stack.images, chunk, wanted, uncertainty)
     if uncertainty:
         mask_fine_pixels(output[-1], stack.quality["target_hidden"][chunk])

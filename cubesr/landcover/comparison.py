@@ -21,8 +21,8 @@ from cubesr.landcover.report import BICUBIC, MAJORITY, REFERENCE, Report
 from cubesr.landcover.segmentation import parse_settings, prepare_output, train_on_tiles
 from cubesr.landcover.tiles import LabelledTile, as_single_date
 from cubesr.models import Checkpoint
-from cubesr.models.checkpoint import snapshot
-from cubesr.models.registry import resolve
+from cubesr.models.checkpoint import make_checkpoint
+from cubesr.models.registry import resolve_upscaler
 from cubesr.sensors import RGBN
 
 
@@ -125,7 +125,7 @@ def compare(
         networks = (
             train_on_tiles(tiles, split, experiment.classes, chosen, seed=s, progress=progress) for s in range(seeds)
         )
-        return [snapshot(network, bands=experiment.bands) for network in networks]
+        return [make_checkpoint(network, bands=experiment.bands) for network in networks]
 
     # Everything that a model can fail at comes before the segmenters' training.
     for name, runs in tqdm(candidates.items(), "upscaling", unit="model", leave=False, disable=not progress):
@@ -147,7 +147,7 @@ def compare(
 
 def _name_candidates(models: Any) -> dict[str, list[Candidate]]:
     def to_candidate(model: Any) -> Candidate:
-        return normalise_cube(model) if isinstance(model, xr.Dataset | xr.DataArray) else resolve(model)
+        return normalise_cube(model) if isinstance(model, xr.Dataset | xr.DataArray) else resolve_upscaler(model)
 
     named: dict[str, list[Candidate]] = {}
     if isinstance(models, Mapping) and not isinstance(models, xr.Dataset):

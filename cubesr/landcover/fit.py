@@ -20,7 +20,7 @@ from cubesr.errors import InputError, ModelError
 from cubesr.imaging.inpaint import inpaint
 from cubesr.landcover.maps import UNLABELLED, count_confusion, score_confusion
 from cubesr.landcover.tiles import LabelledTile
-from cubesr.nn.hardware import device_named, fast_dtype
+from cubesr.nn.hardware import fast_dtype, parse_device
 from cubesr.nn.segmenter import TIMM, Segmenter, SegmenterConfig, TimmEncoder, timm_features
 from cubesr.training.optimiser import Optimiser, training_pass
 
@@ -146,7 +146,7 @@ def fit(
     with torch.random.fork_rng([]):
         torch.manual_seed(seed)
         network = settings.network(classes, sample.mean(1, np.float64), sample.std(1, np.float64))
-    device = device_named(settings.device)
+    device = parse_device(settings.device)
     dtype, rng = fast_dtype(device), np.random.default_rng(seed)
     network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
     optimiser = Optimiser(network, muon=False, scale_loss=dtype == torch.float16)

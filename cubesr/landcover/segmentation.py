@@ -22,7 +22,7 @@ from cubesr.core.grid import Grid, Window, get_chunk_sizes, iter_blocks, pad_win
 from cubesr.core.nodata import valid_pixels
 from cubesr.core.radiometry import BRIGHTEST_GROUND
 from cubesr.errors import InputError, ModelError
-from cubesr.inference.resources import share_of_cores
+from cubesr.inference.resources import limit_threads
 from cubesr.inference.runner import get_runner
 from cubesr.inference.tiling import run_tiled
 from cubesr.io.writers.staging import check_overwrite, local
@@ -30,7 +30,7 @@ from cubesr.landcover.fit import SegmenterSettings, fit
 from cubesr.landcover.maps import UNLABELLED, get_classes, get_pixels, make_map
 from cubesr.landcover.tiles import LabelledTile, TileSplit, as_single_date
 from cubesr.models import Checkpoint, find, save
-from cubesr.models.checkpoint import snapshot
+from cubesr.models.checkpoint import make_checkpoint
 from cubesr.nn.segmenter import Segmenter
 from cubesr.training.settings import check_names
 from cubesr.training.tiles import Place
@@ -123,7 +123,11 @@ def train_segmenter(
     tiles = {tile: LabelledTile(images[tile], cut[tile]) for tile in wanted}
     network = train_on_tiles(tiles, split, classes, chosen, seed=seed, progress=progress)
     bands = [name for name in markers if name != SCL]
-    return snapshot(network, bands=bands) if path is None else find(save(network, path, bands=bands, overwrite=True))
+    return (
+        make_checkpoint(network, bands=bands)
+        if path is None
+        else find(save(network, path, bands=bands, overwrite=True))
+    )
 
 
 def prepare_output(out: str | os.PathLike[str], overwrite: bool) -> Path:
@@ -208,6 +212,6 @@ def _segment_chunk(
             f"The segmenter learnt from values around {level:.3g}, and the image has {values.mean():.3g}. "
             "Train and apply it in the same unit."
         )
-    with share_of_cores(tasks):
+    with limit_threads(tasks):
         (numbers,) = run_tiled(get_runner(model, device, "auto"), image[None], chunk, wanted, tile_px=_TILE_PX)
     return np.nan_to_num(numbers, nan=UNLABELLED).astype(np.uint8)

@@ -20,7 +20,7 @@ from cubesr.core.times import parse_date
 from cubesr.errors import InputError
 from cubesr.imaging import Image
 from cubesr.imaging.psf import degrade
-from cubesr.inference.resources import share_of_cores
+from cubesr.inference.resources import limit_threads
 from cubesr.metrics.fidelity import sum_and_count, sum_magnitudes, to_mean
 from cubesr.metrics.inputs import HIDDEN, MaskedImage, check_same_unit
 from cubesr.revisits.mosaic import Stack
@@ -141,7 +141,7 @@ def score_inconsistency(image: MaskedImage, coarse: MaskedImage) -> tuple[LazyOb
 
 
 def _sum_block(block: BlockWindows, image: Image, coarse: Image, bands: list[str]) -> Results:
-    with share_of_cores(block.tasks):
+    with limit_threads(block.tasks):
         degraded = degrade(image, image.shape[1] // coarse.shape[1], bands)[:, *block.inner()]
     coarse = coarse[:, *block.inner()]
     differences = np.abs(degraded - coarse)

@@ -15,7 +15,7 @@ from cubesr.errors import InputError, ModelError
 from cubesr.imaging import Image
 from cubesr.imaging.filters import inpaint_to_tensor
 from cubesr.imaging.inpaint import coarsen_mask
-from cubesr.inference.resources import call_on, own_device, share_of_cores
+from cubesr.inference.resources import call_on, choose_device, limit_threads
 from cubesr.metrics.fidelity import sum_and_count, to_mean
 from cubesr.metrics.inputs import MaskedImage
 from cubesr.models import hub
@@ -54,12 +54,12 @@ def _load_network(device: torch.device) -> tuple[Vgg16, list[Tensor]]:
 
 
 def _sum_block(block: BlockWindows, image: Image, reference: Image, rgb: list[int], white: float) -> Results:
-    valid, device = valid_pixels(image) & valid_pixels(reference), own_device(None)
+    valid, device = valid_pixels(image) & valid_pixels(reference), choose_device(None)
     stages = np.zeros((2, _STAGES))
     if not valid[block.inner()].any():
         return {"stages": stages}
     cores = [tuple(slice(s.start >> stage, s.stop >> stage) for s in block.inner()) for stage in range(_STAGES)]
-    with share_of_cores(block.tasks):
+    with limit_threads(block.tasks):
         pair = [inpaint_to_tensor(np.where(valid, each[rgb] / white, np.nan))[0] for each in (image, reference)]
         distances = call_on(device, _compute_distances, pair, cores, device)
     for stage, core in enumerate(cores):

@@ -22,7 +22,7 @@ from cubesr.errors import InputError
 from cubesr.imaging import Image
 from cubesr.imaging.histogram import Histogram
 from cubesr.imaging.inpaint import inpaint
-from cubesr.inference.resources import share_of_cores
+from cubesr.inference.resources import limit_threads
 from cubesr.metrics.fidelity import compute_spectral_angle, sum_and_count, to_mean
 from cubesr.metrics.inputs import MaskedImage
 from cubesr.sensors import RGB
@@ -75,7 +75,7 @@ def _get_border(image: MaskedImage, coarse: MaskedImage) -> int:
 
 def _resize(image: Image, like: Image, block: BlockWindows) -> Image:
     """NaN wherever a no-data pixel has any weight."""
-    with share_of_cores(block.tasks):
+    with limit_threads(block.tasks):
         return F.interpolate(torch.from_numpy(image)[None], like.shape[1:], mode="bilinear", antialias=True)[0].numpy()
 
 

@@ -15,7 +15,7 @@ from cubesr.imaging.nodes import MARGIN_PX, NodeGrid
 from cubesr.imaging.psf import degrade
 from cubesr.imaging.register import Shift, estimate_shift, refine_shift, translate_valid
 from cubesr.imaging.tone import match_tone
-from cubesr.inference.resources import share_of_cores
+from cubesr.inference.resources import limit_threads
 from cubesr.metrics.fidelity import to_mean
 from cubesr.metrics.inputs import MaskedImage
 
@@ -72,7 +72,7 @@ def _match_block(
     block: BlockWindows, reference: Image, onto: Image, bands: list[str], align: bool, harmonise: bool
 ) -> Results:
     scale, windows, image = reference.shape[1] // onto.shape[1], (block.region, block.core), None
-    with share_of_cores(block.tasks):
+    with limit_threads(block.tasks):
         if scale == 1:
             padding = [(0, 0), *((0, -size % _REDUCTION) for size in onto.shape[1:])]
             reference, image = (np.pad(each, padding, "edge") for each in (reference, onto))

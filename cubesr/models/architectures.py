@@ -103,10 +103,10 @@ def build(name: str = "sen4x", *, size: str = "compact", **changes: Any) -> Netw
     if size not in sizes:
         raise ModelError(f"Unknown size {size!r} of {name!r}. Use one of {list(sizes)}.")
     other_bands = {"psf_sigma": ()} if changes.get("bands", len(RGBN)) != len(RGBN) else {}
-    return assemble(family, sizes[size] | other_bands | changes)
+    return build_network(family, sizes[size] | other_bands | changes)
 
 
-def assemble(family: str, config: dict[str, Any]) -> Network:
+def build_network(family: str, config: dict[str, Any]) -> Network:
     if family not in FAMILIES:
         raise ModelError(f"This cubesr has no architecture {family!r}. Upgrade cubesr.")
     module = import_module(f"cubesr.nn.{FAMILIES[family].module}")
@@ -120,7 +120,7 @@ def assemble(family: str, config: dict[str, Any]) -> Network:
         raise ModelError(f"A {family} network cannot be built with these settings: {error}") from None
 
 
-def family_of(network: object) -> str | None:
+def get_family(network: object) -> str | None:
     """None for a module that is not exactly one of ours."""
     place = type(network).__module__, type(network).__name__
     return next((name for name, f in FAMILIES.items() if place == (f"cubesr.nn.{f.module}", f.network)), None)

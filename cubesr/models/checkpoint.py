@@ -16,7 +16,7 @@ import safetensors.numpy
 from safetensors import SafetensorError
 
 from cubesr.errors import ModelError, OutputExistsError
-from cubesr.models.architectures import assemble, family_of
+from cubesr.models.architectures import build_network, get_family
 from cubesr.models.protocol import ModelSpec
 from cubesr.sensors import RGBN
 
@@ -70,10 +70,10 @@ class Checkpoint:
         tensors = load_tensors(content)
         if self.content:
             with torch.device("meta"):  # allocates nothing, however wide the header says that the network is
-                expected = assemble(self.spec.architecture, self.spec.config).state_dict()
+                expected = build_network(self.spec.architecture, self.spec.config).state_dict()
             if expected.keys() != tensors.keys() or any(expected[key].shape != tensors[key].shape for key in tensors):
                 raise _damaged(self.name, "its tensors are not those of the network that its header describes")
-        network = assemble(self.spec.architecture, self.spec.config)
+        network = build_network(self.spec.architecture, self.spec.config)
         network.load_state_dict(tensors)
         return network.eval()
 
@@ -91,7 +91,7 @@ class Checkpoint:
         return network.cells(frames, with_error=with_error)
 
 
-def describe(path: Path) -> Checkpoint:
+def read_checkpoint(path: Path) -> Checkpoint:
     """Read and check a checkpoint, without importing torch."""
     try:
         with path.open("rb") as file:
@@ -188,7 +188,7 @@ def load(checkpoint: Checkpoint) -> Network:
     return checkpoint.load()
 
 
-def snapshot(
+def make_checkpoint(
     network: Network,
     *,
     bands: Sequence[str] = RGBN,
@@ -200,7 +200,7 @@ def snapshot(
 ) -> Checkpoint:
     """The network's present weights, as a checkpoint in memory."""
     name = type(network).__name__
-    if (family := family_of(network)) is None:
+    if (family := get_family(network)) is None:
         raise ModelError(f"A {name} is not a network of cubesr.models.build, so it has no checkpoint.")
     config, multiple = network.config, network.size_multiple
     if len(bands) != config.bands:
@@ -279,7 +279,10 @@ def save(network: Network, path: str | Path, *, overwrite: bool = False, **spec:
     path = Path(path).expanduser()
     if path.exists() and not overwrite:
         raise OutputExistsError(f"{path} exists. Choose another path, or pass overwrite=True.")
-    content, partial = snapshot(network, **spec).content or b"", path.with_name(f"{path.name}.{uuid4().hex}.partial")
+    content, partial = (
+        make_checkpoint(network, **spec).content or b"",
+        path.with_name(f"{path.name}.{uuid4().hex}.partial"),
+    )
     try:
         with partial.open("wb") as file:
             file.write(content)

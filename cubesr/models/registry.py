@@ -12,8 +12,8 @@ from safetensors import safe_open
 
 from cubesr.errors import ModelError
 from cubesr.models import hub
-from cubesr.models.architectures import ARCHITECTURES, family_of
-from cubesr.models.checkpoint import SHIPPED, Checkpoint, describe, snapshot
+from cubesr.models.architectures import ARCHITECTURES, get_family
+from cubesr.models.checkpoint import SHIPPED, Checkpoint, make_checkpoint, read_checkpoint
 from cubesr.models.foreign import wrap
 from cubesr.models.protocol import Model
 
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     ModelLike = str | os.PathLike[str] | nn.Module | Model
 
 
-def shipped() -> list[str]:
+def list_shipped() -> list[str]:
     """The names that come with weights."""
     return sorted(path.stem for path in SHIPPED.glob("*.safetensors") if path.stem in ARCHITECTURES)
 
@@ -52,28 +52,28 @@ def find(model: str | os.PathLike[str]) -> Checkpoint:
     >>> models.find("sen4x").spec.bands
     ['red', 'green', 'blue', 'nir']
     """
-    remedy = f"Use one of {shipped()}, a checkpoint's path, or a Hugging Face repository as 'hf://owner/name'."
+    remedy = f"Use one of {list_shipped()}, a checkpoint's path, or a Hugging Face repository as 'hf://owner/name'."
     if not isinstance(model, str | os.PathLike):
         raise ModelError(f"The model is a {type(model).__name__}, not a name, a path or a torch module. {remedy}")
-    if model in shipped():
-        return describe(SHIPPED / f"{model}.safetensors")
+    if model in list_shipped():
+        return read_checkpoint(SHIPPED / f"{model}.safetensors")
     if (path := hub.locate(os.fspath(model))) is not None:
-        return describe(path)
+        return read_checkpoint(path)
     if model in ARCHITECTURES:
         raise ModelError(
             f"{model!r} ships without weights. Give cubesr.train model={model!r}, then pass the checkpoint that it "
-            f"writes. {shipped()} are ready to use."
+            f"writes. {list_shipped()} are ready to use."
         )
     shown = hub.redact_address(os.fspath(model))
     raise ModelError(f"Unknown model {shown!r}: no shipped model or file has this name. {remedy}")
 
 
-def resolve(model: ModelLike, scale: int | None = None, revisits: int | None = None) -> Model:
+def resolve_upscaler(model: ModelLike, scale: int | None = None, revisits: int | None = None) -> Model:
     """The upscaler that ``model`` stands for. ``scale`` and ``revisits`` describe a module from elsewhere."""
     given: Any = model
     if "torch" in sys.modules and isinstance(given, sys.modules["torch"].nn.Module):
-        if family_of(given):
-            given = snapshot(given)
+        if get_family(given):
+            given = make_checkpoint(given)
         elif (scale := scale or getattr(given, "scale", None)) is None:
             raise ModelError(
                 f"How much does this {type(given).__name__} enlarge? Pass scale=4 to upscale, for example, "
@@ -126,13 +126,13 @@ def list_models() -> pd.DataFrame:
     for name in sorted([*ARCHITECTURES, "borrow"], key=list(_PURPOSES).index):
         facts: dict[str, object] = {"weights": "no"}
         if (path := SHIPPED / f"{name}.safetensors").exists():
-            spec = describe(path).spec
+            spec = read_checkpoint(path).spec
             with safe_open(path, "numpy") as file:
                 parameters = sum(math.prod(file.get_slice(key).get_shape()) for key in file.keys())  # noqa: SIM118
             facts = {
                 "weights": "yes",
                 "scale": spec.scale,
-                "revisits": spec.revisits if name in shipped() else "",  # borrow takes none
+                "revisits": spec.revisits if name in list_shipped() else "",  # borrow takes none
                 "parameters": parameters,
                 "MB": round(path.stat().st_size / 1e6, 1),
             }

@@ -23,7 +23,7 @@ class BorrowConfig(Config):
     fine_width: int = 32  # of the layers at twice the coarse size
 
 
-def frames_of(coarse: Tensor, blur: Tensor, sharp: Tensor, seen: Tensor, known: Tensor) -> Tensor:
+def stack_inputs(coarse: Tensor, blur: Tensor, sharp: Tensor, seen: Tensor, known: Tensor) -> Tensor:
     """The network's input, (plane, band, y, x).
 
     ``sharp`` is the other year, aligned, in the same radiometry and ``SCALE`` times as fine. ``seen`` is what the

@@ -11,7 +11,7 @@ def best_device() -> torch.device:
     return torch.device("mps" if torch.backends.mps.is_available() else "cpu")
 
 
-def device_named(name: str | None) -> torch.device:
+def parse_device(name: str | None) -> torch.device:
     """The best device if there is no name."""
     try:
         device = torch.device(name) if name else best_device()

@@ -7,7 +7,7 @@ from dask.utils import format_bytes
 from cubesr.core.bands import SCL
 from cubesr.core.cube import LAYERS, SOURCE, normalise_cube, prepare_series
 from cubesr.core.grid import Grid
-from cubesr.io.writers.layout import COMPLETE, list_images
+from cubesr.io.writers.layout import COMPLETE, list_gridded
 from cubesr.plot.cost import is_lazy
 from cubesr.plot.view import describe_crs, describe_pixel, describe_size
 from cubesr.sensors import RGBN
@@ -21,7 +21,7 @@ def summarise(image: xr.Dataset | xr.DataArray) -> str:
     """Say what was recognised and what to call next, or why the cube cannot be used."""
     try:
         cube = normalise_cube(image)
-        grid, names = Grid.of(cube), list_images(cube)
+        grid, names = Grid.of(cube), list_gridded(cube)
         kind, calls = _classify(cube, grid)
         layers = [name for name in names if name in (SCL, "stable", *LAYERS)]
         bands = [name for name in names if name not in layers]

@@ -17,7 +17,7 @@ from cubesr.core.grid import Window, relative_window
 from cubesr.errors import InputError
 from cubesr.imaging.stretch import fit_stretch, to_rgba
 from cubesr.plot.figure import NO_DATA, Picture, add_legend, draw, format_map_axes, new_picture
-from cubesr.plot.view import Image, Point, Viewport, describe_part, locate_pixel
+from cubesr.plot.view import Image, Point, Viewport, describe_part, format_day, locate_pixel
 from cubesr.revisits.clouds import CloudDetector
 from cubesr.revisits.frames import Frames
 from cubesr.revisits.mosaic import MARGIN_PX, Selector

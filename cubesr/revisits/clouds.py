@@ -55,7 +55,8 @@ class _Reference(NamedTuple):
     def mean(self, feature: Callable[[Scene], Plane]) -> Plane:
         """Of a feature over the views; 0 where there is none."""
         total = sum((feature(scene) * cells for scene, cells in self.views), np.zeros_like(self.blue))
-        return total / np.maximum(sum(cells.astype(np.float32) for _, cells in self.views), 1)
+        count = sum((cells for _, cells in self.views), np.zeros_like(self.blue))
+        return total / count.clip(1)
 
     def least(self, feature: Callable[[Scene], Plane]) -> Plane:
         return np.min([np.where(cells, feature(scene), np.inf) for scene, cells in self.views], 0, initial=np.inf)
@@ -119,7 +120,8 @@ class CloudDetector:
     def _reference(self, step: int, direction: int) -> _Reference:
         own = self.scene(step)
         blue = hot = sunlight = red = np.full_like(own.blue, np.nan)
-        count, views = np.isnan(own.blue) * np.uint8(2), []
+        count = np.isnan(own.blue) * np.uint8(2)
+        views: list[tuple[Scene, Mask]] = []
         for scene in self._neighbours(step, direction):
             if (cells := scene.usable & (count < 2)).any():
                 seen, lit = (f if cells.all() else np.where(cells, f, np.nan) for f in (scene.blue, scene.sunlight))
@@ -172,7 +174,7 @@ class CloudDetector:
         cloud = overcast | (regions.mean(scene.blue > _CLOUD_CORE) > 0.1)
         cloud &= regions.mean(to_cells(scene.scl_classified, np.logical_and)) < 0.5
         for direction in (-1, 1):
-            for other in islice(self._neighbours(step, direction), 2 * cloud[1:].any()):
+            for other in islice(self._neighbours(step, direction), 2 if cloud[1:].any() else 0):
                 cloud &= regions.mean(_looks_alike(scene, other)) < 0.8
         return regions.select(cloud | (regions.mean(flagged) > 0.15))
 
@@ -232,7 +234,7 @@ def _find_clouds(
     brighter = _is_brighter(scene, reference, *_CLOUD_RISE)
     if (white := reference.blue > BRIGHT).any():
         # Snow and roofs vary too much between dates for a rise to tell. Over them, cloud is known by its looks.
-        brighter &= ~white & (rise > 0.3 * local_mean(white * np.nan_to_num(reference.blue)) + _CLOUD_RISE[0])
+        brighter &= ~white & (rise > 0.3 * local_mean(np.where(white, reference.blue, 0)) + _CLOUD_RISE[0])
         if (over := white & changed & scene.opaque).any():
             brighter |= over & ~_shows_pattern(scene, reference)
     if not (brighter := opening(brighter, 1)).any():

@@ -143,7 +143,7 @@ class Selector:
         """``area`` is in the cube's pixels. Tiles further from it than the halo are left out."""
         frames, distances, shape = Frames(block), self.distances(target), shape_of(region)
         images = np.full((self.n, len(self.layers.bands), *shape), 0, np.float32)  # np.zeros gets no huge pages
-        quality = {name: np.zeros(shape, dtype) for name, (dtype, _) in QUALITY.items()}
+        quality: dict[str, NDArray[Any]] = {name: np.zeros(shape, dtype) for name, (dtype, _) in QUALITY.items()}
         stack, missing_weight = Stack(region, images, quality, area=area), np.zeros(shape, np.float32)
         for index, core, window in self._windows(region):
             if area is not None and clip_to_window(area, window, self.halo + 1).is_empty:

@@ -213,9 +213,8 @@ def _plan_clearest_dates(graph: Graph, pixels: Pixels, selector: Selector, targe
 
 def _find_clearest_date(selector: Selector, reads: list[Read], windows: list[Window], period: Target | None) -> Target:
     times = selector.times
-    days = (
-        days_from(times, period.middle) if period else (times - times[0] - np.ptp(times) / 2) / np.timedelta64(1, "D")
-    )
+    elapsed = (times - times[0]) / np.timedelta64(1, "D")
+    days = days_from(times, period.middle) if period else elapsed - elapsed[-1] / 2
     detectors = [
         CloudDetector(Frames(selector.block(read, window)), window, days)
         for read, window in zip(reads, windows, strict=True)
@@ -252,7 +251,7 @@ def plan_selected(selection: xr.Dataset, bands: Sequence[str], *, area: Area, ha
 def _gather(read: Read, region: Window, bands: Sequence[str], revisits: int, area: shapely.Geometry | None) -> Stack:
     images = np.array([[read(band, revisit) for band in bands] for revisit in range(revisits)], np.float32)
     check_reflectance(images)
-    quality = {name: read(name, 0).astype(dtype) for name, (dtype, _) in QUALITY.items()}
+    quality: dict[str, np.ndarray] = {name: read(name, 0).astype(dtype) for name, (dtype, _) in QUALITY.items()}
     stack = Stack(region, images, quality, area=area)
     stack.mark_unseen(~valid_pixels(images[0]))
     return stack

@@ -92,7 +92,7 @@ def split_periods(every: str, spans: Sequence[Target] | None, times: Times) -> l
             raise InputError(f"every={every!r} makes more periods than the limit of {MAX_TARGETS}.")
         for label in labels:
             ends = (label - offset + _DAY, label) if labels_ends else (label, label + offset - _DAY)
-            start, end = (np.datetime64(day, "D") for day in ends)
+            start, end = np.array(ends, "M8[D]")
             period = (max(start, first), min(end, last)) if spans else (start, end)
             targets.append(Target(np.datetime64(label, "ns"), period))
     return targets
@@ -109,7 +109,7 @@ def check_max_days(max_days: float | None) -> float:
 def check_in_reach(target: Target, times: Times, max_days: float) -> None:
     """Refuse a target that lies far before or after all of the cube."""
     first, last = (np.datetime64(time, "D") for time in (times.min(), times.max()))
-    beyond, limit = max(target.ends[0] - last, first - target.ends[1]) / _DAY, max(max_days, MAX_DAYS)
+    beyond, limit = max((target.ends[0] - last) / _DAY, (first - target.ends[1]) / _DAY), max(max_days, MAX_DAYS)
     if beyond > limit:
         raise InputError(
             f"The target {target} is more than {limit:g} days outside the cube's period, {first} to {last}. "

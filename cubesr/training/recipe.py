@@ -20,7 +20,7 @@ from torch import Tensor
 
 from cubesr import models
 from cubesr.errors import InputError
-from cubesr.models.architectures import assemble
+from cubesr.models.architectures import build_network
 from cubesr.nn.hardware import best_device
 from cubesr.sensors import SENTINEL2
 from cubesr.training.loop import Record, Schedule, fit
@@ -147,7 +147,7 @@ def train(
     if gap_filling:
         from cubesr.training.simulator import year_pairs  # the others train without the geospatial libraries
 
-        network, scenes = assemble(model, {}), year_pairs.simulate_validation(unseen)
+        network, scenes = build_network(model, {}), year_pairs.simulate_validation(unseen)
     else:
         network, scenes = models.build(model, size=size), held_out(unseen)
     network.start_as_bicubic()

@@ -39,7 +39,7 @@ def simulate_scene(collections: Sequence[Collection], rng: np.random.Generator, 
     if glinting:
         change.add_glints(truth, int(rng.integers(2, 12)), rng)
     if rng.random() < 0.05:  # the target date is shown as it was, thin cloud and all
-        truth = change.missed_cloud(truth, rng, scale=SCALE)
+        truth = change.add_cloud(truth, rng, scale=SCALE)
 
     blur = rng.normal(1, 0.05) if rng.random() < 0.55 else rng.uniform(0.85, 1.45)
     heading = rng.uniform(7, 16) if rng.random() < 0.7 else rng.uniform(0, 35)
@@ -59,9 +59,9 @@ def simulate_scene(collections: Sequence[Collection], rng: np.random.Generator, 
             change.add_glints(ground, 3, rng)
         shift = rng.normal(0, geolocation, 2)
         optics = Acquisition(blur * rng.normal(1, 0.03), heading + rng.normal(0, 1), noise, (shift[0], shift[1]))
-        frame = change.another_sky(observe(ground, optics, rng), sky, rng)
+        frame = change.change_atmosphere(observe(ground, optics, rng), sky, rng)
         if rng.random() < cloudiness:
-            frame = change.missed_cloud(frame, rng)
+            frame = change.add_cloud(frame, rng)
         back = rng.normal(-shift, misregistration)
         frames.append(torch.from_numpy(translate(frame.numpy(), (back[0], back[1]))))
     stack = torch.stack(frames)

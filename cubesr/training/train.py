@@ -22,10 +22,10 @@ from cubesr.core.cube import normalise_cube
 from cubesr.core.grid import Grid
 from cubesr.errors import InputError, ModelError, OutputExistsError
 from cubesr.models import hub
-from cubesr.models.architectures import ARCHITECTURES, family_of
-from cubesr.models.checkpoint import snapshot
-from cubesr.models.registry import shipped
-from cubesr.nn.hardware import device_named
+from cubesr.models.architectures import ARCHITECTURES, get_family
+from cubesr.models.checkpoint import make_checkpoint
+from cubesr.models.registry import list_shipped
+from cubesr.nn.hardware import parse_device
 from cubesr.nn.network import Network
 from cubesr.sensors import RGBN, SENTINEL2
 from cubesr.training.loop import Schedule, check_same_run, fit, measure_gain_db
@@ -109,7 +109,7 @@ def train(
     if archive is None:
         raise InputError("Training needs high-resolution imagery. Pass archive=; the cube may be None.")
     chosen = resolve_settings(recipe, ({"loss": "adversarial"} if model == "esrgan" else {}) | settings)
-    folder, hardware = Path(out).expanduser().resolve(), device_named(device)
+    folder, hardware = Path(out).expanduser().resolve(), parse_device(device)
     downsampled = cube is None and bool(chosen.scale or chosen.masked_pairs)
     if downsampled:
         cube, archive = downsample_archive(archive, chosen.scale or SCALE, chosen.stretch)
@@ -135,7 +135,7 @@ def train(
         )
     if isinstance(source, PairSource):
         source.revisits, source.detect_clouds = network.revisits, not downsampled
-    weights = snapshot(network, bands=bands).sha256
+    weights = make_checkpoint(network, bands=bands).sha256
     _claim_folder(folder, asdict(chosen) | {"starting weights": weights, "data": tokenize(source.inputs())})
 
     entries, left_out = prepare_tiles(source, chosen, folder / "tiles", progress)
@@ -195,7 +195,7 @@ def _build_or_load(
     if model == "bicubic":
         raise ModelError("'bicubic' has nothing to learn. Pass it to upscale as it is.")
     if isinstance(model, str) and model in ARCHITECTURES:
-        fits = model in shipped() and (size, tuple(bands), scale) == ("compact", RGBN, SCALE)
+        fits = model in list_shipped() and (size, tuple(bands), scale) == ("compact", RGBN, SCALE)
         if not pretrained and not (fits and sentinel2 and pretrained is None):
             projects = ARCHITECTURES[model][0] in _BACK_PROJECTING
             optics = [SENTINEL2.psf_sigma_px[band] for band in bands if sentinel2 and projects and size == "compact"]
@@ -206,9 +206,9 @@ def _build_or_load(
             raise ModelError(
                 f"No {size} {model!r} is shipped for the bands {list(bands)} at {scale}x. Pass pretrained=False."
             )
-    if isinstance(model, torch.nn.Module) and not family_of(model):
+    if isinstance(model, torch.nn.Module) and not get_family(model):
         raise ModelError(f"A {type(model).__name__} cannot be trained here. Use a network of cubesr.models.build.")
-    checkpoint = snapshot(model, bands=bands) if isinstance(model, Network) else models.find(model)
+    checkpoint = make_checkpoint(model, bands=bands) if isinstance(model, Network) else models.find(model)
     spec = checkpoint.spec
     if (spec.bands, spec.scale, spec.reflectance_scale) != (list(bands), scale, 1):
         raise ModelError(

@@ -7,7 +7,7 @@ from cubesr import models
 from cubesr.errors import ModelError
 from cubesr.inference.runner import Runner
 from cubesr.landcover.fit import SegmenterSettings
-from cubesr.models.checkpoint import snapshot
+from cubesr.models.checkpoint import make_checkpoint
 from cubesr.nn.segmenter import SWINS, SwinEncoder
 
 
@@ -65,7 +65,7 @@ def test_a_timm_encoder_starts_pretrained_and_survives_a_checkpoint(resnet18, hu
     torch.testing.assert_close(ours.encoder.model.conv1.weight, torch.cat([first, first.mean(1, keepdim=True)], 1))
     assert torch.equal(ours.encoder.model.layer4[1].conv2.weight, published["layer4.1.conv2.weight"])
     frames = torch.rand(1, 1, 4, 64, 96)
-    loaded = Runner(snapshot(ours), torch.device("cpu"), "float32").network
+    loaded = Runner(make_checkpoint(ours), torch.device("cpu"), "float32").network
     torch.testing.assert_close(loaded(frames), ours(frames), atol=1e-4, rtol=1e-3)
 
 

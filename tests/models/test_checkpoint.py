@@ -10,7 +10,7 @@ from safetensors.numpy import load_file, save_file
 
 from cubesr import models
 from cubesr.errors import ModelError
-from cubesr.models.checkpoint import SHIPPED, snapshot
+from cubesr.models.checkpoint import SHIPPED, make_checkpoint
 
 WITHOUT_CHECKSUM = [SHIPPED / "sen4x-lite.safetensors", *sorted(Path(__file__).parents[1].glob("formats/checkpoint-*"))]
 
@@ -87,4 +87,4 @@ def test_a_header_that_asks_for_too_much_or_the_wrong_thing(saved, changes, mess
 
 def test_the_same_weights_give_the_same_bytes():
     network = models.build("espcn")
-    assert len({snapshot(network).content for _ in range(10)}) == 1
+    assert len({make_checkpoint(network).content for _ in range(10)}) == 1

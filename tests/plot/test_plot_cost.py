@@ -17,7 +17,7 @@ from cubesr.errors import InputError
 from cubesr.gapfill import fill
 from cubesr.inference import upscale
 from cubesr.models.architectures import ARCHITECTURES
-from cubesr.models.checkpoint import snapshot
+from cubesr.models.checkpoint import make_checkpoint
 from cubesr.models.registry import list_models
 from cubesr.nn.segmenter import Segmenter, SegmenterConfig
 from cubesr.plot.cost import estimate_cost
@@ -92,7 +92,9 @@ def test_years_of_a_lazy_city_cost_a_block_each(work, monkeypatch):
 
 
 def test_a_land_cover_map_counts_by_its_chunks(work):
-    segmenter = snapshot(Segmenter(SegmenterConfig(classes=("a", "b"), gain=(1,) * 4, offset=(0,) * 4, level=0.1)))
+    segmenter = make_checkpoint(
+        Segmenter(SegmenterConfig(classes=("a", "b"), gain=(1,) * 4, offset=(0,) * 4, level=0.1))
+    )
     assert estimate_cost(cubesr.landcover.segment(city(work), segmenter)[:, ::50, ::50]) > 1
 
 

@@ -7,7 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from cubesr import models
 from cubesr.landcover.fit import SegmenterSettings
-from cubesr.models.architectures import ARCHITECTURES, assemble
+from cubesr.models.architectures import ARCHITECTURES, build_network
 from cubesr.training.optimiser import training_pass
 
 NETWORKS = [name for name in [*ARCHITECTURES, "borrow", "segmenter"] if name != "bicubic"]
@@ -17,7 +17,7 @@ def case(name):
     if name == "segmenter":
         return SegmenterSettings().network("ab", np.zeros(4), np.ones(4)), torch.rand(1, 1, 4, 64, 64)
     if name == "borrow":
-        return assemble(name, {}), torch.rand(1, 20, 4, 16, 16)
+        return build_network(name, {}), torch.rand(1, 20, 4, 16, 16)
     return models.build(name), torch.rand(1, 3, 4, 16, 16)
 
 

@@ -14,7 +14,7 @@ from cubesr.core.grid import Grid
 from cubesr.core.nodata import get_marker
 from cubesr.errors import InputError
 from cubesr.io.writers.cells import find_common_chunks, find_images
-from cubesr.io.writers.layout import encode_small_variable, images_of
+from cubesr.io.writers.layout import encode_small_variable, list_gridded
 from cubesr.io.writers.metadata import Metadata, find_changes, is_document, join_path
 
 _SERIES_OPTIONS = ("revisits", "area")  # all dates must share these
@@ -87,7 +87,7 @@ def _check_dates(days: np.ndarray, old_days: np.ndarray) -> None:
 
 def _describe_variables(dataset: xr.Dataset) -> dict[str, tuple[Any, ...]]:
     """What the images and the variables along time must have in common with those of the series."""
-    described, images = {}, images_of(dataset)
+    described, images = {}, list_gridded(dataset)
     for name, variable in dataset.variables.items():
         if "time" in variable.dims or name in images:
             kind = {"O": "U", "T": "U", "u": "i"}.get(variable.dtype.kind, variable.dtype.kind)
@@ -115,7 +115,7 @@ def extend_small_variables(series: Metadata, longer: Metadata, new: Mapping[Any,
     for group in series.groups:
         dataset = series.open_dataset(group, decode_coords=False)
         for name, variable in dataset.variables.items():
-            if "time" in variable.dims and name not in images_of(dataset):
+            if "time" in variable.dims and name not in list_gridded(dataset):
                 path = join_path(group, str(name))
                 old = {key: content for key, content in files.items() if key.startswith(f"{path}/")}
                 encoded = _encode_joined(variable, new[name].transpose(*variable.dims), zarr_format)

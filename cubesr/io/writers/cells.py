@@ -21,7 +21,7 @@ from zarr.storage import MemoryStore, StorePath
 from cubesr.blocks.scheduler import run
 from cubesr.core.nodata import get_marker
 from cubesr.errors import InputError
-from cubesr.io.writers.layout import CHUNK_PX, images_of
+from cubesr.io.writers.layout import CHUNK_PX, list_gridded
 from cubesr.io.writers.metadata import Metadata, join_path
 from cubesr.io.writers.storage import Files, Storage
 from cubesr.io.writers.transaction import Transaction
@@ -132,7 +132,7 @@ def find_images(metadata: Metadata, group: str, prefix: str = "") -> dict[str, S
             float(dataset.variables[name].attrs.get("add_offset", 0)),
             _find_marker(dataset, name),
         )
-        for name in images_of(dataset)
+        for name in list_gridded(dataset)
     }
 
 

@@ -30,18 +30,20 @@ _CONVENTIONS = {
 }
 
 
-def images_of(dataset: xr.Dataset) -> list[str]:
+def list_gridded(dataset: xr.Dataset) -> list[str]:
     """The variables that lie on the grid, including coordinates."""
     return [str(name) for name, variable in dataset.variables.items() if {"y", "x"} <= set(variable.dims)]
 
 
 def find_float_bands(dataset: xr.Dataset) -> list[str]:
-    return [name for name in images_of(dataset) if dataset[name].dtype.kind == "f" and name not in QUALITY]
+    return [name for name in list_gridded(dataset) if dataset[name].dtype.kind == "f" and name not in QUALITY]
 
 
 def find_overview_bands(dataset: xr.Dataset) -> list[str]:
     """The images whose mean means something: not masks, classes or quality layers."""
-    integers = [name for name in images_of(dataset) if dataset[name].dtype.kind in "iu" and name not in (*LAYERS, SCL)]
+    integers = [
+        name for name in list_gridded(dataset) if dataset[name].dtype.kind in "iu" and name not in (*LAYERS, SCL)
+    ]
     counts = [name for name in integers if not {"classes", "flag_values"} & set(dataset[name].attrs)]
     return find_float_bands(dataset) + counts
 
@@ -53,7 +55,7 @@ def encode_dataset(dataset: xr.Dataset, *, pack: bool) -> xr.Dataset:
     dataset = grid.label(dataset.drop_encoding()).drop_encoding().transpose(..., "y", "x")
     kept = drop_attrs(dataset.attrs, (COMPLETE, JOB, "multiscales", "proj:code", "proj:wkt2"))
     dataset.attrs = kept | _describe_grid(grid) | {"cubesr_format": FORMAT_VERSION}
-    images = images_of(dataset)
+    images = list_gridded(dataset)
     for name, variable in dataset.variables.items():
         if name not in images:
             variable.encoding = encode_small_variable(variable).encoding
@@ -113,7 +115,7 @@ def plan_groups(dataset: xr.Dataset, *, pack: bool, overviews: bool) -> dict[str
     """The groups of a new store, by path. The overviews halve until one fits a screen tile, and have no values yet."""
     grid, root = Grid.of(dataset), dataset.copy()
     groups, levels = {"": root}, [{"asset": "/"} | _describe_placement(grid)]  # GDAL cannot resolve "."
-    for name in images_of(root):
+    for name in list_gridded(root):
         if (variable := root.variables[name]).chunks is None:
             variable.data = da.from_array(variable.data, variable.encoding["chunks"], name=False)
     while overviews and max(grid.shape) > _SMALLEST_OVERVIEW_PX:
@@ -135,7 +137,7 @@ def _make_overview(dataset: xr.Dataset, grid: Grid, factor: int, pack: bool) -> 
         dtype = np.float32 if band.dtype.kind == "f" else band.dtype
         overview[name] = band.dims, da.zeros(band.shape[:-2] + grid.shape, dtype=dtype, chunks=-1), band.attrs
     overview, axes = encode_dataset(grid.label(overview), pack=pack), {dim: f"{dim}_{factor}" for dim in ("y", "x")}
-    for attrs in (overview.attrs, *(overview.variables[name].attrs for name in images_of(overview))):
+    for attrs in (overview.attrs, *(overview.variables[name].attrs for name in list_gridded(overview))):
         attrs["spatial:dimensions"] = list(axes.values())
     return overview.rename(axes)
 

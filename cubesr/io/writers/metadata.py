@@ -10,7 +10,7 @@ import zarr
 from zarr.core.buffer import cpu
 from zarr.storage import MemoryStore
 
-from cubesr.io.writers.layout import COMPLETE, OVERVIEW_GROUP, images_of, rename_overview_axes
+from cubesr.io.writers.layout import COMPLETE, OVERVIEW_GROUP, list_gridded, rename_overview_axes
 from cubesr.io.writers.storage import JOURNAL, Files, Storage
 
 ROOT_DOCUMENTS = (".zattrs", ".zgroup", ".zmetadata", "zarr.json")
@@ -66,7 +66,7 @@ class Metadata:
     def read(cls, storage: Storage) -> Self:
         metadata = cls(read_documents(storage))
         for group in metadata.groups:
-            images = images_of(metadata.open_dataset(group, decode_cf=False, create_default_indexes=False))
+            images = list_gridded(metadata.open_dataset(group, decode_cf=False, create_default_indexes=False))
             names = metadata.open_group(group).array_keys() if images else []  # on other axes, any may be large
             small = [join_path(group, name) for name in names if name not in images]
             metadata.update(storage.read(key for path in small for key in storage.list_keys(path)))

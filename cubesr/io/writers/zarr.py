@@ -8,7 +8,7 @@ import xarray as xr
 from dask.base import is_dask_collection, tokenize
 from tqdm.auto import tqdm
 
-from cubesr.core.cube import as_stored, check_not_empty
+from cubesr.core.cube import check_not_empty, scale_cube
 from cubesr.errors import InputError, OutputExistsError
 from cubesr.io.writers import append as appending
 from cubesr.io.writers import layout
@@ -83,7 +83,7 @@ def to_zarr(
     inputs = describe_inputs(image)
     recovered = transaction.recover()
     check_finished(image)
-    dataset = as_stored(image)
+    dataset = scale_cube(image)
     check_not_empty(dataset, dataset.dims, "image")
     if overviews and not layout.find_overview_bands(dataset):
         raise InputError("overviews are means of bands, and this has no float bands. Leave them out, or use to_cog.")

@@ -12,7 +12,7 @@ from cubesr.gapfill.match import FineImage, match_images
 from cubesr.imaging.filters import smooth
 from cubesr.imaging.nodes import NodeGrid
 from cubesr.imaging.psf import PSF_FAMILY, apply_psf_family, mix_psf_family
-from cubesr.nn.borrow import SCALE, frames_of
+from cubesr.nn.borrow import SCALE, stack_inputs
 from cubesr.sensors import RGB, RGBN
 from cubesr.training.losses import Sample
 from cubesr.training.samples import draw_flip
@@ -30,7 +30,7 @@ from cubesr.training.simulator.sensor import Acquisition, observe
 _SITE_PX, _SCENE_PX, _CROP_PX = 128, 120, 24 * SCALE
 # A new scene is drawn each step, and a batch is cut from this many of the latest.
 _POOL = 1500
-YearPair = list[Tensor]  # the arguments of ``frames_of``, then the truth
+YearPair = list[Tensor]  # the arguments of ``stack_inputs``, then the truth
 
 
 def _draw_two_dates(collections: Sequence[Collection], rng: np.random.Generator) -> Tensor:
@@ -94,7 +94,7 @@ def _simulate_pair(collections: Sequence[Collection], rng: np.random.Generator) 
 def _to_sample(parts: YearPair, bands: int = len(RGBN)) -> Sample:
     coarse, blur, fine, degraded, known, truth = parts
     truth = torch.cat([truth[:bands], truth[:bands].mean(0).expand(len(truth) - bands, -1, -1)])
-    return Sample(frames_of(coarse[:bands], blur, fine[:bands], degraded[:bands], known), truth)
+    return Sample(stack_inputs(coarse[:bands], blur, fine[:bands], degraded[:bands], known), truth)
 
 
 class YearPairBatches:

@@ -86,7 +86,7 @@ def split_periods(every: str, spans: Sequence[Target] | None, times: Times) -> l
         raise InputError("every= divides a period, and the target is one day. Give one such as target='2023'.")
     labels_ends, targets = pd.Grouper(freq=offset).label == "right", []
     for first, last in [span.ends for span in spans] if spans else [(times.min(), times.max())]:
-        days = pd.date_range(np.datetime64(first, "D"), np.datetime64(last, "D"))
+        days = pd.date_range(first, last, normalize=True)
         labels = pd.Series(0, days).resample(offset).size().index
         if len(targets) + len(labels) > MAX_TARGETS:
             raise InputError(f"every={every!r} makes more periods than the limit of {MAX_TARGETS}.")

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from numbers import Real
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from cubesr.core.times import Date, is_period, parse_date, parse_period, utc_offset
 from cubesr.errors import InputError
 
-TargetLike = Date | int | slice | pd.Period
+TargetLike: TypeAlias = Date | int | slice | pd.Period
 Times = NDArray[np.datetime64]
 MAX_DAYS, MAX_TARGETS = 90, 10_000
 _DAY = np.timedelta64(1, "D")
@@ -84,7 +84,8 @@ def split_periods(every: str, spans: Sequence[Target] | None, times: Times) -> l
         ) from None
     if spans and not all(span.period for span in spans):
         raise InputError("every= divides a period, and the target is one day. Give one such as target='2023'.")
-    labels_ends, targets = pd.Grouper(freq=offset).label == "right", []
+    labels_ends = pd.Grouper(freq=offset).label == "right"
+    targets: list[Target] = []
     for first, last in [span.ends for span in spans] if spans else [(times.min(), times.max())]:
         days = pd.date_range(first, last, normalize=True)
         labels = pd.Series(0, days).resample(offset).size().index

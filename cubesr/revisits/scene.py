@@ -201,6 +201,21 @@ class Scene:
         return self.clouds_among(bright, self.blue_detail > 0.025 * self.blue, flagged) & ~self.snow
 
     @cached_property
+    def veiled(self) -> bool:
+        """Whether the whole tile looks hazy: pale, though not white, and without the dark objects that ground has."""
+        if np.count_nonzero(self.blue < 0.07) > 0.03 * self.blue.size:
+            return False
+        return bool(np.count_nonzero((self.hot > 0.04) & (self.blue < 0.25)) > 0.6 * self.blue.size)
+
+    @cached_property
+    def plainly_clear(self) -> bool:
+        """Whether most of the tile has a HOT that no haze allows."""
+        return bool(np.count_nonzero(self.hot < 0.025) > 0.6 * self.hot.size)
+
+    def looks_like(self, other: "Scene") -> Mask:
+        return np.abs(other.blue - self.blue) < 0.1 * self.blue
+
+    @cached_property
     def usable(self) -> Mask:
         """The cells that other dates may be compared with."""
         hidden = np.isnan(self.blue)

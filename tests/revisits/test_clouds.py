@@ -82,6 +82,26 @@ def test_a_run_of_overcast_and_hazy_dates_is_seen_through():
     assert hidden(frames).mean((1, 2)).tolist() == [0, 1, 1, 1, 1, 0, 0]
 
 
+def test_haze_that_lasts_for_weeks_is_not_taken_for_change():
+    frames = fields()
+    frames[1:6] += 0.07
+    assert hidden(frames).mean((1, 2)).tolist() == [0, 1, 1, 1, 1, 1, 0]
+
+
+def test_haze_over_open_water_is_found():
+    frames = fields()
+    paint(frames, GROUND["flood"], np.s_[:, :])
+    haze = disc(25, 4)
+    frames[NOW] += haze * np.reshape([0.13, 0.13, 0.12, 0.16], (4, 1, 1))
+    assert hidden(frames)[NOW, haze > 0.5].all()
+
+
+def test_pale_ground_is_not_hazy_for_following_a_shadow():
+    frames = fields(3) + np.float32(0.12)
+    frames[1] *= 1 - 0.5 * disc(30, 3)
+    assert hidden(frames, [0, 5, 10]).any((1, 2)).tolist() == [False, True, False]
+
+
 @pytest.mark.parametrize("change", GROUND)
 @pytest.mark.parametrize("steps", [np.s_[NOW:], np.s_[:NOW], np.s_[6:]], ids=["begins", "ends", "latest"])
 def test_change_on_the_ground_stays(change, steps):

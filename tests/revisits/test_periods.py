@@ -63,7 +63,7 @@ def test_holes_take_the_fewest_dates_of_the_period_unscaled_before_any_other():
     frames[:, 3] *= np.reshape([1, 1.05, 1.1, 1.15, 1.2], (5, 1, 1))
     scl = clear_scl(frames)
     for step, columns in [(0, np.s_[70:]), (1, np.s_[:35]), (1, np.s_[80:]), (2, np.s_[:60]), (2, np.s_[94:])]:
-        cover(frames, scl, np.s_[step, :, columns])
+        scl[step, :, columns] = 0
     cover(frames, scl, np.s_[3, :, :])
     best = select(as_cube(frames, [0, 2, 10, 14, 16], scl), "2023-06")
     assert days_shown(best) == ["2023-06-15", "2023-06-25", "2023-07-01"]

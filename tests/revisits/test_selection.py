@@ -8,6 +8,8 @@ from scipy import ndimage
 from cubesr.errors import InputError
 from cubesr.imaging.register import translate
 
+DEFECTIVE = 1
+
 
 def select(cube, n=8, target=TARGET):
     return cube.sr.select_revisits(n, target=target).compute()
@@ -59,7 +61,7 @@ def test_choices_equal_an_exhaustive_ranking(seed):
     scl = clear_scl(frames)
     cloudy, bright = rng.integers(0, 11, 20), rng.integers(0, 5, 20)
     for step in range(20):
-        scl[step, : cloudy[step]] = CLOUD
+        scl[step, : cloudy[step]] = DEFECTIVE
         frames[step, 3, 20 - bright[step] :] = 0.9
     scores = np.abs(days) + 300 * (cloudy + bright) / 20
     assert np.allclose(select(as_cube(frames, days, scl)).tile_score[1:, 0, 0], np.sort(scores[1:])[:7])

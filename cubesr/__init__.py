@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from cubesr.inference.dry_run import dry_run
     from cubesr.inference.upscale import upscale
     from cubesr.io.readers.archive import open_archive
+    from cubesr.io.readers.landsat import open_landsat
     from cubesr.io.readers.sentinel2 import open_sentinel2
     from cubesr.io.regrid import clip, reproject
     from cubesr.io.writers.cog import to_cog
@@ -34,6 +35,7 @@ __all__ = [
     "list_models",
     "models",
     "open_archive",
+    "open_landsat",
     "open_sentinel2",
     "reproject",
     "select_revisits",
@@ -54,6 +56,7 @@ _HOMES = {
     "fill_gaps": "gapfill.fill",
     "list_models": "models.registry",
     "open_archive": "io.readers.archive",
+    "open_landsat": "io.readers.landsat",
     "open_sentinel2": "io.readers.sentinel2",
     "reproject": "io.regrid",
     "select_revisits": "revisits.select",

@@ -1,6 +1,6 @@
 """One record for each sensor: its bands, their roles, pixel sizes and point spread, and the classes of its mask."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 # A band's role is its STAC common name. Inside cubesr, every band goes by its role.
 RGB = ("red", "green", "blue")
@@ -50,6 +50,8 @@ class Sensor:
     mask: MaskClasses
     scale: float  # reflectance is ``stored * scale + offset`` in its current products
     offset: float
+    corner_m: float = 0  # the easting and northing of one pixel corner in every UTM zone that it uses
+    uses_southern_zones: bool = True  # or else the northern ones, with negative northings
 
     def get_band(self, role: str) -> Band:
         return next(band for band in self.bands if band.role == role)
@@ -96,3 +98,22 @@ SENTINEL2 = Sensor(
     scale=1e-4,
     offset=-0.1,  # from processing baseline 04.00 on, ESA adds 1000 to every stored value
 )
+
+
+def _list_landsat_bands(**numbers: int) -> tuple[Band, ...]:
+    return tuple(Band(role, f"SR_B{number}", 30) for role, number in numbers.items())
+
+
+# Collection 2 Level-2. The reader turns its QA_PIXEL into the classes of the SCL.
+LANDSAT_OLI = Sensor(
+    "Landsat",
+    _list_landsat_bands(red=4, green=3, blue=2, nir=5, swir16=6, swir22=7),
+    SENTINEL2.mask,
+    scale=2.75e-5,
+    offset=-0.2,
+    corner_m=15,
+    uses_southern_zones=False,
+)
+LANDSAT_TM = replace(LANDSAT_OLI, bands=_list_landsat_bands(red=3, green=2, blue=1, nir=4, swir16=5, swir22=7))
+# By mission. Landsat 7's ETM+ numbers its bands as TM does.
+LANDSAT = {4: LANDSAT_TM, 5: LANDSAT_TM, 7: LANDSAT_TM, 8: LANDSAT_OLI, 9: LANDSAT_OLI}

@@ -114,10 +114,11 @@ def _read_date_tags(args: argparse.Namespace, steps: int) -> Iterator[dict[str, 
 
 
 def configure_fill_gaps(parser: argparse.ArgumentParser) -> None:
-    add, one_of = parser.add_argument, parser.add_mutually_exclusive_group(required=True).add_argument
+    add = parser.add_argument
     add("--out", required=True, help=OUTPUT_HELP)
-    one_of("--sentinel2", metavar="SOURCE", help="where to find Sentinel-2, as for upscale")
-    one_of("--coarse", nargs="+", metavar="FILE", help="other coarse images: dated raster files, a folder or a pattern")
+    add("--sentinel2", metavar="SOURCE", help="where to find Sentinel-2, as for upscale")
+    add("--landsat", metavar="SOURCE", help="where to find Landsat: a provider, STAC, a folder or a .tar bundle")
+    add("--coarse", nargs="+", metavar="FILE", help="other coarse images: dated raster files, a folder or a pattern")
     add("--coarse-bands", nargs="+", metavar="BAND", help="their bands in order, if they do not say")
     add("--white", type=float, help="their value of white, if they are neither reflectance nor 0 to 255")
     add("--years", nargs=2, type=int, metavar=("FIRST", "LAST"), help="(default: those of --coarse, else the archive)")
@@ -141,20 +142,32 @@ def _guess_white(cube: Any) -> float:
     return 255 if peak > HIGHEST_REFLECTANCE else 1
 
 
+def _load_satellites(archive: xr.Dataset, args: argparse.Namespace, period: str) -> Iterator[xr.Dataset]:
+    """The cubes of the archive's ground, the finest first."""
+    if args.sentinel2:
+        yield load_under_archive(archive, args, period)
+    if args.landsat:
+        area = get_extent(args) or archive.rio.transform_bounds("EPSG:4326")
+        yield cubesr.open_landsat(args.landsat, bbox=area, datetime=period, exclude=args.exclude)
+
+
 def run_fill_gaps(args: argparse.Namespace) -> None:
     """Write one sharp image a year, from coarse images and an archive with gaps. Run it again to resume."""
+    if bool(args.coarse) == bool(args.sentinel2 or args.landsat):
+        raise InputError("Where are the coarse images? Give --sentinel2, --landsat or both, or else --coarse alone.")
     write = choose_writer(args.out, args)
     native = cubesr.open_archive(bbox=get_extent(args), **get_archive_options(args))
     years = args.years and range(args.years[0], args.years[1] + 1)
-    if args.sentinel2:
-        first, last = args.years or native.indexes["time"].year[[0, -1]]
-        years, cube = range(first, last + 1), load_under_archive(native, args, f"{first}/{last}")
-    else:
+    if args.coarse:
         with rename_keywords(bands="coarse_bands"):
             cube = cubesr.open_archive(
                 parse_source(args.coarse), bbox=get_extent(args), bands=parse_bands(args.coarse_bands)
             )
         args.white = _guess_white(cube) if args.white is None else args.white
+        others = []
+    else:
+        first, last = args.years or native.indexes["time"].year[[0, -1]]
+        years, (cube, *others) = range(first, last + 1), _load_satellites(native, args, f"{first}/{last}")
     coarse_m, sharp_m = (abs(image.rio.resolution()[0]) for image in (cube, native))
     usual = coarse_m / min(max(round(coarse_m / sharp_m), 1), _FINEST_BY_DEFAULT)
     resolution = usual if args.resolution is None else args.resolution
@@ -163,7 +176,7 @@ def run_fill_gaps(args: argparse.Namespace) -> None:
     options = {name: getattr(args, name) for name in ("day", "geometry", "white", "device", "check_resolution")}
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The cube has no image")
-        series = cubesr.fill_gaps(cube, archive, model=model, years=years, **options)
+        series = cubesr.fill_gaps([cube, *others], archive, model=model, years=years, **options)
     if absent := series.indexes["time"].year[~series["has_coarse_image"].values].tolist():
         print(f"cubesr: There is no coarse image of {absent}, so they hold only observed pixels.", file=sys.stderr)
     write(series)

@@ -1,20 +1,32 @@
 """Synthetic inputs for examples and tests, and the whole workflow on them, with no network or account."""
 
+from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
 import xarray as xr
 
 from cubesr.core.grid import Grid
-from cubesr.demo.catalog import Pass, make_geobox, write_catalog, write_geotiff
-from cubesr.demo.town import SEED, SYNTHETIC, TARGET, draw_town, draw_year, label_town, observe_town, simulate_passes
+from cubesr.demo.catalog import Pass, make_geobox, write_catalog, write_geotiff, write_landsat_product
+from cubesr.demo.town import (
+    LANDSAT_CORNER_PX,
+    SEED,
+    SYNTHETIC,
+    TARGET,
+    draw_town,
+    draw_year,
+    label_town,
+    observe_town,
+    simulate_landsat,
+    simulate_passes,
+)
 from cubesr.errors import OutputExistsError
 from cubesr.inference.upscale import upscale
 from cubesr.io.readers.sentinel2 import open_sentinel2
 from cubesr.io.writers.zarr import to_zarr
-from cubesr.sensors import RGBN, SENTINEL2
+from cubesr.sensors import LANDSAT_OLI, RGBN, SENTINEL2
 
-__all__ = ["TARGET", "make_archive", "make_catalog", "make_cube", "make_years", "run"]
+__all__ = ["TARGET", "make_archive", "make_catalog", "make_cube", "make_landsat", "make_years", "run"]
 
 # The gamma of each year's aerial survey, and how many columns it covers from the west.
 _SURVEYS = {2019: (0.5, None), 2021: (0.7, 256), 2023: (0.6, None)}
@@ -121,6 +133,39 @@ def make_years(folder: str | Path) -> tuple[Path, Path]:
             gamma, columns = _SURVEYS[year]
             archive = _write_survey(Path(folder), day, ground[..., :columns], gamma).parent
     return write_catalog(Path(folder) / "catalog", passes, description=SYNTHETIC), archive
+
+
+def make_landsat(folder: str | Path, years: Iterable[int] = range(2009, 2021)) -> Path:
+    """Write Landsat's view of the town of `make_years`, as USGS delivers it. A works in the north-east is built in 2013.
+
+    Parameters
+    ----------
+    folder : str or pathlib.Path
+        Where to write.
+    years : iterable of int
+        Each gets three passes, the second of them cloudy. 2012 has only Landsat 7, with its stripes.
+
+    Returns
+    -------
+    pathlib.Path
+        A folder of products, for ``open_landsat``.
+
+    Examples
+    --------
+    >>> from cubesr import demo
+    >>> min(demo.make_landsat("town", [2012]).iterdir()).name
+    'LE07_L2SP_200022_20120530_20240101_02_T1'
+    """
+    corner = Pass.corner[0] + 2.5 * LANDSAT_CORNER_PX, Pass.corner[1] - 2.5 * LANDSAT_CORNER_PX
+    for year in years:
+        ground, rng = draw_year(year), np.random.default_rng(year)
+        mission = "LT05" if year < 2012 else "LE07" if year == 2012 else "LC08"
+        for day, cloudy in {"0530": 0.0, "0615": 0.15, "0701": 0.0}.items():
+            image, flags = simulate_landsat(ground, rng, cloudy=cloudy, striped=mission == "LE07")
+            grid = make_geobox(image.shape, LANDSAT_OLI.pixel_m, corner, Pass.crs)
+            name = f"{mission}_L2SP_200022_{year}{day}_20240101_02_T1"
+            write_landsat_product(Path(folder) / "landsat", name, image, flags, grid)
+    return Path(folder) / "landsat"
 
 
 def _write_survey(folder: Path, day: str, ground: np.ndarray, gamma: float) -> Path:

@@ -14,7 +14,7 @@ from affine import Affine
 from numpy.typing import NDArray
 from odc.geo.geobox import GeoBox
 
-from cubesr.sensors import RGBN, SENTINEL2
+from cubesr.sensors import LANDSAT, RGBN, SENTINEL2
 
 
 @dataclass
@@ -99,3 +99,15 @@ def write_catalog(folder: Path, passes: Iterable[Pass], *, description: str) -> 
         links.append(("item", f"./{item.id}/{item.id}.json"))
     save(pystac.Catalog("synthetic-sentinel-2", description), folder / "catalog.json", links)
     return folder / "catalog.json"
+
+
+def write_landsat_product(
+    folder: Path, name: str, reflectance: NDArray[np.floating], qa_pixel: NDArray[np.integer], grid: GeoBox
+) -> Path:
+    """Write red, green, blue and nir as USGS does for the product ``name``, with NaN as fill."""
+    sensor, is_fill = LANDSAT[int(name[3])], np.isnan(reflectance).any(0)
+    stored = np.where(is_fill, 0, np.round((reflectance - sensor.offset) / sensor.scale).clip(1, 65_535))
+    layers = {sensor.get_band(role).name: values for role, values in zip(RGBN, stored, strict=True)}
+    for key, values in (layers | {"QA_PIXEL": np.where(is_fill, 1, qa_pixel)}).items():
+        write_cog(folder / name / f"{name}_{key}.TIF", values.astype(np.uint16), grid)
+    return folder / name

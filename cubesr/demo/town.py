@@ -23,6 +23,12 @@ _ROOFS = ((0.26, 0.12, 0.08, 0.28), (0.33, 0.33, 0.32, 0.36), (0.2, 0.2, 0.22, 0
 # Cloud cover, by days from the target.
 _CLOUD_COVER = {-25: 0.0, -20: 0.3, -15: 0.0, -10: 0.85, -5: 0.1, 0: 0.04, 5: 0.0, 10: 0.4, 15: 0.0, 20: 0.0}
 
+# Landsat's pixel, and its grid's first corner in the town, in pixels of 2.5 m. That corner is not on Sentinel-2's.
+_LANDSAT_PX, LANDSAT_CORNER_PX = 12, 6
+_QA_CLEAR, _QA_CLOUD = 21824, 22280
+# Red, green, blue and nir: Landsat's bands and atmospheric correction are not Sentinel-2's.
+_LANDSAT_GAIN, _LANDSAT_BIAS = (0.95, 0.97, 0.92, 1.05), (-0.003, -0.002, -0.006, 0.005)
+
 
 def _draw_noise(rng: np.random.Generator, side: int, sigma: float) -> NDArray[np.float64]:
     field = ndimage.gaussian_filter(rng.normal(size=(side, side)), sigma)
@@ -69,9 +75,9 @@ def draw_town(rng: np.random.Generator) -> NDArray[np.float32]:
 
 
 def draw_year(year: int) -> NDArray[np.float32]:
-    """``draw_town`` in another year. A depot is built in 2020, and a works is pulled down in 2022."""
+    """``draw_town`` in another year. A depot is built in 2020, and a works stands from 2013 to 2021."""
     town = draw_town(np.random.default_rng(SEED))
-    for (y, x), roof, stands in [((24, 40), _ROOFS[1], year >= 2020), ((20, 420), _ROOFS[0], year < 2022)]:
+    for (y, x), roof, stands in [((24, 40), _ROOFS[1], year >= 2020), ((20, 420), _ROOFS[0], 2013 <= year < 2022)]:
         if stands:
             town[:, y : y + 44, x : x + 68] = np.reshape(_ROAD, (4, 1, 1))
             for left in range(x + 6, x + 62, 20):
@@ -110,3 +116,21 @@ def simulate_passes(
             scl[ndimage.maximum_filter(opacity, 3) > 0] = 9
         time = pd.Timestamp(f"{day}T10:30Z") + pd.Timedelta(days=days)
         yield Pass(f"synthetic-{time:%Y%m%d}", time, image, scl[::2, ::2], "05.09" if number % 2 else "03.01")
+
+
+def simulate_landsat(
+    ground: NDArray[np.float32], rng: np.random.Generator, *, cloudy: float, striped: bool
+) -> tuple[NDArray[np.float64], NDArray[np.int_]]:
+    """The reflectance and the QA_PIXEL of one pass. ``striped`` leaves the gaps of Landsat 7."""
+    blurred = ndimage.gaussian_filter(ground, _LANDSAT_PX / 3, axes=(1, 2))[:, LANDSAT_CORNER_PX:, LANDSAT_CORNER_PX:]
+    side = blurred.shape[1] // _LANDSAT_PX
+    image = blurred[:, : side * _LANDSAT_PX, : side * _LANDSAT_PX].reshape(-1, side, _LANDSAT_PX, side, _LANDSAT_PX)
+    image = image.mean((2, 4)) * np.reshape(_LANDSAT_GAIN, (4, 1, 1)) + np.reshape(_LANDSAT_BIAS, (4, 1, 1))
+    image += rng.normal(0, 0.001, image.shape)
+    depth = _draw_noise(rng, side, 3)
+    is_cloud = depth > np.quantile(depth, 1 - cloudy)
+    image[:, is_cloud] = np.reshape(_CLOUD, (4, 1))
+    if striped:
+        y, x = np.mgrid[:side, :side]
+        image[:, (y + x // 7 + rng.integers(32)) % 32 < 5] = np.nan
+    return image, np.where(is_cloud, _QA_CLOUD, _QA_CLEAR)

@@ -99,7 +99,7 @@ class FillJob:
 
 
 def fill_gaps(
-    cube: Cube,
+    cube: Any,
     archive: xr.Dataset | xr.DataArray,
     *,
     model: ModelLike | Literal["auto"] | None = "auto",
@@ -164,6 +164,7 @@ def fill_gaps(
     >>> series.source.shape
     (1, 256, 256)
     """
+    (cube,) = cube if isinstance(cube, list) else [cube]
     if geometry not in ("cube", "archive"):
         raise InputError(f"geometry={geometry!r} is unknown. Use 'cube' or 'archive'.")
     dataset: xr.Dataset = normalise_cube(cube, rescale=white is None)

@@ -1,18 +1,23 @@
 """Daily composites of satellite reflectance, in which a pixel comes from the first scene that has it."""
 
+import json
 import logging
 import threading
+import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterable, MutableMapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import date, timedelta
 from functools import cached_property, partial
+from importlib.util import find_spec
 from itertools import chain, filterfalse
 from typing import Any
 
 import cachetools
 import numpy as np
+import xarray as xr
 from numpy.typing import NDArray
+from odc.geo import Geometry
 from odc.geo.geobox import GeoBox
 from rasterio.enums import Resampling
 
@@ -20,22 +25,88 @@ from cubesr.blocks.cache import make_shared_cache
 from cubesr.core.area import LON_LAT
 from cubesr.core.bands import SCL
 from cubesr.core.grid import Window, shape_of
+from cubesr.core.provenance import ITEMS
 from cubesr.core.radiometry import decode_band
-from cubesr.errors import ReadError, SourceError
-from cubesr.io.readers.access import MissingFileError
+from cubesr.core.scl import shows_ground
+from cubesr.errors import InputError, ReadError, SourceError
+from cubesr.io.readers.access import MissingFileError, Settings
 from cubesr.io.readers.assets import read_file, read_grid, resample_onto
-from cubesr.io.readers.grids import find_aligned_window
+from cubesr.io.readers.grids import choose_native_grid, find_aligned_window
 from cubesr.io.readers.mosaic import Mosaic
 from cubesr.io.readers.offset import OffsetJudge, UnknownOffsetError
-from cubesr.io.readers.scene import Scene, describe_wrong_pixel, measure_pixel_m
+from cubesr.io.readers.scene import SATURATION, Scene, describe_wrong_pixel, measure_pixel_m
+from cubesr.io.readers.search import Source, describe_source
 from cubesr.sensors import RGBN, SENTINEL2
 
 _OWNING_BAND = "red"  # a pixel takes all its bands and its class from the first scene that has this one
+_DEFECTIVE = 1  # the SCL's class of saturated or defective pixels
 _CACHE_BYTES = 64 * 2**20  # of stored windows that another band's read will want
 _CACHED_FACTS = 4096  # about files and scenes
 _WITNESSES = 3  # scenes of other days that are tried, to tell one missing file from a missing source
 
 _log = logging.getLogger(__name__)  # not warnings, which are lost among threads
+
+
+def check_reading(scale: float | None, engine: str, chunks: int) -> None:
+    if not isinstance(chunks, int) or chunks < 1:
+        raise InputError(f"chunks={chunks!r} must be the side of a chunk in pixels, such as 2048.")
+    if scale is not None and not 0 < scale <= 1:
+        raise InputError(f"scale={scale!r} must turn stored numbers into reflectance by multiplying, as 1e-4 does.")
+    if engine not in ("odc", "stackstac"):
+        raise InputError(f"engine={engine!r} is unknown. Use 'odc' or 'stackstac'.")
+    if engine == "stackstac" and not find_spec("stackstac"):
+        raise InputError("engine='stackstac' needs `pip install --no-deps stackstac`, which leaves pandas as it is.")
+
+
+def skip_unusable(scenes: Sequence[Scene], roles: Sequence[str]) -> tuple[list[Scene], dict[str, str]]:
+    """The usable scenes, and by its id why each other one is not. One bad scene does not end a job."""
+    defects = {scene: defect for scene in scenes if (defect := _find_defect(scene, roles))}
+    if defects:
+        scene, defect = next(iter(defects.items()))
+        if len(defects) == len(scenes):
+            raise SourceError(f"{scene.id} {defect}")
+        warnings.warn(
+            f"{len(defects)} scene(s) are left out (see attrs['skipped_items']). {scene.id} {defect}",
+            stacklevel=3,
+        )
+    return [scene for scene in scenes if scene not in defects], {scene.id: defect for scene, defect in defects.items()}
+
+
+def _find_defect(scene: Scene, roles: Sequence[str]) -> str | None:
+    if missing := [role for role in roles if role not in scene.assets]:
+        return (
+            f"lacks the band(s) {missing}: it has no usable asset, file or layer named {missing[0]} or "
+            f"{scene.sensor.get_band(missing[0]).name}. Add them or rename them."
+        )
+    return describe_wrong_pixel(measure_pixel_m(scene.geobox) if scene.geobox else scene.declared_pixel_m, scene.sensor)
+
+
+def build_reflectance_cube(
+    scenes: Sequence[Scene],
+    roles: Sequence[str],
+    source: Source,
+    skipped: Mapping[str, str],
+    area: Geometry | None,
+    crs: str | int | None,
+    settings: Settings,
+    *,
+    engine: str,
+    chunks: int,
+    has_offset: bool | None = None,
+) -> xr.Dataset:
+    """The lazy cube of one sensor's usable scenes. ``skipped`` says by id why others were left out."""
+    if engine == "stackstac":
+        if any(scene.engine != "odc" for scene in scenes):
+            raise InputError("stackstac does not read NetCDF or Zarr. Leave engine= out.")
+        scenes = [replace(scene, engine=engine) for scene in scenes]
+    grid = choose_native_grid(scenes, area, crs)
+    days = group_by_solar_day(scenes, grid)
+    roles = [*roles, SCL] if any(SCL in scene.assets for scene in scenes) else roles
+    times = [min(scene.time for scene in day).replace(nanosecond=0) for day in days]
+    cube = ReflectanceMosaic(days, roles, grid, settings, has_offset).build_cube(times, chunks)
+    cube.coords[ITEMS] = "time", np.array([json.dumps([scene.id for scene in day]) for day in days])
+    cube.attrs = {"source": describe_source(source)} | ({"skipped_items": json.dumps(skipped)} if skipped else {})
+    return cube
 
 
 def group_by_solar_day(scenes: Sequence[Scene], grid: GeoBox) -> list[list[Scene]]:
@@ -135,7 +206,7 @@ class ReflectanceMosaic(Mosaic):
         own = scene.assets[role].geobox
         if own is None or not find_aligned_window(grid, own):
             own = self._read_grid((scene, role))
-            if role in RGBN and (defect := describe_wrong_pixel(measure_pixel_m(own))):
+            if role in RGBN and (defect := describe_wrong_pixel(measure_pixel_m(own), scene.sensor)):
                 raise SourceError(f"{scene.id} {defect}")
         resampling = Resampling.nearest if role == SCL else Resampling.cubic
         return resample_onto(
@@ -146,7 +217,11 @@ class ReflectanceMosaic(Mosaic):
         asset = scene.assets[role]
         if role == SCL:
             stored = read_file(scene, role, grid, self.settings)
-            return asset.to_classes(np.where(stored == asset.nodata, 0, stored) if asset.nodata else stored)
+            classes = asset.to_classes(np.where(stored == asset.nodata, 0, stored) if asset.nodata else stored)
+            if flags := scene.assets.get(SATURATION):
+                is_defective = flags.to_classes(read_file(scene, SATURATION, grid, self.settings)) > 0
+                classes[is_defective & shows_ground(classes)] = _DEFECTIVE
+            return classes
         stored, others = self._read_stored(scene, role, grid, keep), [other for other in RGBN if other != role]
 
         def read_others() -> list[NDArray[np.float32]]:

@@ -14,12 +14,16 @@ from cubesr.core.area import LON_LAT, check_area_size, reproject_outline
 from cubesr.core.grid import Grid, Window, shape_of
 from cubesr.errors import InputError, SourceError
 from cubesr.io.readers.scene import Scene
+from cubesr.sensors import Sensor
 
 _DEFAULT_SCALE = 4  # of an archive's grid to its cube's
+_SOUTHERN_ZONES, _FALSE_NORTHING_M = range(32701, 32761), 10_000_000
 
 
-def choose_native_grid(scenes: Sequence[Scene], bbox: Geometry | None, crs: str | int | None, pixel_m: float) -> GeoBox:
+def choose_native_grid(scenes: Sequence[Scene], bbox: Geometry | None, crs: str | int | None) -> GeoBox:
     """The pixels that cover the area, on the grid of the scenes that see most of it."""
+    sensor = scenes[0].sensor
+    pixel_m = sensor.pixel_m
     area = reproject_outline(bbox, LON_LAT).geom if bbox else shapely.union_all([scene.footprint for scene in scenes])
     by_crs: dict[CRS, list[Scene]] = defaultdict(list)
     for scene in scenes:
@@ -35,18 +39,25 @@ def choose_native_grid(scenes: Sequence[Scene], bbox: Geometry | None, crs: str 
 
     chosen = max(by_crs, key=rank_crs) if crs is None else _parse_crs(crs)
     if crs is None and not _is_metric(chosen):
-        chosen = CRS.utm(*area.centroid.coords[0])
+        longitude, latitude = area.centroid.coords[0]
+        chosen = CRS.utm(longitude, latitude if sensor.uses_southern_zones else abs(latitude))
     if chosen.units[0] != "metre":
         raise InputError(f"The CRS {chosen} is not in metres, so it has no {pixel_m:g} m grid. Pass crs= a UTM zone.")
     if bbox is None and all(scene.geobox for scene in scenes):
         outlines = [grid.extent for grid in _list_grids(scenes)]
     else:
         outlines = [bbox or Geometry(area, LON_LAT)]
-    origin = next((grid.transform for grid in _list_grids(by_crs[chosen])), Affine.identity())
+    origin = next((grid.transform for grid in _list_grids(by_crs[chosen])), _find_pixel_corner(sensor, chosen))
     grid = _cover_outlines(outlines, origin, pixel_m, chosen)
     if bbox is None:
         check_area_size(max(grid.shape) * pixel_m / 1000)
     return grid
+
+
+def _find_pixel_corner(sensor: Sensor, crs: CRS) -> Affine:
+    """Where the sensor's own products have one."""
+    is_foreign = crs.epsg in _SOUTHERN_ZONES and not sensor.uses_southern_zones
+    return Affine.translation(sensor.corner_m, sensor.corner_m + _FALSE_NORTHING_M * is_foreign)
 
 
 def choose_finest_grid(scenes: Sequence[Scene], bbox: Geometry | None, pixel_m: float | None) -> GeoBox:

@@ -18,8 +18,9 @@ from cubesr.core.scl import decode_scl
 from cubesr.core.secrets import Sealed, seal
 from cubesr.errors import ReadError, SourceError
 from cubesr.io.readers.access import strip_token
-from cubesr.sensors import SENTINEL2
+from cubesr.sensors import SENTINEL2, Sensor
 
+SATURATION = "saturation"  # the role of a second mask, whose ``to_classes`` is nonzero where a pixel is defective
 _PIXEL_RANGE = (0.4, 1.5)  # times the sensor's. Exports in degrees or Web Mercator miss it by this much.
 
 
@@ -66,6 +67,7 @@ class Scene:
     cloud_cover: float | None = None
     engine: str = "odc"  # what reads its pixels
     twins: tuple["Scene", ...] = ()  # other processings of it, to fall back on
+    sensor: Sensor = SENTINEL2
 
     @property
     def geobox(self) -> GeoBox | None:
@@ -84,8 +86,8 @@ class Scene:
 
     @property
     def bands(self) -> dict[str, Asset]:
-        """The assets other than the mask."""
-        return {role: asset for role, asset in self.assets.items() if role != SCL}
+        """The assets other than the masks."""
+        return {role: asset for role, asset in self.assets.items() if role not in (SCL, SATURATION)}
 
     @property
     def is_doubtful(self) -> bool:
@@ -104,12 +106,12 @@ def measure_pixel_m(grid: GeoBox) -> float:
     return max(Grid.from_geobox(grid).ground_m)
 
 
-def describe_wrong_pixel(pixel_m: float | None) -> str | None:
+def describe_wrong_pixel(pixel_m: float | None, sensor: Sensor) -> str | None:
     """What is wrong with a scene whose finest pixels have this size, if anything."""
-    if pixel_m is None or _PIXEL_RANGE[0] < pixel_m / SENTINEL2.pixel_m < _PIXEL_RANGE[1]:
+    if pixel_m is None or _PIXEL_RANGE[0] < pixel_m / sensor.pixel_m < _PIXEL_RANGE[1]:
         return None
     return (
-        f"has pixels of {pixel_m:.3g} m, and Sentinel-2's four bands have {SENTINEL2.pixel_m:g} m. "
+        f"has pixels of {pixel_m:.3g} m, and {sensor.name}'s four bands have {sensor.pixel_m:g} m. "
         "Export it at that size, or open other imagery with open_archive."
     )
 

@@ -1,30 +1,25 @@
 """``open_sentinel2``: a lazy cube of reflectance from STAC or from files."""
 
-import json
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Literal
 
-import numpy as np
 import xarray as xr
 
 from cubesr.core.area import Area, get_lonlat_bounds, read_bounding_box
-from cubesr.core.bands import SCL, find_bands
-from cubesr.core.provenance import ITEMS
+from cubesr.core.bands import find_bands
 from cubesr.core.times import Period
 from cubesr.errors import InputError, SourceError
 from cubesr.io.readers import netcdf
 from cubesr.io.readers.access import Settings, capture_settings, strip_token
-from cubesr.io.readers.composite import ReflectanceMosaic, group_by_solar_day
+from cubesr.io.readers.composite import build_reflectance_cube, check_reading, skip_unusable
 from cubesr.io.readers.files import IMAGES, BandOrder, Dates, exclude_files, find_files, make_date_lookup
-from cubesr.io.readers.grids import choose_native_grid
 from cubesr.io.readers.rasters import parse_sentinel2_rasters, read_headers
 from cubesr.io.readers.safe import is_product, parse_product
-from cubesr.io.readers.scene import Scene, describe_wrong_pixel, measure_pixel_m
-from cubesr.io.readers.search import Query, Source, describe_source, find_item_scenes, matches_pattern
+from cubesr.io.readers.scene import Scene
+from cubesr.io.readers.search import Query, Source, find_item_scenes, matches_pattern
 from cubesr.io.readers.stac import parse_sentinel2_item
 from cubesr.sensors import SENTINEL2
 
@@ -111,7 +106,8 @@ def open_sentinel2(
     >>> list(cube), cube.sizes["time"]
     (['red', 'green', 'blue', 'nir', 'scl'], 6)
     """
-    _check_options(bands, scale, engine, chunks)
+    check_reading(scale, engine, chunks)
+    _check_band_order(bands)
     area, settings = None if bbox is None else read_bounding_box(bbox), capture_settings()
     query = Query(
         get_lonlat_bounds(area) if area else None, datetime, collection, exclude, max_cloud_cover, _COLLECTIONS
@@ -122,34 +118,16 @@ def open_sentinel2(
         raise InputError("bands=, dates= and scale= describe files. STAC items tell these themselves: leave them out.")
     else:
         scenes = _keep_level_2a(find_item_scenes(source, query, parse_sentinel2_item))
-    scenes, skipped = _skip_unusable(scenes)
+    scenes, skipped = skip_unusable(scenes, SENTINEL2.roles)
     scenes, blanket = _apply_has_offset(scenes, has_offset)
-    if engine == "stackstac":
-        if any(scene.engine != "odc" for scene in scenes):
-            raise InputError("stackstac does not read NetCDF or Zarr. Leave engine= out.")
-        scenes = [replace(scene, engine=engine) for scene in scenes]
-
-    grid = choose_native_grid(scenes, area, crs, SENTINEL2.pixel_m)
-    days = group_by_solar_day(scenes, grid)
-    roles = [*SENTINEL2.roles, SCL] if any(SCL in scene.assets for scene in scenes) else SENTINEL2.roles
-    times = [min(scene.time for scene in day).replace(nanosecond=0) for day in days]
-    cube = ReflectanceMosaic(days, roles, grid, settings, blanket).build_cube(times, chunks)
-    cube.coords[ITEMS] = "time", np.array([json.dumps([scene.id for scene in day]) for day in days])
-    cube.attrs = {"source": describe_source(source)} | ({"skipped_items": json.dumps(skipped)} if skipped else {})
-    return cube
+    return build_reflectance_cube(
+        scenes, SENTINEL2.roles, source, skipped, area, crs, settings, engine=engine, chunks=chunks, has_offset=blanket
+    )
 
 
-def _check_options(bands: BandOrder | None, scale: float | None, engine: str, chunks: int) -> None:
-    if not isinstance(chunks, int) or chunks < 1:
-        raise InputError(f"chunks={chunks!r} must be the side of a chunk in pixels, such as 2048.")
-    if scale is not None and not 0 < scale <= 1:
-        raise InputError(f"scale={scale!r} must turn stored numbers into reflectance by multiplying, as 1e-4 does.")
+def _check_band_order(bands: BandOrder | None) -> None:
     if bands is not None and not (all(isinstance(name, str | None) for name in bands) and find_bands(bands)):
         raise InputError(f"bands={bands!r} must name the files' bands in order, as in ['B02', 'B03', 'B04', 'B08'].")
-    if engine not in ("odc", "stackstac"):
-        raise InputError(f"engine={engine!r} is unknown. Use 'odc' or 'stackstac'.")
-    if engine == "stackstac" and not find_spec("stackstac"):
-        raise InputError("engine='stackstac' needs `pip install --no-deps stackstac`, which leaves pandas as it is.")
 
 
 def _parse_files(
@@ -181,29 +159,6 @@ def _keep_level_2a(scenes: Sequence[Scene]) -> list[Scene]:
         f"None of the {len(scenes)} items, such as {scenes[0].id}, is Sentinel-2 Level-2A with assets named as red or "
         "B04. Pass collection= a Level-2A collection."
     )
-
-
-def _skip_unusable(scenes: Sequence[Scene]) -> tuple[list[Scene], dict[str, str]]:
-    """The usable scenes, and by its id why each other one is not. One bad scene does not end a job."""
-    defects = {scene: defect for scene in scenes if (defect := _find_defect(scene))}
-    if defects:
-        scene, defect = next(iter(defects.items()))
-        if len(defects) == len(scenes):
-            raise SourceError(f"{scene.id} {defect}")
-        warnings.warn(
-            f"{len(defects)} scene(s) are left out (see attrs['skipped_items']). {scene.id} {defect}",
-            stacklevel=3,
-        )
-    return [scene for scene in scenes if scene not in defects], {scene.id: defect for scene, defect in defects.items()}
-
-
-def _find_defect(scene: Scene) -> str | None:
-    if missing := [role for role in SENTINEL2.roles if role not in scene.assets]:
-        return (
-            f"lacks the band(s) {missing}: it has no usable asset, file or layer named {missing[0]} or "
-            f"{SENTINEL2.get_band(missing[0]).name}. Add them or rename them."
-        )
-    return describe_wrong_pixel(measure_pixel_m(scene.geobox) if scene.geobox else scene.declared_pixel_m)
 
 
 def _apply_has_offset(

@@ -39,14 +39,14 @@ def parse_sentinel2_item(item: pystac.Item, outline: Scene) -> Scene:
         scale, offset = infer_radiometry(properties, asset.extra_fields, item_id=item.id, collection=item.collection_id)
         # An item's own grid is that of its 10 m bands, if of any.
         fields = {key: value for key, value in properties.items() if role != SCL or key != "proj:transform"}
-        geobox, nodata = _parse_geobox(fields | asset.extra_fields), get_raster_fields(asset.extra_fields).get("nodata")
-        assets[role] = Asset(_get_href(asset), geobox, scale=scale, offset=offset, nodata=_parse_nodata(nodata))
+        geobox, nodata = parse_geobox(fields | asset.extra_fields), get_raster_fields(asset.extra_fields).get("nodata")
+        assets[role] = Asset(get_href(asset), geobox, scale=scale, offset=offset, nodata=_parse_nodata(nodata))
     first = next(iter(found.values()), pystac.Asset(""))
     tile = properties.get("grid:code") or properties.get("s2:mgrs_tile")
     return replace(
         outline,
         assets=assets,
-        declared_crs=_parse_crs(properties | first.extra_fields),
+        declared_crs=parse_item_crs(properties | first.extra_fields),
         declared_pixel_m=(properties | first.extra_fields).get("gsd"),
         tile=tile and tile.removeprefix("MGRS-"),
         baseline=parse_baseline(properties, item.id),
@@ -67,7 +67,7 @@ def parse_image_item(
         raise SourceError(f"Which asset of item {item.id} is the image? Pass asset= one of {list(rasters)}.")
     if not assets:
         (raster,) = rasters.values()
-        assets = list_image_assets(read_header(_get_href(raster), settings, f"item {item.id}"), None)
+        assets = list_image_assets(read_header(get_href(raster), settings, f"item {item.id}"), None)
     elif not (first := next(iter(assets.values()))).geobox:
         geobox = read_header(first.reveal_href(), settings, f"item {item.id}").geobox
         assets = {role: replace(asset, geobox=geobox) for role, asset in assets.items()}
@@ -104,9 +104,9 @@ def _list_bands(key: str, asset: pystac.Asset, item: pystac.Item, order: BandOrd
     for index, role in enumerate(order or [get_band_role(name, sentinel2=False) for name in names]):
         if role and role not in assets:
             declared = get_raster_fields(fields | {"bands": [], "raster:bands": numeric[index:]})
-            geobox = _parse_geobox(item.properties | fields)
+            geobox = parse_geobox(item.properties | fields)
             assets[role] = Asset(
-                _get_href(asset), geobox, index + 1, declared.get("scale", 1), declared.get("offset", 0)
+                get_href(asset), geobox, index + 1, declared.get("scale", 1), declared.get("offset", 0)
             )
     return assets
 
@@ -116,17 +116,17 @@ def _parse_nodata(value: Any) -> float | None:
     return None if value is None else float(value)
 
 
-def _parse_crs(fields: Mapping[str, Any]) -> str | None:
+def parse_item_crs(fields: Mapping[str, Any]) -> str | None:
     epsg = fields.get("proj:epsg")
     return fields.get("proj:code") or (f"EPSG:{epsg}" if epsg else fields.get("proj:wkt2"))
 
 
-def _parse_geobox(fields: Mapping[str, Any]) -> GeoBox | None:
-    crs, shape, transform = _parse_crs(fields), fields.get("proj:shape"), fields.get("proj:transform")
+def parse_geobox(fields: Mapping[str, Any]) -> GeoBox | None:
+    crs, shape, transform = parse_item_crs(fields), fields.get("proj:shape"), fields.get("proj:transform")
     return GeoBox(tuple(shape), Affine(*transform[:6]), crs) if crs and shape and transform else None
 
 
-def _get_href(asset: pystac.Asset) -> str:
+def get_href(asset: pystac.Asset) -> str:
     public = asset.extra_fields.get("alternate", {}).get("public", {}).get("href")
     if public and asset.href.startswith("s3://"):  # as Maxar's open data lists one that needs no account
         return str(public)

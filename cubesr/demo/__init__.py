@@ -136,7 +136,7 @@ def make_years(folder: str | Path) -> tuple[Path, Path]:
 
 
 def make_landsat(folder: str | Path, years: Iterable[int] = range(2009, 2021)) -> Path:
-    """Write Landsat's view of the town of `make_years`, as USGS delivers it. A works in the north-east is built in 2013.
+    """Write Landsat's view of the town of `make_years`, as USGS delivers it. A works is built in 2013.
 
     Parameters
     ----------

@@ -46,7 +46,8 @@ class Storage:
 
     def __init__(self, store: Store) -> None:
         self.store = store
-        self._claim = ""  # a folder of this writer's own, which the next writer deletes
+        # A folder of this writer's own, which the next writer deletes. Never the root: ``release`` deletes it too.
+        self._claim = f"{_CLAIMS}/none"
 
     def __str__(self) -> str:
         return redact(str(getattr(self.store, "root", None) or getattr(self.store, "path", "The store")))

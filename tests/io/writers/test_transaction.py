@@ -337,6 +337,17 @@ def test_the_chunks_of_an_append_that_was_given_up_never_show(place, monkeypatch
     assert holds(place.read(), xr.concat([make_image(2, [0]), make_image(3, [2])], "time"))
 
 
+@pytest.mark.parametrize("failure", [KeyboardInterrupt, ConnectionError])
+@pytest.mark.parametrize("method", ["_list_claims", "_create_claim"])
+def test_a_writer_that_fails_to_claim_the_store_leaves_it_whole(place, monkeypatch, method, failure):
+    place.write(make_image(2, [0]))
+    for owner in (storage.Storage, storage.Folder):
+        monkeypatch.setattr(owner, method, Mock(side_effect=failure))
+    with pytest.raises(failure):
+        place.write(make_image(4, [1]), append=True)
+    assert holds(place.read(), make_image(2, [0]))
+
+
 def test_every_file_is_synced_before_it_has_its_name(tmp_path, monkeypatch):
     synced, unsynced, fsync, replace = set(), [], os.fsync, os.replace
     monkeypatch.setattr(os, "fsync", lambda descriptor: synced.add(os.fstat(descriptor).st_ino) or fsync(descriptor))

@@ -28,6 +28,8 @@ _MISSING = re.compile(r"HTTP response code: 404|key does not exist|NoSuchKey|Not
 _REFUSED = re.compile(
     r"response code: 40[013]|AWS_SECRET_ACCESS_KEY|valid AWS credentials|Access ?Denied|Access Key Id", re.IGNORECASE
 )
+_CORRUPT = re.compile(r"not recognized as|(ZIP|LZW|ZSTD)Decode")
+_CUT_SHORT = re.compile(r"TIFF(Read|Fill|Fetch)|opj_|Stream too short")  # a cut connection gives these errors too
 _RATE_LIMITED = re.compile(r"code: ?429")
 
 _CLOUD_DEFAULTS = {
@@ -46,13 +48,14 @@ _BUCKET_DEFAULTS = {
     "s3://deafrica-": _ANONYMOUS | {"AWS_REGION": "af-south-1", "AWS_S3_ENDPOINT": "s3.af-south-1.amazonaws.com"},
     "s3://e84-earth-search-sentinel-data/": _ANONYMOUS | {"AWS_REGION": "us-west-2"},
     "s3://sentinel-cogs/": _ANONYMOUS | {"AWS_REGION": "us-west-2"},
+    "s3://usgs-landsat/": {"AWS_REGION": "us-west-2"},
     "s3://maxar-opendata/": _ANONYMOUS | {"AWS_REGION": "us-west-2"},
 }
 _SECRET_OPTION = re.compile(r"(AWS|AZURE|GDAL|GS)_\w*(KEY|TOKEN|BEARER|PWD|HEADERS|COOKIE)", re.IGNORECASE)
-_PLANETARY_COMPUTER = re.compile(r"(sentinel2l2a\w*|naipeuwest)\.blob\.core\.windows\.net")
+_PLANETARY_COMPUTER = re.compile(r"(sentinel2l2a\w*|naipeuwest|landsateuwest)\.blob\.core\.windows\.net")
 _COPERNICUS = re.compile(r"s3://eodata/|https://[\w.]+\.dataspace\.copernicus\.eu/")
 _COPERNICUS_CONNECTIONS = 4  # of one account
-_IN_LOCAL_ZIP = re.compile(r"/vsizip/\{(?!/vsi)(.+)\}/")
+_IN_LOCAL_BUNDLE = re.compile(r"/vsi(?:zip|tar)/\{(?!/vsi)(.+)\}/")
 _ANY_GRID = GeoBox.from_bbox((0, 0, 1, 1), resolution=1)  # odc asks for one, and does not use it
 
 _read_anonymously: dict[str | None, bool] = {}  # by bucket: what worked last
@@ -61,11 +64,11 @@ redact_logs()
 
 
 class MissingFileError(ReadError):
-    """The file is not there, as opposed to out of reach or damaged."""
+    """The file is not there, or nothing in it can be read, as opposed to out of reach."""
 
 
 def is_remote(href: str) -> bool:
-    return "://" in href or (href.startswith("/vsi") and not _IN_LOCAL_ZIP.match(href))
+    return "://" in href or (href.startswith("/vsi") and not _IN_LOCAL_BUNDLE.match(href))
 
 
 def strip_token(href: str) -> str:
@@ -73,16 +76,21 @@ def strip_token(href: str) -> str:
     return redact(href) if is_remote(href) else href
 
 
+def to_path(href: str) -> Path:
+    """Without a token, and with a zip or tar as a folder."""
+    return Path(_IN_LOCAL_BUNDLE.sub(r"\1/", strip_token(href)))
+
+
 def fingerprint_file(href: str) -> object:
     """What tells this file from another, and from an earlier state of itself, but not from a new signature."""
-    if is_remote(href) or not os.path.isfile(path := _locate_on_disk(href)):  # noqa: PTH113
+    if is_remote(href) or not (path := Path(_locate_on_disk(href))).exists():
         return strip_token(href)
-    status = os.stat(path)  # noqa: PTH116
-    return href, status.st_size, status.st_mtime_ns
+    states = [entry.stat() for entry in (path.iterdir() if path.is_dir() else [path])]
+    return href, sum(state.st_size for state in states), max((state.st_mtime_ns for state in states), default=0)
 
 
 def _locate_on_disk(href: str) -> str:
-    return zipped[1] if (zipped := _IN_LOCAL_ZIP.match(href)) else href
+    return bundle[1] if (bundle := _IN_LOCAL_BUNDLE.match(href)) else href
 
 
 def sign_href(href: str) -> str:
@@ -136,7 +144,7 @@ def read_with_retries(read: Callable[[str, Any], Result], href: str, settings: S
             except CubesrError:
                 raise
             except Exception as error:  # GDAL's, zarr's and the token service's errors share no base class
-                problems.append(redact(f"{type(error).__name__}: {error.__cause__ or error}"))
+                problems.append(redact(f"{type(error).__name__}: {_find_cause(error)}"))
         if delay is None or not is_remote(href) or retries >= _count_retries(problems):
             break
         time.sleep(delay)
@@ -144,10 +152,19 @@ def read_with_retries(read: Callable[[str, Any], Result], href: str, settings: S
         if bucket and sum(map(_is_refusal, problems)) == _RETRIES_IF_REFUSED:
             anonymous = not anonymous
     # Raised out here so that the first error, whose text may hold a token, is not attached.
-    missing = all(map(_MISSING.search, problems)) if is_remote(href) else not Path(_locate_on_disk(href)).exists()
-    raise (MissingFileError if missing else ReadError)(
+    raise (MissingFileError if all(_is_lost(href, problem) for problem in problems) else ReadError)(
         f"Could not read {what} from {strip_token(href)} ({problems[0]}). {_advise(href, settings)}"
     )
+
+
+def _find_cause(error: BaseException) -> BaseException:
+    return _find_cause(error.__cause__) if error.__cause__ else error
+
+
+def _is_lost(href: str, problem: str) -> bool:
+    if is_remote(href):
+        return bool(_MISSING.search(problem) or _CORRUPT.search(problem))
+    return bool(_CORRUPT.search(problem) or _CUT_SHORT.search(problem)) or not Path(_locate_on_disk(href)).exists()
 
 
 def _is_refusal(problem: str) -> bool:
@@ -164,6 +181,11 @@ def _advise(href: str, settings: Settings) -> str:
     advice = "Check access to it and try again, or leave it out with exclude=."
     if href.startswith("s3://eodata/"):
         advice += " Copernicus needs S3 keys in AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
+    if href.startswith("s3://usgs-landsat/"):
+        advice += (
+            " USGS's bucket charges the reader: set AWS keys and AWS_REQUEST_PAYER=requester, or use "
+            "'planetary-computer', which is free."
+        )
     if settings and settings.reveal() is None:
         advice += " A pickled cube keeps no GDAL settings or keys: open it again."
     return advice

@@ -56,3 +56,13 @@ def test_no_example_escapes():
         "text",
     }
     assert 2 * len(found) == sum(page.read_text("utf-8").count("```") for page in PAGES)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_files_that_a_page_names_exist(page):
+    text = BLOCK.sub("", page.read_text("utf-8"))
+    links = re.findall(r"\]\((?!\w+:)([^)#]+)", text)
+    assert [link for link in links if not (page.parent / link).exists()] == []
+    paths = re.findall(r"`((?:cubesr|tests|benchmarks|\.ci)/[\w./-]*|[\w/]+\.py)[` ]", text)
+    folders = [ROOT, ROOT / "cubesr", ROOT / "benchmarks"]
+    assert [path for path in paths if not any((folder / path).exists() for folder in folders)] == []

@@ -4,7 +4,6 @@ import math
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass, field
-from graphlib import TopologicalSorter
 from typing import Any
 
 import dask.array as da
@@ -117,11 +116,8 @@ def _cull(whole: Subgraph, waiting: set[Any]) -> Culled:
     needs: dict[Any, Collection[Any]] = {}
     held: dict[Any, Any] = {}
     while waiting:
-        by_layer = defaultdict(set)
-        for key in waiting:
-            by_layer[whole.find_layer(key)].add(key)
         found: dict[Any, Collection[Any]] = {}
-        for name, keys in by_layer.items():
+        for name, keys in _group_by_layer(whole, waiting).items():
             if name is None:  # futures that are arguments of a task
                 held |= {key: TaskRef(key) for key in keys}
             elif isinstance(layer := whole.layers[name], Blockwise):
@@ -138,8 +134,11 @@ def _cull(whole: Subgraph, waiting: set[Any]) -> Culled:
         layers[name] = MaterializedLayer(tasks, collection_annotations=whole.layers[name].collection_annotations)
 
     depths, under = dict.fromkeys(held, 0), {key: frozenset([key]) for key in held}
-    for key in TopologicalSorter(needs).static_order():
-        if key not in held:
+    stack = list(needs)  # inputs were mostly found after their users, so few keys wait
+    while stack:
+        if missing := [needed for needed in needs[stack[-1]] if needed not in depths]:
+            stack += missing
+        elif (key := stack.pop()) not in depths:
             depths[key] = 1 + max(map(depths.__getitem__, needs[key]), default=0)
             if held:
                 parts = {under[needed] for needed in needs[key]}
@@ -147,6 +146,20 @@ def _cull(whole: Subgraph, waiting: set[Any]) -> Culled:
     lengths = {name: known_lengths(name, whole.layers[name]) for name in layers}
     storage = {key: storage_chunks(array) for key, array in whole.find_stored_arrays().items()}
     return Culled(Subgraph(layers, whole.variables, lengths, storage), held, under, max(depths.values(), default=0))
+
+
+def _group_by_layer(whole: Subgraph, keys: set[Any]) -> dict[str | None, set[Any]]:
+    """The keys that each layer holds. Those that no layer holds are under None."""
+    groups: dict[str | None, set[Any]] = defaultdict(set)
+    # A rechunk has many keys that are named after no layer. Searching for them one by one is slow.
+    unnamed = {key for key in keys if layer_name(key) not in whole.layers}
+    for name, layer in whole.layers.items():
+        if isinstance(layer, MaterializedLayer) and (found := unnamed & layer.mapping.keys()):
+            groups[name] = found
+            unnamed -= found
+    for key in keys.difference(*groups.values()):
+        groups[whole.find_layer(key)].add(key)
+    return groups
 
 
 def _find_held(layer: Layer, keys: Collection[Any]) -> dict[Any, Any]:

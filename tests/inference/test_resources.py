@@ -87,12 +87,12 @@ def kept_mb():
         libc.free(block)
     return (psutil.Process().memory_info().rss - start) / 1e6
 
-with resources.share_of_cores(1):
+with resources.limit_threads(1):
     assert kept_mb() > 150
 assert kept_mb() < 100
 
 resources._IDLE_SECONDS = 0
-with resources.share_of_cores(2):  # the other task runs on another worker
+with resources.limit_threads(2):  # the other task runs on another worker
     assert kept_mb() > 150
 resources._TASKS._timer.join()
 assert kept_mb() < 100

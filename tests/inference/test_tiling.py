@@ -30,7 +30,7 @@ def test_a_shore_stays_positive_and_keeps_its_means(name, monkeypatch):
     frames[0, 3, 11, 11], frames[0, 0, 6, 12] = 0, -0.003
 
     def run():
-        network = runner.runner_for(models.registry.resolve(MODELS[name]), "cpu", "float32")
+        network = runner.get_runner(models.registry.resolve_upscaler(MODELS[name]), "cpu", "float32")
         return cells(np.concatenate(tiling.run_tiled(network, frames, np.s_[0:24, 0:24], np.ones((24, 24), bool))))
 
     fine = run()

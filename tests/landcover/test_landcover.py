@@ -260,7 +260,7 @@ def test_training_stops_early_and_keeps_its_best_weights(monkeypatch):
     def trained(*mious):
         given = iter(mious)
         monkeypatch.setattr(fit, "score_confusion", lambda *_: {"miou": next(given)})
-        settings = fit.Settings(epochs=9, epoch_steps=1, patience=2, batch=1, patch_px=64)
+        settings = fit.SegmenterSettings(epochs=9, epoch_steps=1, patience=2, batch=1, patch_px=64)
         network, history = fit.fit(tiles, tiles, "ab", settings, seed=0, progress=False)
         assert history == list(mious)
         return network.head.weight

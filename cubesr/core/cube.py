@@ -39,8 +39,16 @@ UNCERTAINTY = "uncertainty"
 # Where the detail of a gap-filled pixel comes from. A borrowed one holds the year that lent it.
 SOURCE = "source"
 MISSING, OBSERVED, INFERRED = 0, 1, 2
+# How an exporter had warped the date that a pixel shows. Nearest neighbour is undone.
+EXPORT_KERNEL = "export_kernel"
+AS_GIVEN, INTERPOLATED, NEAREST_ASSUMED, NEAREST = range(4)
+EXPORT_KERNEL_ATTRS = {
+    "long_name": "how the shown date had been resampled off Sentinel-2's grid",
+    "flag_values": [AS_GIVEN, INTERPOLATED, NEAREST_ASSUMED, NEAREST],
+    "flag_meanings": "none_found interpolated nearest_assumed nearest",
+}
 # What a result holds beside its bands.
-LAYERS = (*QUALITY, UNCERTAINTY, SOURCE)
+LAYERS = (*QUALITY, UNCERTAINTY, SOURCE, EXPORT_KERNEL)
 _CORNER = np.s_[:32, :32, :32]  # of a cube without chunks, which is checked before any work
 
 
@@ -48,8 +56,8 @@ def standardise_axes(image: xr.Dataset | xr.DataArray) -> xr.Dataset:
     """One variable a band on (time, y, x), with a CRS. Band names, directions and values are still the user's."""
     in_degrees = any(str(name).lower().startswith("lat") for name in find_axis_aliases(image))
     dataset = split_bands(rename_axes(image))  # type: ignore[type-var]
-    if isinstance(image, xr.DataArray):
-        dataset = dataset.reset_coords([name for name in LAYERS if name in dataset.coords])
+    if layers := [name for name in LAYERS if name in dataset.coords and dataset[name].ndim > 1]:
+        dataset = dataset.reset_coords(layers)
     return convert_to_utc(centre_coordinates(unwrap_longitudes(assign_crs(dataset, in_degrees=in_degrees))))
 
 

@@ -66,9 +66,18 @@ class Grid:
         return unit * height, unit * width
 
     def resembles(self, pixel_m: float) -> bool:
-        """Whether pixels are about this size. Those in degrees are oblong, and either side may be it."""
+        """Whether pixels are about this size.
+
+        Those in degrees are oblong, and either side may be it. Exporters give Web Mercator's the size at the equator.
+        """
         short, long = sorted(self.ground_m)
-        return short / _SIZE_TOLERANCE <= pixel_m <= long * _SIZE_TOLERANCE and long <= _MAX_ASPECT * short
+        if long > _MAX_ASPECT * short:
+            if not self.crs.is_geographic:
+                return False
+            short = long
+        if "Pseudo-Mercator" in self.crs.wkt:
+            long = abs(self.transform.a)
+        return short / _SIZE_TOLERANCE <= pixel_m <= long * _SIZE_TOLERANCE
 
     @property
     def is_sentinel2(self) -> bool:
@@ -185,6 +194,12 @@ def intersect_windows(one: Window, other: Window) -> Window:
         slice(max(a.start, b.start), max(a.start, b.start, min(a.stop, b.stop)))
         for a, b in zip(one, other, strict=True)
     )
+    return ys, xs
+
+
+def join_windows(one: Window, other: Window) -> Window:
+    """The smallest window that holds both."""
+    ys, xs = (slice(min(a.start, b.start), max(a.stop, b.stop)) for a, b in zip(one, other, strict=True))
     return ys, xs
 
 

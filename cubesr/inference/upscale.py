@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import math
 import operator
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Literal
@@ -15,22 +16,38 @@ from numpy.typing import NDArray
 from cubesr.blocks.graph import Call
 from cubesr.core.area import Area
 from cubesr.core.cube import UNCERTAINTY, Cube, normalise_cube, restore_form
-from cubesr.core.grid import Grid, Window, relative_window, scale_window, shape_of
+from cubesr.core.grid import (
+    Grid,
+    Window,
+    full_window,
+    intersect_windows,
+    iter_blocks,
+    relative_window,
+    scale_window,
+    shape_of,
+)
 from cubesr.core.provenance import build_provenance
 from cubesr.core.times import Date
 from cubesr.errors import InputError, ModelError
+from cubesr.imaging.morphology import dilate
+from cubesr.imaging.warp import Resampler, find_nearest_pixels
 from cubesr.inference.tiling import mask_fine_pixels, run_tiled
+from cubesr.io.exports import Resampling, check_resampling, enclose_pixels, map_pixels
 from cubesr.models import Model, ModelSpec
 from cubesr.models.registry import resolve_upscaler
-from cubesr.revisits.mosaic import Stack
+from cubesr.revisits.mosaic import NativeStack, Stack
+from cubesr.revisits.native import CONTEXT_PX
 from cubesr.revisits.plan import plan_selected, plan_selection
 from cubesr.revisits.targets import MAX_DAYS, TargetLike, check_any_date, list_targets, parse_target
 from cubesr.revisits.user_mask import label_mask
+from cubesr.sensors import SENTINEL2
 
 if TYPE_CHECKING:
+    from cubesr.inference.runner import Runner
     from cubesr.models.registry import ModelLike
 
 CHUNK_PX = 512
+_WARP_TILE_PX, _WARP_LOBES = 256, 3
 
 
 def upscale(
@@ -44,6 +61,7 @@ def upscale(
     revisits: int | None = None,
     area: Area = None,
     geometry: Date | Literal["auto", "own"] = "auto",
+    export_resampling: Resampling = "auto",
     uncertainty: bool = False,
     scale: int | None = None,
     device: str | None = None,
@@ -78,6 +96,9 @@ def upscale(
         Each date lies a fraction of a pixel off. With ``"auto"``, several targets are co-registered to a clear date
         near the middle one, so that the series stands still. Give a day to choose that date, or ``"own"``
         to leave each target where it was measured.
+    export_resampling : {"auto", "nearest", "bilinear", "cubic", "none"}, default "auto"
+        How an exporter warped the cube off Sentinel-2's own grid. Nearest neighbour is undone. ``"auto"`` tells it
+        from the pixels, and records it in the layer ``export_kernel``. ``"none"`` takes the pixels as they are.
     uncertainty : bool, default False
         Add the layer ``uncertainty``: the absolute error to expect, as a mean over the bands, in reflectance.
         It is NaN where ``target_hidden`` is set, since the model cannot know how the ground changed.
@@ -123,6 +144,7 @@ def upscale(
         raise ModelError(
             f"{checkpoint.name} does not predict its error. Use 'sen4x', 'sen4x-lite' or weights from cubesr.train."
         )
+    check_resampling(export_resampling)
     targets, several = list_targets(target)
     several |= every is not None
     settings = (checkpoint, device and str(device), precision, uncertainty)
@@ -130,6 +152,7 @@ def upscale(
     if "revisit" in dataset.dims:
         plan = plan_selected(dataset, spec.bands, area=area, halo=spec.halo, key=settings)
         given = {"every": every is not None, "mask": mask is not None, "max_days": max_days != MAX_DAYS}
+        given["export_resampling"] = export_resampling != "auto"
         _check_agrees(dataset, targets, revisits, given | {"geometry": geometry not in ("auto", "own")})
     else:
         n = spec.revisits if revisits is None else revisits
@@ -144,11 +167,14 @@ def upscale(
             max_days=max_days,
             area=area,
             halo=spec.halo,
+            export_resampling=export_resampling if _suits_sentinel2(checkpoint) else "none",
+            native_chunk_px=CHUNK_PX,
             key=settings,
         )
         assert plan.selector is not None
         check_any_date(plan.targets, plan.selector.times, plan.selector.max_days)
         options |= plan.describe(int(n), several=several)
+        options |= {} if export_resampling == "auto" else {"export_resampling": export_resampling}
 
     if check_resolution:
         check_pixels(checkpoint, plan.grid)
@@ -182,6 +208,10 @@ def check_pixels(model: Model, grid: Grid) -> None:
             f"it at {known:.3g} m, use model='bicubic' or weights from cubesr.train, or pass check_resolution=False "
             "(--no-check-resolution)."
         )
+
+
+def _suits_sentinel2(model: Model) -> bool:
+    return model.spec.pixel_m is None or math.isclose(model.spec.pixel_m, SENTINEL2.pixel_m, rel_tol=0.03)
 
 
 def _check_agrees(
@@ -219,10 +249,30 @@ def _upscale_chunk(
     from cubesr.inference.runner import get_runner
 
     with limit_threads(tasks):
-        output = run_tiled(get_runner(checkpoint, device, precision), stack.images, chunk, wanted, uncertainty)
+        runner = get_runner(checkpoint, device, precision)
+        if (native := stack.native.get((window[0].start, window[1].start))) is None:
+            output = run_tiled(runner, stack.images, chunk, wanted, uncertainty)
+        else:
+            output = _run_on_native_grid(runner, native, wanted, uncertainty)
     if uncertainty:
         mask_fine_pixels(output[-1], stack.quality["target_hidden"][chunk])
     if (outside := stack.outside_area(window, scale)) is not None:
         for layer in output:
             layer[0, outside] = np.nan
     return output
+
+
+def _run_on_native_grid(
+    runner: Runner, native: NativeStack, wanted: NDArray[np.bool_], uncertainty: bool
+) -> list[NDArray[np.float32]]:
+    """As ``run_tiled``, with the output warped onto the chunk's finer grid."""
+    scale, under = runner.model.spec.scale, np.zeros(native.grid.shape, bool)
+    under.flat[find_nearest_pixels(map_pixels(native.chunk_grid, native.grid).locate(), under.shape)[wanted]] = True
+    layers = run_tiled(runner, native.images, native.core, dilate(under, CONTEXT_PX + 1), uncertainty)
+    source, target = native.grid.finer(scale), native.chunk_grid.finer(scale)
+    output = np.empty((len(layers), 1, *target.shape), np.float32)
+    for _, tile in iter_blocks(target.shape, _WARP_TILE_PX):
+        around = intersect_windows(enclose_pixels(target.part(tile), source, _WARP_LOBES), full_window(source.shape))
+        resampler = Resampler(map_pixels(target.part(tile), source.part(around)), shape_of(around), _WARP_LOBES)
+        output[:, 0, *tile] = resampler.interpolate(np.stack([layer[0, *around] for layer in layers]))
+    return [mask_fine_pixels(layer, ~wanted) for layer in output]

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from cubesr.blocks.cache import make_shared_cache
 from cubesr.blocks.windows import Read
 from cubesr.core.bands import SCL
+from cubesr.core.cube import AS_GIVEN, EXPORT_KERNEL
 from cubesr.core.grid import Window, relative_window, shape_of
 from cubesr.core.nodata import find_nodata, get_marker
 from cubesr.core.radiometry import BRIGHTEST_GROUND, check_reflectance
@@ -37,13 +38,15 @@ class Layers:
     swir_bands: tuple[str, ...] = ()  # read only where a pixel is in doubt
     has_scl: bool = False
     has_mask: bool = False
+    has_export_kernel: bool = False  # as found when files were opened
     marker: float | None = None  # the bands' declared no-data value
 
     @classmethod
     def of(cls, cube: xr.Dataset, bands: Sequence[str], *, detect_clouds: bool) -> "Layers":
         detects = detect_clouds and "blue" in cube and "red" in cube
         cloud, swir = (tuple(role for role in roles if detects and role in cube) for roles in (_CLOUD_BANDS, _SWIR))
-        return cls(tuple(bands), cloud, swir, SCL in cube, USER_MASK in cube, get_marker(cube, bands[0]))
+        has_kernel = EXPORT_KERNEL in cube.variables and cube[EXPORT_KERNEL].dims == cube[bands[0]].dims
+        return cls(tuple(bands), cloud, swir, SCL in cube, USER_MASK in cube, has_kernel, get_marker(cube, bands[0]))
 
     @property
     def image_bands(self) -> tuple[str, ...]:
@@ -52,9 +55,8 @@ class Layers:
 
     @property
     def names(self) -> list[str]:
-        return list(
-            dict.fromkeys([*self.image_bands, *self.swir_bands, *[SCL] * self.has_scl, *[USER_MASK] * self.has_mask])
-        )
+        others = [SCL] * self.has_scl + [USER_MASK] * self.has_mask + [EXPORT_KERNEL] * self.has_export_kernel
+        return list(dict.fromkeys([*self.image_bands, *self.swir_bands, *others]))
 
 
 class Block:
@@ -66,6 +68,7 @@ class Block:
         self.image, self.classes = make_shared_cache(_read_image, dates), make_shared_cache(_read_classes, 4 * dates)
         self.masks: dict[str, dict[int, NDArray[np.uint8]]] = {}  # by window and time step, as bits
         self.anchors: dict[tuple[int, int], Any] = {}  # by tile
+        self.on_other_grids: dict[str, Block] = {}  # for their masks and anchors
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Another worker starts with empty caches."""
@@ -100,7 +103,7 @@ class Frames:
         self.block, self.layers = block, block.layers
         self._classes = cache(lambda step: block.classes(step, block))
         self._image = cache(lambda step: block.image(step, block))
-        self._swir = cache(block.read)
+        self._read = cache(block.read)
 
     def classes(self, step: int, window: Window) -> NDArray[np.uint8]:
         """The scene classification. It is unclassified without an SCL, and no-data under the user's mask."""
@@ -115,5 +118,11 @@ class Frames:
 
     def band(self, role: str, step: int, window: Window) -> Plane:
         roles = self.layers.image_bands
-        plane = self._image(step)[0][roles.index(role)] if role in roles else self._swir(role, step)
+        plane = self._image(step)[0][roles.index(role)] if role in roles else self._read(role, step)
         return plane[relative_window(window, self.block.window)]
+
+    def export_kernel(self, step: int, window: Window) -> NDArray[np.uint8]:
+        if not self.layers.has_export_kernel:
+            return np.full(shape_of(window), AS_GIVEN, np.uint8)
+        codes = self._read(EXPORT_KERNEL, step)[relative_window(window, self.block.window)]
+        return np.asarray(np.nan_to_num(codes), np.uint8)

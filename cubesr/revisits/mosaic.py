@@ -8,7 +8,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import product
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import shapely
@@ -16,10 +16,12 @@ from numpy.typing import NDArray
 
 from cubesr.blocks.windows import Read
 from cubesr.core.area import clip_to_window, rasterise_outside
-from cubesr.core.cube import QUALITY
-from cubesr.core.grid import Window, intersect_windows, pad_window, relative_window, scale_window, shape_of
+from cubesr.core.cube import AS_GIVEN, EXPORT_KERNEL, QUALITY
+from cubesr.core.grid import Grid, Window, intersect_windows, pad_window, relative_window, scale_window, shape_of
+from cubesr.io.exports import Export
 from cubesr.revisits.clouds import CloudDetector
 from cubesr.revisits.composite import Anchor, Choice, Distances, compose_tile
+from cubesr.revisits.exports import RestoredFrames
 from cubesr.revisits.frames import Block, Frames, Layers, Mask
 from cubesr.revisits.targets import Target, days_from
 
@@ -30,7 +32,22 @@ MARGIN_PX = TILE_PX // 2 + FADE_PX
 # Within a period, the handicap in days of its ends against its middle, and of all dates against the cube's clearest.
 # 1.5 days weigh as much as 1% of cloud.
 _PERIOD_END_DAYS, _OTHER_DATE_DAYS = 5, 15
-_UNSEEN: dict[str, Any] = {"target_hidden": True, "clear_revisits": 0, "days_from_target": np.nan}
+_UNSEEN: dict[str, Any] = {
+    "target_hidden": True,
+    "clear_revisits": 0,
+    "days_from_target": np.nan,
+    EXPORT_KERNEL: AS_GIVEN,
+}
+_DTYPES = {name: dtype for name, (dtype, _) in QUALITY.items()} | {EXPORT_KERNEL: np.uint8}
+
+
+class NativeStack(NamedTuple):
+    """The revisits of one chunk of an export, on Sentinel-2's own grid."""
+
+    images: NDArray[np.float32]
+    core: Window  # of ``images``: the chunk's ground, without the halo
+    grid: Grid  # of the core
+    chunk_grid: Grid
 
 
 @dataclass
@@ -42,13 +59,14 @@ class Stack:
     quality: dict[str, NDArray[Any]]
     choices: dict[tuple[int, int], list[Choice]] = field(default_factory=dict)  # by tile row and column
     area: shapely.Geometry | None = None  # in the cube's pixels
+    native: dict[tuple[int, int], NativeStack] = field(default_factory=dict)  # by a chunk's first row and column
 
     @classmethod
     def unseen(cls, window: Window, revisits: int, bands: int) -> "Stack":
         """A stack of nothing, which takes no memory."""
         shape = shape_of(window)
         quality: dict[str, NDArray[Any]] = {
-            name: np.broadcast_to(np.array(_UNSEEN[name], dtype), shape) for name, (dtype, _) in QUALITY.items()
+            name: np.broadcast_to(np.array(_UNSEEN[name], dtype), shape) for name, dtype in _DTYPES.items()
         }
         return cls(window, np.broadcast_to(np.float32(np.nan), (revisits, bands, *shape)), quality)
 
@@ -93,6 +111,7 @@ class Selector:
     max_days: float = np.inf
     geometry: np.datetime64 | None = None  # a day near the anchors, if the targets share one geometry
     halo: int = 0
+    export: Export | None = None  # if the cube's dates may have been warped off Sentinel-2's grid
 
     def edges(self, axis: int) -> list[int]:
         """Where tiles meet. The outer ones are wider, so that none is too small to register."""
@@ -126,14 +145,15 @@ class Selector:
         donor = np.where((gap > 0) & (gap <= self.max_days), gap, np.inf)
         return Distances(days_from(self.times, target.time), gap, np.where(gap, np.inf, own), donor)
 
-    def _windows(self, region: Window) -> Iterator[tuple[tuple[int, int], Window, Window]]:
+    def list_tiles(self, region: Window) -> Iterator[tuple[tuple[int, int], Window, Window]]:
+        """The index, the core and the window of each tile that has a say in ``region``."""
         for index, core in self._tiles(region).items():
             yield index, core, pad_window(core, FADE_PX, self.shape)
 
     def find_hidden(self, block: Block, region: Window, step: int) -> Mask:
         """The pixels of one date, as (1, y, x), that any tile would hide."""
         frames, hidden = Frames(block), np.zeros((1, *shape_of(region)), bool)
-        for _, _, window in self._windows(region):
+        for _, _, window in self.list_tiles(region):
             clear = CloudDetector(frames, window, days_from(self.times, self.times[step])).clear(step)
             shared = intersect_windows(window, region)
             hidden[0, *relative_window(shared, region)] |= ~clear[relative_window(shared, window)]
@@ -141,11 +161,15 @@ class Selector:
 
     def compose(self, block: Block, region: Window, target: Target, area: shapely.Geometry | None) -> Stack:
         """``area`` is in the cube's pixels. Tiles further from it than the halo are left out."""
-        frames, distances, shape = Frames(block), self.distances(target), shape_of(region)
+        frames = Frames(block) if self.export is None else RestoredFrames(block, self.export)
+        return self.compose_frames(frames, region, target, area)
+
+    def compose_frames(self, frames: Frames, region: Window, target: Target, area: shapely.Geometry | None) -> Stack:
+        block, distances, shape = frames.block, self.distances(target), shape_of(region)
         images = np.full((self.n, len(self.layers.bands), *shape), 0, np.float32)  # np.zeros gets no huge pages
-        quality: dict[str, NDArray[Any]] = {name: np.zeros(shape, dtype) for name, (dtype, _) in QUALITY.items()}
+        quality: dict[str, NDArray[Any]] = {name: np.zeros(shape, dtype) for name, dtype in _DTYPES.items()}
         stack, missing_weight = Stack(region, images, quality, area=area), np.zeros(shape, np.float32)
-        for index, core, window in self._windows(region):
+        for index, core, window in self.list_tiles(region):
             if area is not None and clip_to_window(area, window, self.halo + 1).is_empty:
                 continue
             detector = CloudDetector(frames, window, days_from(self.times, target.middle))
@@ -167,6 +191,10 @@ class Selector:
             there, here = relative_window(owned, region), relative_window(owned, window)
             quality["clear_revisits"][there] = tile.views[here]
             quality["days_from_target"][there] = distances.offset[tile.steps[here]]
+            if self.export is not None or self.layers.has_export_kernel:
+                for step in np.flatnonzero(np.bincount(tile.steps[here].ravel())).tolist():
+                    codes = frames.export_kernel(step, window)[here]
+                    np.copyto(quality[EXPORT_KERNEL][there], codes, where=tile.steps[here] == step)
             stack.choices[index] = tile.choices
         if not stack.choices:
             return Stack.unseen(region, self.n, len(self.layers.bands))

@@ -12,15 +12,17 @@ from dask.task_spec import List, Task, TaskRef
 from cubesr.blocks.graph import Call, Graph
 from cubesr.blocks.windows import Pixels, Read, plan_reads
 from cubesr.core.area import Area, clip_to_window, project_to_pixels
-from cubesr.core.cube import QUALITY, check_bands, prepare_series
-from cubesr.core.grid import Grid, Window, get_chunk_sizes, iter_blocks, pad_window, split_axis
+from cubesr.core.cube import EXPORT_KERNEL, EXPORT_KERNEL_ATTRS, QUALITY, check_bands, prepare_series
+from cubesr.core.grid import Grid, Window, get_chunk_sizes, iter_blocks, join_windows, pad_window, split_axis
 from cubesr.core.nodata import valid_pixels
 from cubesr.core.radiometry import check_reflectance
 from cubesr.core.times import Date, parse_date
 from cubesr.errors import InputError
+from cubesr.io.exports import Export, Resampling
 from cubesr.revisits.clouds import CloudDetector
 from cubesr.revisits.frames import Frames, Layers
 from cubesr.revisits.mosaic import MARGIN_PX, Selector, Stack
+from cubesr.revisits.native import compose_native, measure_reach
 from cubesr.revisits.ranking import find_clearest
 from cubesr.revisits.targets import (
     Target,
@@ -53,6 +55,7 @@ class Plan:
     selector: Selector | None = None
     has_dates: bool = True  # or else ``times`` only holds a place
     targets: list[Target] = field(default_factory=list)  # empty if the date is left to be found
+    has_export_kernel: bool = False
 
     def over_chunks(self, chunk_px: int) -> dict[tuple[int, ...], tuple[TaskRef, Window]]:
         """The window of each chunk of a result, and the stack that holds it."""
@@ -85,14 +88,16 @@ class Plan:
 
     def quality(self, chunk_px: int, scale: int) -> dict[str, xr.Variable]:
         """The quality layers, (time, y, x), on a grid ``scale`` times finer."""
+        kinds: dict[str, Any] = {name: (dtype, {"long_name": meaning}) for name, (dtype, meaning) in QUALITY.items()}
+        kinds |= {EXPORT_KERNEL: (np.uint8, EXPORT_KERNEL_ATTRS)} if self.has_export_kernel else {}
         layers = {}
-        for name, (dtype, meaning) in QUALITY.items():
+        for name, (dtype, attrs) in kinds.items():
             calls: dict[tuple[int, ...], Call] = {
                 index: (Stack.fine_layer, stack, name, window, scale)
                 for index, (stack, window) in self.over_chunks(chunk_px).items()
             }
             data = self.graph.array(name, calls, self.chunks(chunk_px, scale), dtype)
-            layers[name] = xr.Variable(("time", "y", "x"), data, {"long_name": meaning})
+            layers[name] = xr.Variable(("time", "y", "x"), data, attrs)
         return layers
 
 
@@ -118,14 +123,19 @@ def plan_selection(
     detect_clouds: bool = True,
     area: Area = None,
     halo: int = 0,
+    export_resampling: Resampling = "none",
+    native_chunk_px: int | None = None,
     key: object = None,
 ) -> Plan:
     """Select from a time series. ``key`` is what else the caller's tasks will depend on.
 
     Without ``detect_clouds`` only the SCL masks, as it must for values that are not reflectance.
+    With ``native_chunk_px``, stacks of an export hold each chunk of that size on Sentinel-2's own grid.
     """
     if isinstance(n, bool) or not isinstance(n, int | np.integer) or not 1 <= n <= MAX_REVISITS:
         raise InputError(f"The number of revisits is {n!r}. Give a whole number from 1 to {MAX_REVISITS}.")
+    if export_resampling == "auto":  # unless the user told it when opening the files
+        export_resampling = cube.attrs.get("export_resampling", "auto")
     day = parse_target(targets[0], np.array([_NO_DATE])).time if targets and "time" not in cube.coords else _NO_DATE
     cube, has_dates = prepare_cube(cube, bands, day=day, mask=mask)
     if not has_dates and (every or len(targets or ()) > 1):
@@ -137,32 +147,42 @@ def plan_selection(
     wanted = wanted if every is None else split_periods(every, wanted, times)
     layers = Layers.of(cube, bands, detect_clouds=detect_clouds)
     anchor = _find_anchor_day(geometry, wanted, times)
-    selector = Selector(grid.shape, times, layers, min(int(n), len(times)), limit, anchor, halo)
+    export = Export.of(grid, export_resampling)
+    selector = Selector(grid.shape, times, layers, min(int(n), len(times)), limit, anchor, halo, export)
+    reach = measure_reach(export, halo) if export and native_chunk_px else 0
     pixels = plan_reads(cube, layers.names, "time", MARGIN_PX)
     polygon = None if area is None else project_to_pixels(area, grid)
-    graph = Graph(pixels, selector, wanted, polygon and polygon.wkb, key)
+    graph = Graph(pixels, selector, wanted, polygon and polygon.wkb, native_chunk_px, key)
 
     settled = _plan_clearest_dates(graph, pixels, selector, wanted)
     values: Any = np.array([target.time for target in wanted], "M8[ns]")
     if not wanted:
         values = graph.array("time", {(0,): (_time_of, settled[0])}, [[1]], "M8[ns]")
     regions = list(_regions(grid, pixels.block_px, halo, polygon))
-    opening: dict[tuple[int, ...], Call] = {
-        index: (selector.block, pixels.task(needed := selector.needs(region)), needed)
-        for index, region, part in regions
-        if part is None or part.area
-    }
+    opening: dict[tuple[int, ...], Call] = {}
+    composing: dict[tuple[int, ...], Call] = {}
+    for index, core, region, part in regions:
+        if part is None or part.area:
+            needed = join_windows(selector.needs(region), pad_window(core, reach, grid.shape))
+            opening[index] = selector.block, pixels.task(needed), needed
+            composing[index] = (compose_native, selector, native_chunk_px, core) if reach else (selector.compose,)
     # Several targets share a block, as a result of its own. For one, it would only outlive its use.
     shared = graph.add("block", opening) if len(settled) > 1 else {i: Task(None, *call) for i, call in opening.items()}
     calls: dict[tuple[int, ...], Call] = {
-        (number, *index): (selector.compose, shared[index], region, target, part)
+        (number, *index): (*composing[index], shared[index], region, target, part)
         if index in shared
         else (Stack.unseen, region, selector.n, len(bands))
-        for index, region, part in regions
+        for index, _, region, part in regions
         for number, target in enumerate(settled)
     }
     stacks, time = graph.add("select", calls), xr.Variable("time", values)
-    return Plan(graph, grid, pixels.block_px, stacks, time, polygon, selector, has_dates or bool(wanted), wanted)
+    # A cube on a native grid gives the same layers wherever it lies, unless the user speaks of an export.
+    has_kernel = layers.has_export_kernel or (
+        export is not None and (not export.own_zone or export_resampling != "auto")
+    )
+    return Plan(
+        graph, grid, pixels.block_px, stacks, time, polygon, selector, has_dates or bool(wanted), wanted, has_kernel
+    )
 
 
 def _find_anchor_day(geometry: Date | None, targets: Sequence[Target], times: np.ndarray) -> np.datetime64 | None:
@@ -177,8 +197,8 @@ def _find_anchor_day(geometry: Date | None, targets: Sequence[Target], times: np
 
 def _regions(
     grid: Grid, block_px: int, halo: int, area: shapely.Geometry | None
-) -> Iterator[tuple[tuple[int, int], Window, shapely.Geometry | None]]:
-    """Each block with its halo, and the part of the area that bears on it: nothing, unless it is in the block."""
+) -> Iterator[tuple[tuple[int, int], Window, Window, shapely.Geometry | None]]:
+    """Each block, without and with its halo, and the part of the area that bears on it: none, unless in the block."""
     for index, block in iter_blocks(grid.shape, block_px):
         part = area
         if area is not None:
@@ -187,7 +207,7 @@ def _regions(
                 if clip_to_window(area, block).area
                 else shapely.Polygon()
             )
-        yield index, pad_window(block, halo, grid.shape), part
+        yield index, block, pad_window(block, halo, grid.shape), part
 
 
 def _plan_clearest_dates(graph: Graph, pixels: Pixels, selector: Selector, targets: Sequence[Target]) -> list[Any]:
@@ -241,7 +261,7 @@ def plan_selected(selection: xr.Dataset, bands: Sequence[str], *, area: Area, ha
         (0, *index): (_gather, pixels.task(region), region, bands, revisits, part)
         if part is None or part.area
         else (Stack.unseen, region, revisits, len(bands))
-        for index, region, part in _regions(grid, pixels.block_px, halo, polygon)
+        for index, _, region, part in _regions(grid, pixels.block_px, halo, polygon)
     }
     has_dates = "time" in selection.variables
     times = selection["time"].variable.set_dims("time") if has_dates else xr.Variable("time", [_NO_DATE])

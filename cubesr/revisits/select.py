@@ -12,6 +12,7 @@ from cubesr.core.cube import Cube, normalise_cube, restore_form
 from cubesr.core.grid import Grid, get_chunk_sizes, iter_blocks
 from cubesr.core.provenance import build_provenance
 from cubesr.errors import InputError
+from cubesr.io.exports import Resampling
 from cubesr.revisits.composite import Choice
 from cubesr.revisits.frames import Layers
 from cubesr.revisits.mosaic import MARGIN_PX, Selector, Stack
@@ -90,6 +91,7 @@ def select_revisits(
     target: TargetLike | None = None,
     mask: xr.DataArray | NDArray[np.bool_] | None = None,
     max_days: float | None = MAX_DAYS,
+    export_resampling: Resampling = "auto",
 ) -> Cube:
     """Choose, co-register and gap-fill the best revisits of each tile. Lazy.
 
@@ -108,6 +110,9 @@ def select_revisits(
         True where a pixel must not be used. It adds to :func:`cloud_mask`.
     max_days : float or None, default 90
         How far from the target a shown pixel may be.
+    export_resampling : {"auto", "nearest", "bilinear", "cubic", "none"}, default "auto"
+        As for :func:`upscale`. Restored dates are interpolated onto the cube's grid, which costs detail, so give
+        an export to ``upscale`` itself.
 
     Returns
     -------
@@ -131,7 +136,15 @@ def select_revisits(
     dataset, (targets, several) = normalise_cube(cube), list_targets(target)
     if several:
         raise InputError("select_revisits takes one target. Give a list to upscale, or a period as a slice.")
-    plan = plan_selection(dataset, RGBN, n=n, targets=targets, mask=label_mask(mask, cube), max_days=max_days)
+    plan = plan_selection(
+        dataset,
+        RGBN,
+        n=n,
+        targets=targets,
+        mask=label_mask(mask, cube),
+        max_days=max_days,
+        export_resampling=export_resampling,
+    )
     assert plan.selector is not None
     check_any_date(plan.targets, plan.selector.times, plan.selector.max_days)
     _, *chunks = plan.chunks(plan.block_px, 1)

@@ -1,5 +1,6 @@
 """Normalising a cube's axes: their names, the CRS, pixel centres and direction."""
 
+import re
 from collections.abc import Hashable, Mapping
 from typing import Any, TypeVar
 
@@ -21,6 +22,7 @@ _ALIASES = {
     "time": ("time", "t", "date", "datetime", "timestamp"),
     "band": ("band", "bands", "variable", "channel"),
 }
+_OVERVIEW_AXIS = re.compile(r"^([yx])_\d+$")  # as in the overviews of a store
 _GRID_ATTRS = ("transform", "crs", "epsg")  # of stackstac and cubo
 _CRS_KEYS = ("epsg", "crs", "crs_wkt", "spatial_ref", "esri_pe_string", "proj:code", "proj:epsg", "proj:wkt2", "proj4")
 _CRS_REMEDY = "Set the one its coordinates are in: `cube.rio.write_crs('EPSG:326xx')`."
@@ -32,7 +34,9 @@ def find_axis_aliases(image: xr.Dataset | xr.DataArray) -> dict[Hashable, str]:
     for standard, aliases in _ALIASES.items():
         if standard in image.dims or standard in image.coords:
             continue
-        found = [dim for dim in image.dims if str(dim).lower() in aliases]
+        found = [
+            dim for dim in image.dims if str(dim).lower() in aliases or _OVERVIEW_AXIS.sub(r"\1", str(dim)) == standard
+        ]
         if standard == "time" and not found:
             found = [dim for dim, index in image.indexes.items() if dim in image.dims and index.dtype.kind == "M"]
             found = found or [n for n, c in image.coords.items() if str(n).lower() in aliases and c.dtype.kind == "M"]

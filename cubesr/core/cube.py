@@ -39,6 +39,7 @@ UNCERTAINTY = "uncertainty"
 # Where the detail of a gap-filled pixel comes from. A borrowed one holds the year that lent it.
 SOURCE = "source"
 MISSING, OBSERVED, INFERRED = 0, 1, 2
+SENSOR = "sensor"  # which of several coarse cubes a gap-filled pixel was made from
 # How an exporter had warped the date that a pixel shows. Nearest neighbour is undone.
 EXPORT_KERNEL = "export_kernel"
 AS_GIVEN, INTERPOLATED, NEAREST_ASSUMED, NEAREST = range(4)
@@ -48,7 +49,7 @@ EXPORT_KERNEL_ATTRS = {
     "flag_meanings": "none_found interpolated nearest_assumed nearest",
 }
 # What a result holds beside its bands.
-LAYERS = (*QUALITY, UNCERTAINTY, SOURCE, EXPORT_KERNEL)
+LAYERS = (*QUALITY, UNCERTAINTY, SOURCE, SENSOR, EXPORT_KERNEL)
 _CORNER = np.s_[:32, :32, :32]  # of a cube without chunks, which is checked before any work
 
 

@@ -278,3 +278,8 @@ def test_scaling_copies_nothing_and_works_date_by_date():
     assert scaled.chunks["time"] == stored.chunk().sr.to_reflectance(scale=1e-4).chunks["time"] == (1,) * 8
     stored.red[-1, -1, -1] += 1
     assert stored.sr.to_reflectance(scale=1e-4).red.data.name != scaled.red.data.name
+
+
+def test_the_axes_of_a_stores_overviews_are_understood():
+    cube = as_cube(revisits(1, 8, 8))
+    assert cube.rename(y="y_4", x="x_4").sr.upscale("bicubic").red.dims == ("y", "x")

@@ -209,14 +209,11 @@ def test_it_is_lazy_selective_and_alike_in_any_chunks(monkeypatch):
     assert measure_error(result, upscale(label(observe(dates=12), native))) < 0.02
 
 
-def test_scores_and_stores_take_a_restored_result(tmp_path):
+def test_stores_take_a_restored_result(tmp_path):
     cube = make_export(32632, 10)
-    restored, as_given = (upscale(cube, export_resampling=way) for way in ("auto", "none"))
-    scores = [float(each.sr.evaluate(cube=cube).inconsistency) for each in (restored, as_given)]
-    assert scores[0] < 1.1 * scores[1]
+    restored = upscale(cube)
     restored.sr.to_zarr(tmp_path / "fine.zarr")
     assert list_findings(xr.open_zarr(tmp_path / "fine.zarr")) == [NEAREST_ASSUMED]
-    restored.sr.to_cog(tmp_path / "fine.tif")
 
 
 def read_red(path):

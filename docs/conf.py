@@ -13,12 +13,14 @@ html_static_path = html_css_files = ["site.css"]
 html_show_copyright = False
 myst_heading_anchors = 3
 nitpicky = True
+nitpick_ignore_regex = [("py:class", r"(?!cubesr\.).*")]  # the types of other packages
 smartquotes = False  # it would join the two hyphens of an option
 
 autodoc_default_options = {"members": True, "undoc-members": True}
 autodoc_inherit_docstrings = False
 autodoc_member_order = "bysource"
 autodoc_typehints = "none"  # most are aliases of private modules; the docstrings give the types
+napoleon_use_ivar = True  # or a documented attribute is listed twice
 napoleon_use_param = False  # parameters that share a description stay together
 napoleon_use_rtype = False
 toc_object_entries_show_parents = "hide"
@@ -42,5 +44,11 @@ def append_check(app, page, source):
         source[0] = nbformat.writes(notebook)
 
 
+def link_to_notebook_pages(app, page, source):
+    """docs/notebooks is a link to the notebooks' folder, which Sphinx knows by that name only."""
+    source[0] = source[0].replace("](../notebooks/", "](notebooks/")
+
+
 def setup(app):
+    app.connect("source-read", link_to_notebook_pages)
     app.connect("source-read", append_check)

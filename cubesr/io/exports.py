@@ -246,9 +246,9 @@ class Patch:
 
 
 @lru_cache(64)
-def find_file_export(own: Grid, resampling: Resampling) -> Export | None:
+def find_file_export(own: GeoBox, resampling: Resampling) -> Export | None:
     """None for a file that cannot be an export, or lies on a native grid as the products do."""
-    export = Export.of(own, resampling)
+    export = Export.of(Grid.from_geobox(own), resampling)
     return None if export is None or export.own_zone else export
 
 

@@ -14,7 +14,7 @@ from affine import Affine
 from scenes import passes
 
 import cubesr
-from cubesr.demo.catalog import Pass, write_catalog
+from cubesr.demo.catalog import Pass, make_geobox, write_catalog, write_landsat_product
 from cubesr.demo.town import SEED, TARGET, draw_town, label_town
 
 BANDS = ["red", "green", "blue", "nir"]
@@ -46,6 +46,16 @@ class Inputs:
     @cached_property
     def cube(self) -> xr.Dataset:
         return cubesr.open_sentinel2(self.catalog)
+
+    @cached_property
+    def landsat(self) -> Path:
+        """The cube's numbers as Landsat 8 products of 30 m."""
+        grid = make_geobox(self.shape, 30, Pass.corner, Pass.crs)
+        for day in self.loaded.indexes["time"]:
+            image, clear = self.loaded[BANDS].sel(time=day).to_dataarray().values, np.full(self.shape, 64)
+            name = f"LC08_L2SP_200022_{day:%Y%m%d}_20240101_02_T1"
+            write_landsat_product(self.folder / "landsat", name, image, clear, grid)
+        return self.folder / "landsat"
 
     @cached_property
     def loaded(self) -> xr.Dataset:

@@ -12,6 +12,7 @@ from scipy import ndimage
 from cubesr.imaging.inpaint import inpaint
 from cubesr.imaging.morphology import erode
 from cubesr.imaging.register import Detail, Shift, extract_detail, find_shift, translate
+from cubesr.imaging.warp import keep_positive
 from cubesr.revisits.clouds import CloudDetector
 from cubesr.revisits.frames import Mask, Observation
 from cubesr.revisits.ranking import best_first, penalty
@@ -114,12 +115,8 @@ def _translate(image: NDArray[np.float32], clear: Mask, shift: Shift) -> Observa
     filled, nearest = inpaint(image, clear), np.round(shift) * -1
     moved = translate(filled, shift)
     if moved.min() < 0:  # the kernel rings beside bright pixels
-        moved = _keep_positive(moved, ndimage.shift(filled, (0, *nearest), order=0, mode="nearest"))
+        moved = keep_positive(moved, ndimage.shift(filled, (0, *nearest), order=0, mode="nearest"))
     return moved, clear if clear.all() else ndimage.shift(clear, nearest, order=0, mode="nearest")
-
-
-def _keep_positive(altered: NDArray[np.float32], measured: NDArray[np.float32]) -> NDArray[np.float32]:
-    return np.where((altered <= 0) & (measured >= 0), measured / 2, altered)
 
 
 def fill_holes(
@@ -141,7 +138,7 @@ def fill_holes(
     median = np.median(samples[:, :: max(samples.shape[1] // 2000, 1)], axis=1)[:, None, None]
     local = inpaint(np.clip(ratio - median, -_LOCAL_LIMIT, _LOCAL_LIMIT), compared)
     gain = np.expm1(np.float32(support) * (median.clip(-_TILE_LIMIT, _TILE_LIMIT) + local))
-    return np.where(clear, image, _keep_positive(donor + lifted * gain, donor))
+    return np.where(clear, image, keep_positive(donor + lifted * gain, donor))
 
 
 def compose_tile(detector: CloudDetector, distances: Distances, n: int, anchor: Anchor | None) -> Tile | None:

@@ -99,6 +99,10 @@ class Sealed:
         key = _find_key(self.key_id)
         return key and json.loads(Fernet(key).decrypt(self.ciphertext))
 
+    def __dask_tokenize__(self) -> str:
+        """A new signature changes no pixel, and each encryption differs, so neither may rename a task."""
+        return "sealed"
+
     def __reduce__(self) -> tuple[Any, ...]:
         if self.key_id == _identify_key(_derive_key()):
             _send_key_to_workers()

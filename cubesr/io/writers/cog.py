@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -12,6 +11,7 @@ import dask
 import dask.array as da
 import numpy as np
 import xarray as xr
+from dask.base import tokenize
 
 from cubesr.core.axes import NORTH_UP, orient
 from cubesr.core.bands import find_bands
@@ -21,7 +21,7 @@ from cubesr.core.variables import list_images
 from cubesr.errors import InputError, OutputExistsError
 from cubesr.imaging.stretch import fit_stretch
 from cubesr.io.writers.geotiff import BLOCK_PX, Encoding, Raster, read_values, write_cog
-from cubesr.io.writers.inputs import check_finished
+from cubesr.io.writers.inputs import Inputs
 from cubesr.io.writers.stac import (
     COLLECTION_FILE,
     DATE_TAGS,
@@ -30,7 +30,7 @@ from cubesr.io.writers.stac import (
     write_collection,
     write_item,
 )
-from cubesr.io.writers.staging import check_overwrite, claim_scratch, local, move_files
+from cubesr.io.writers.staging import Staging, check_overwrite, local
 from cubesr.io.writers.zarr import to_zarr
 from cubesr.sensors import RGB, SENTINEL2
 
@@ -90,7 +90,8 @@ def to_cog(
         raise InputError("COGs are written to a local path. Upload them afterwards, or write a Zarr store to the URL.")
     if true_colour and pack:
         raise InputError("true_colour=True writes 8 bits, and pack=True 16. Choose one.")
-    check_finished(image)
+    inputs = Inputs(image)
+    inputs.check_finished()
     dataset = orient(scale_cube(image), NORTH_UP)
     bands, layers = _choose_variables(dataset, true_colour)
     place = local(path)
@@ -99,23 +100,29 @@ def to_cog(
     dataset = _drop_extra_dims(dataset[bands + layers], is_folder)
     main = place / COLLECTION_FILE if is_folder else place
     names = [f"{day}.tif" for day in _name_dates(dataset)] if is_folder else [place.name]
-    _list_replaced(main, names, overwrite)
+    check_overwrite(main.parent, overwrite, taken=main.parent.is_file(), replaceable=False)
 
     encoding = None if true_colour else _find_integer_encoding(standardise_axes(image), dataset[bands])
-    with claim_scratch(main) as scratch, _compute(dataset, scratch, pack and not encoding, progress) as stored:
+    token, staging = tokenize(dataset, inputs.token, true_colour, pack), Staging(main)
+    with staging.claim() as recovered:
+        if recovered == token:
+            return
+        if recovered:
+            inputs.check_unchanged(place)
+        _list_replaced(main, names, overwrite)
+        stored = _compute(dataset, staging.work / "pixels.zarr", pack and not encoding, progress)
         dates = [stored.isel(time=step) for step in range(len(names))] if "time" in stored.dims else [stored]
         encoding = encoding or _choose_encoding([date[bands] for date in dates], true_colour, pack)
-        shutil.rmtree(staged := scratch / "new", ignore_errors=True)
-        staged.mkdir()
+        collection = place.name if is_folder else ""
         has_data = [
-            _write_date(date[bands], date[layers], encoding, dataset.attrs, staged / name, place.name * is_folder)
+            _write_date(date[bands], date[layers], encoding, dataset.attrs, staging.new / name, collection)
             for name, date in zip(names, dates, strict=True)
         ]
         if not any(has_data):
             raise InputError(f"Every pixel of {bands} is no-data, so nothing was written. Check the area and dates.")
         if is_folder:
-            write_collection(staged, place.name)
-        move_files(staged, main, replaced=_list_replaced(main, names, overwrite))
+            write_collection(staging.new, collection)
+        staging.commit(token, _list_replaced(main, names, overwrite))  # hours may have passed
 
 
 def list_cogs(path: str | os.PathLike[str]) -> list[Path]:
@@ -165,17 +172,16 @@ def _list_replaced(main: Path, names: Sequence[str], overwrite: bool) -> list[Pa
     """The files around ``main``, a COG or a collection, that a write would replace. Raise unless it may."""
     beside = [Path(name).stem + suffix for name in names for suffix in (_QUALITY_SUFFIX, ITEM_SUFFIX)]
     earlier = list_series_files(main) if main.name == COLLECTION_FILE else []
-    check_overwrite(main.parent, overwrite, taken=main.parent.is_file(), replaceable=False)
     check_overwrite(main, overwrite, taken=main.exists(), replaceable=main.is_file() and earlier is not None)
     paths = [path for name in (*names, *beside, *(earlier or [])) if (path := main.parent / name).exists()]
     for path in paths:
         check_overwrite(path, overwrite, taken=True, replaceable=path.is_file())
-    return paths
+    # GDAL would apply the statistics, scale and grid that a GIS saved for the old file to the new one.
+    return paths + [saved for path in paths if (saved := path.with_name(f"{path.name}.aux.xml")).is_file()]
 
 
-def _compute(dataset: xr.Dataset, scratch: Path, pack: bool, progress: bool) -> xr.Dataset:
+def _compute(dataset: xr.Dataset, store: Path, pack: bool, progress: bool) -> xr.Dataset:
     """Through a Zarr store, which workers can write at once, and which keeps what an interrupted call computed."""
-    store = scratch / "pixels.zarr"
     try:
         to_zarr(dataset, store, pack=pack, progress=progress)
     except OutputExistsError:  # another image was interrupted here

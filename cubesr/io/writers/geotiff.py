@@ -25,6 +25,7 @@ from cubesr.imaging.stretch import Stretch, to_rgba
 from cubesr.sensors import RGB
 
 BLOCK_PX = 1024
+_COG_OPTIONS = {"compress": "deflate", "level": 1, "predictor": "yes", "bigtiff": "if_safer", "num_threads": "all_cpus"}
 
 
 @dataclass(frozen=True)
@@ -87,17 +88,8 @@ def write_cog(raster: Raster, tags: Mapping[str, Any], path: Path) -> bool:
     tiled = path.with_name(f"{path.name}-tiled")
     try:
         checksum, has_data = _write_tiled(raster, tags, tiled)
-        rasterio.shutil.copy(
-            tiled,
-            path,
-            driver="COG",
-            compress="deflate",
-            level=1,
-            predictor="yes",
-            overview_resampling="nearest" if any(map(is_categorical, raster.image.values())) else "average",
-            bigtiff="if_safer",
-            num_threads="all_cpus",
-        )
+        resampling = "nearest" if any(map(is_categorical, raster.image.values())) else "average"
+        rasterio.shutil.copy(tiled, path, driver="COG", overview_resampling=resampling, **_COG_OPTIONS)
         # GDAL does not report every write that fails.
         if _read_checksum(path) != checksum:
             raise RasterioError("it reads back with other pixels")

@@ -4,6 +4,7 @@ import gc
 import os
 import uuid
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -13,13 +14,56 @@ from dask.base import tokenize
 
 from cubesr.errors import InputError
 from cubesr.io.writers.layout import COMPLETE
-from cubesr.io.writers.storage import describe_file, open_storage, package_of
+from cubesr.io.writers.metadata import read_root_attrs
+from cubesr.io.writers.storage import describe_file, get_package, open_storage
 
 # The objects of other packages are not searched: a future or a client leads to everything else in the process.
 _GRAPH_PACKAGES = {"cubesr", "dask", "rioxarray", "xarray"}
+_MAX_LISTED_CHUNKS = 20_000  # of one array. A job may read a small part of a continent's store.
 
 
-def _find_inputs(image: xr.Dataset | xr.DataArray) -> Iterator[Any]:
+class Inputs:
+    """What computing an image would read, and the state that it is in now.
+
+    ``token`` changes when an input is edited in place, which the names of Dask's arrays do not. Unless ``are_listed``,
+    some edits go unnoticed.
+    """
+
+    def __init__(self, image: xr.Dataset | xr.DataArray) -> None:
+        self._image = image
+        sources = list(_find_sources(image))
+        self._arrays = [source for source in sources if isinstance(source, zarr.Array)]
+        self._stores: list[Any] = list({id(array.store): array.store for array in self._arrays}.values())
+        self._root_attrs = list(map(_try_root_attrs, self._stores))
+        states = list(map(_describe_source, sources))
+        self.are_listed = None not in states
+        self.token = tokenize(sorted(set(map(tokenize, [*states, *self._root_attrs]))))
+
+    def check_finished(self) -> None:
+        """Refuse an image that is read, or computed, from an unfinished store: its holes would pass as no data."""
+        image = self._image
+        variables = (image.variables if isinstance(image, xr.Dataset) else image.coords.variables).values()
+        marks = [*self._root_attrs, *(part.attrs for part in (image, *variables, *self._arrays))]
+        if any(attrs.get(COMPLETE) is False for attrs in marks):
+            raise InputError(
+                f"The image comes from a store that was unfinished when it was opened ({COMPLETE} is false). "
+                "Run the call that wrote the store again, then open it anew."
+            )
+
+    def check_unchanged(self, place: object) -> None:
+        """Refuse an image whose input was replaced when an interrupted write to ``place`` was finished."""
+        if Inputs(self._image).token != self.token:
+            raise InputError(
+                f"An interrupted write to {place} was finished just now, and the image is read from there. If this "
+                "call was that write, nothing is left to do. Otherwise open the image anew."
+            )
+
+    def reads_session(self, session: Any) -> bool:
+        """Whether the image is read from this Icechunk session, and so would see its changes."""
+        return any(get_package(store) == "icechunk" and store.session == session for store in self._stores)
+
+
+def _find_sources(image: xr.Dataset | xr.DataArray) -> Iterator[Any]:
     """The Zarr arrays, and the paths of the files opened by xarray, that computing ``image`` would read."""
     waiting: list[Any] = [image]
     seen = set()
@@ -32,36 +76,23 @@ def _find_inputs(image: xr.Dataset | xr.DataArray) -> Iterator[Any]:
         elif isinstance(item, xr.backends.CachingFileManager):
             _, arguments, *_ = item.__getstate__()
             yield from (path for path in arguments[:1] if isinstance(path, str | os.PathLike))
-        elif isinstance(item, dict | list | tuple | partial) or package_of(item) in _GRAPH_PACKAGES:
+        elif isinstance(item, dict | list | tuple | partial) or get_package(item) in _GRAPH_PACKAGES:
             waiting += gc.get_referents(item)
 
 
-def describe_inputs(image: xr.Dataset | xr.DataArray) -> list[str]:
-    """Tokens that change when an input is edited in place, which the names of Dask's arrays do not."""
-    return sorted({tokenize(_describe_input(source)) for source in _find_inputs(image)})
+def _try_root_attrs(store: Any) -> dict[str, Any]:
+    with suppress(Exception):  # public buckets and web servers refuse a missing key, each client with its own error
+        return read_root_attrs(open_storage(store)) or {}
+    return {}
 
 
-def _describe_input(source: Any) -> Any:
+def _describe_source(source: Any) -> Any:
+    """Something that changes whenever the source does, or None if there is no such thing to be had."""
     if not isinstance(source, zarr.Array):
         return describe_file(source)
     store: Any = source.store
-    if package_of(store) == "icechunk":
+    if get_package(store) == "icechunk":
         return uuid.uuid4() if store.session.has_uncommitted_changes else store.session.snapshot_id
-    return open_storage(store).describe_files(source.path)
-
-
-def reads_session(image: xr.Dataset, store: Any) -> bool:
-    """Whether the image is read from the same Icechunk session as ``store``, and so would see its changes."""
-    stores: list[Any] = [array.store for array in _find_inputs(image) if isinstance(array, zarr.Array)]
-    return any(package_of(other) == "icechunk" and other.session == store.session for other in stores)
-
-
-def check_finished(image: xr.Dataset | xr.DataArray) -> None:
-    """Refuse an image that is read, or computed, from an unfinished store: its holes would pass as no data."""
-    variables = image.variables.values() if isinstance(image, xr.Dataset) else []
-    arrays = [array for array in _find_inputs(image) if isinstance(array, zarr.Array)]
-    if any(part.attrs.get(COMPLETE) is False for part in (image, *variables, *arrays)):
-        raise InputError(
-            f"The image comes from a store that was unfinished when it was opened ({COMPLETE} is false). "
-            "Run the call that wrote the store again, then open it anew."
-        )
+    if isinstance(store, zarr.storage.ZipStore):
+        return describe_file(store.path)
+    return open_storage(store).describe_files(source.path) if source.nchunks <= _MAX_LISTED_CHUNKS else None

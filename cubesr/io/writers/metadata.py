@@ -118,8 +118,8 @@ class Metadata:
         """The files to publish, with consolidated metadata, and marked as complete or not."""
         marked = Metadata(self.files)
         root = marked.open_group()
-        # Arrays are marked too, since one that is taken out of its dataset loses the root's attributes.
-        nodes: list[Any] = [root] if complete else [root, *root.array_values()]
+        # An overview, or an array that is taken out of its dataset, is seen without the root's attributes.
+        nodes: list[Any] = [root] if complete else [*map(marked.open_group, marked.groups), *root.array_values()]
         for node in nodes:
             node.update_attributes({COMPLETE: complete})
         with warnings.catch_warnings():

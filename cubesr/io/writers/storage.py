@@ -23,6 +23,7 @@ Files = Mapping[str, bytes | None]  # None deletes the file
 JOURNAL = ".cubesr-journal"
 _CLAIMS = f"{JOURNAL}/claims"
 _CONCURRENT_REQUESTS = 32
+_AMPLE_BYTES = 2**26  # for a store's metadata
 
 
 def _call_concurrently(call: Callable[[str], Awaitable[Any]], keys: Iterable[str]) -> dict[str, Any]:
@@ -172,6 +173,10 @@ class Storage:
         self._check_claim()
         _call_concurrently(self.store.delete_dir, folders)
 
+    def vacate(self, folders: Iterable[str]) -> None:
+        """As ``remove``, when others are waiting for the names. The space may be freed only by ``release``."""
+        self.remove(folders)
+
     def move_to_root(self, folder: str) -> None:
         """Make the contents of a folder those of the root, which has none of their names. It can be repeated."""
         self._copy({key: key.removeprefix(f"{folder}/") for key in self.list_keys(folder)})
@@ -214,7 +219,7 @@ class Folder(Storage):
 
     def _create_claim(self) -> None:
         (self.root / self._claim).mkdir(parents=True)
-        _sync_folder(self.root.parent)
+        sync_folder(self.root.parent)
 
     def _check_claim(self) -> None:
         if not (self.root / self._claim).is_dir():
@@ -244,28 +249,37 @@ class Folder(Storage):
         self.write(files)
 
     def remove(self, folders: Iterable[str]) -> None:
-        for folder in folders:
+        for trash in self._move_into_claim(folders):
+            shutil.rmtree(trash, ignore_errors=True) if trash.is_dir() else trash.unlink(missing_ok=True)
+
+    def vacate(self, folders: Iterable[str]) -> None:
+        """Deleting a large store takes minutes, so that waits, unless the new metadata may need the room."""
+        is_nearly_full = shutil.disk_usage(self.root).free < _AMPLE_BYTES
+        self.remove(folders) if is_nearly_full else self._move_into_claim(folders)
+
+    def _move_into_claim(self, keys: Iterable[str]) -> list[Path]:
+        moved = {}
+        for key in keys:
             try:
-                trash = (self.root / folder).rename(self._new_scratch_path())
+                moved[key] = (self.root / key).rename(self._new_scratch_path())
             except FileNotFoundError:
                 self._check_claim()
-                continue
-            self._sync_parents([folder])
-            shutil.rmtree(trash, ignore_errors=True) if trash.is_dir() else trash.unlink(missing_ok=True)
+        self._sync_parents(moved)
+        return list(moved.values())
 
     def move_to_root(self, folder: str) -> None:
         for name in self.list_names(folder):
             self._check_claim()
             with suppress(FileNotFoundError):  # a writer that took over has moved it
                 (self.root / folder / name).rename(self.root / name)
-        _sync_folder(self.root)
+        sync_folder(self.root)
 
     def _sync_parents(self, keys: Iterable[str]) -> None:
         for folder in {parent for key in keys for parent in Path(key).parents}:
-            _sync_folder(self.root / folder)
+            sync_folder(self.root / folder)
 
 
-def _sync_folder(path: Path) -> None:
+def sync_folder(path: Path) -> None:
     with suppress(OSError):  # Windows and some network file systems cannot sync a folder
         descriptor = os.open(path, os.O_RDONLY)
         try:
@@ -282,7 +296,7 @@ def describe_file(path: str | os.PathLike[str]) -> tuple[int, int] | None:
     return None
 
 
-def package_of(value: object) -> str:
+def get_package(value: object) -> str:
     """Tells the objects of optional packages without importing them."""
     return str(type(value).__module__).partition(".")[0]
 
@@ -294,8 +308,12 @@ def open_storage(place: Any, storage_options: dict[str, Any] | None = None) -> S
             filesystem, path = fsspec.url_to_fs(place, **storage_options or {})
         except ImportError as error:
             raise InputError(f"A package is missing for {place.partition(':')[0]}:// addresses: {error}") from None
-        place = path if isinstance(filesystem, LocalFileSystem) else FsspecStore.from_url(place, storage_options)
-    elif package_of(place) == "obstore":
+        if isinstance(filesystem, LocalFileSystem):
+            return Folder(path)
+        if "?" in place:  # it would become part of every key, and of the client's errors
+            raise InputError(f"{redact(place)} has a query string. Pass a token in storage_options instead.")
+        place = FsspecStore.from_url(place, storage_options)
+    elif get_package(place) == "obstore":
         place = ObjectStore(place)
     if isinstance(place, ObjectStore) and type(place.store).__name__ == "LocalStore" and place.store.prefix:
         place = Path(place.store.prefix)

@@ -209,7 +209,7 @@ class Transaction:
             elif action == "move":
                 self.storage.move_to_root(what)
             else:
-                self.storage.remove(what)
+                self.storage.vacate(what)
                 self._job["steps"] = steps[number + 1 :]
                 self._save_job()
         self._clear_journal()
@@ -247,7 +247,7 @@ class IcechunkTransaction(Transaction):
 
     def __init__(self, session: Any) -> None:
         super().__init__(_SessionStorage(session.store))
-        self._session: Any = session
+        self.session: Any = session
         self._is_forked = False  # workers write to copies of a fork, which are merged
         self._fork = b""
 
@@ -256,7 +256,7 @@ class IcechunkTransaction(Transaction):
 
     @contextmanager
     def claim(self, *, lazy: bool) -> Iterator[None]:
-        if self._session.has_uncommitted_changes:
+        if self.session.has_uncommitted_changes:
             raise InputError("The Icechunk session has uncommitted changes. Commit or discard them first.")
         self._is_forked = lazy and uses_cluster()
         try:
@@ -268,7 +268,7 @@ class IcechunkTransaction(Transaction):
     def begin(self, state: State, job: dict[str, Any], old: Metadata, new: Metadata) -> None:
         self._job = job
         if self._is_forked:
-            self.storage = _SessionStorage(self._session.fork().store)
+            self.storage = _SessionStorage(self.session.fork().store)
         if job["mode"] == "replace":
             self.storage.remove(name for name in state.names if name not in ROOT_DOCUMENTS)
         self._published = new.files
@@ -300,11 +300,11 @@ class IcechunkTransaction(Transaction):
         new.open_group().update_attributes({COMPLETE: True})
         self.storage.write(find_changes(self._published, new.files))
         if self._is_forked:
-            self._session.merge(self.storage.store.session)  # type: ignore[attr-defined]
+            self.session.merge(self.storage.store.session)  # type: ignore[attr-defined]
         try:
-            self._session.commit(f"{self._job['mode'].capitalize()} with cubesr.to_zarr")
+            self.session.commit(f"{self._job['mode'].capitalize()} with cubesr.to_zarr")
         except ConflictError:
             raise OutputExistsError("Another writer committed first. Run this again in a new session.") from None
 
     def abandon(self) -> None:
-        self._session.discard_changes()
+        self.session.discard_changes()

@@ -13,9 +13,9 @@ from cubesr.errors import InputError, OutputExistsError
 from cubesr.io.writers import append as appending
 from cubesr.io.writers import layout
 from cubesr.io.writers.cells import find_images, write_images
-from cubesr.io.writers.inputs import check_finished, describe_inputs, reads_session
+from cubesr.io.writers.inputs import Inputs
 from cubesr.io.writers.metadata import Metadata, is_document, join_path
-from cubesr.io.writers.storage import Folder, open_storage, package_of
+from cubesr.io.writers.storage import Folder, get_package, open_storage
 from cubesr.io.writers.transaction import IcechunkTransaction, Mode, State, Transaction, check_replaceable
 
 
@@ -80,20 +80,19 @@ def to_zarr(
     """
     transaction = _open_transaction(store, storage_options)
     zarr_format = _choose_format(zarr_format, overviews, transaction)
-    inputs = describe_inputs(image)
-    recovered = transaction.recover()
-    check_finished(image)
+    inputs = Inputs(image)
+    if recovered := transaction.recover():
+        inputs.check_unchanged(transaction.storage)
+    inputs.check_finished()
     dataset = scale_cube(image)
     check_not_empty(dataset, dataset.dims, "image")
     if overviews and not layout.find_overview_bands(dataset):
         raise InputError("overviews are means of bands, and this has no float bands. Leave them out, or use to_cog.")
     dataset = layout.encode_dataset(appending.as_series(dataset) if append else dataset, pack=pack)
-    token = tokenize(dataset, inputs, pack, overviews, zarr_format, layout.FORMAT_VERSION)
+    token = tokenize(dataset, inputs.token, pack, overviews, zarr_format, layout.FORMAT_VERSION)
     if recovered == token:
         return
-    if recovered and describe_inputs(image) != inputs:
-        raise InputError("The image is read from a store whose interrupted write was finished just now. Open it anew.")
-    write = _Write(dataset, transaction, token, overwrite, append, pack, overviews, zarr_format, progress)
+    write = _Write(dataset, inputs, transaction, token, overwrite, append, pack, overviews, zarr_format, progress)
 
     # Refusals come before the claim, which would stop a writer that is at work.
     state = State.read(transaction.storage)
@@ -118,15 +117,15 @@ def to_zarr(
 
 
 def _open_transaction(place: Any, storage_options: dict[str, Any] | None) -> Transaction:
-    is_session = package_of(place) == "icechunk" and hasattr(place, "store")
+    is_session = get_package(place) == "icechunk" and hasattr(place, "store")
     place = place.store if is_session else place
     storage = open_storage(place, storage_options)
     if getattr(place, "read_only", False) or not storage.store.supports_deletes:
-        remedy = "Open a new writable session" if package_of(place) == "icechunk" else "Write a folder or a URL"
+        remedy = "Open a new writable session" if get_package(place) == "icechunk" else "Write a folder or a URL"
         raise InputError(f"This {type(place).__name__} does not let its contents change. {remedy}.")
     if isinstance(storage, Folder) and storage.root.is_file():
         raise OutputExistsError(f"{storage} is a file, and a store is a folder. Choose another place.")
-    return IcechunkTransaction(place.session) if package_of(place) == "icechunk" else Transaction(storage)
+    return IcechunkTransaction(place.session) if get_package(place) == "icechunk" else Transaction(storage)
 
 
 def _choose_format(given: int | None, overviews: bool, transaction: Transaction) -> Any:
@@ -141,6 +140,7 @@ class _Write:
     """One call of ``to_zarr``. ``token`` identifies its pixels and options."""
 
     dataset: xr.Dataset
+    inputs: Inputs
     transaction: Transaction
     token: str
     overwrite: bool
@@ -153,7 +153,7 @@ class _Write:
     def is_stored(self, state: State) -> bool:
         """Whether the store's last write was this one, and need not be repeated."""
         is_same = state.is_finished and (state.attrs or {}).get(layout.JOB) == self.token
-        return is_same and (self.append or not self.overwrite)
+        return is_same and self.inputs.are_listed and (self.append or not self.overwrite)
 
     def plan(self, state: State) -> tuple[Mode, Metadata]:
         """How to write, and the series that is appended to, if any. Raises if the place must not be written."""
@@ -173,7 +173,7 @@ class _Write:
             )
         if not self.overwrite:
             raise OutputExistsError(f"{storage} exists. Choose another place, or pass overwrite=True.")
-        if isinstance(self.transaction, IcechunkTransaction) and reads_session(self.dataset, storage.store):
+        if isinstance(self.transaction, IcechunkTransaction) and self.inputs.reads_session(self.transaction.session):
             raise InputError("The image is read from the session that it replaces. Read it from a readonly_session.")
         return "replace", Metadata({})
 
@@ -234,10 +234,10 @@ class _Write:
         if not bands or not all(map(is_document, keys)):
             return
         transaction.abandon()
-        raise InputError(f"The result has no valid pixel, so nothing was stored. {explain_empty(self.dataset)}")
+        raise InputError(f"The result has no valid pixel, so nothing was stored. {_explain_empty(self.dataset)}")
 
 
-def explain_empty(dataset: xr.Dataset) -> str:
+def _explain_empty(dataset: xr.Dataset) -> str:
     """Why an image may have no valid pixel, and what to do about it."""
     options = json.loads(dataset.attrs.get("cubesr_options", "{}"))
     if "revisits" not in options:

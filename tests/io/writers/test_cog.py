@@ -1,16 +1,20 @@
 """COGs, as GDAL, pystac and ``open_archive`` read them."""
 
+import itertools
 import json
+import os
 import resource
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 import numpy as np
 import pystac
 import pytest
 import rasterio
 import rasterio.shutil
+import rioxarray
 import xarray as xr
 from helpers import BANDS, TARGET, as_cube, clear_scl, cover, files_of, pixels, revisits
 from rasterio.enums import ColorInterp, MaskFlags
@@ -18,6 +22,7 @@ from rasterio.enums import ColorInterp, MaskFlags
 import cubesr
 from cubesr.errors import InputError, OutputExistsError
 from cubesr.io.writers import cog
+from cubesr.io.writers.staging import Staging
 
 DAYS = [TARGET, "2023-06-20"]
 LAYERS = ("target_hidden", "clear_revisits", "days_from_target")
@@ -249,6 +254,69 @@ def test_a_second_writer_is_refused_while_the_first_lives(fine, tmp_path):
         finally:
             go_on.set()
         assert np.array_equal(read(first.result()), pixels(fine), equal_nan=True)
+
+
+class Killed(BaseException):
+    pass
+
+
+@contextmanager
+def killed_after(changes):
+    """Every later renaming or deletion fails, once the files are being published."""
+    counter, commit = itertools.count(), Staging.commit
+
+    def guard(original):
+        def change(*args, **options):
+            if next(counter) >= changes:
+                raise Killed
+            return original(*args, **options)
+
+        return change
+
+    def commit_until_killed(*args):
+        for name in ("rename", "replace", "unlink"):
+            patch.setattr(os, name, guard(getattr(os, name)))
+        commit(*args)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Staging, "commit", commit_until_killed)
+        with pytest.raises(Killed):
+            yield
+
+
+@pytest.mark.parametrize(
+    ("overwrite", "changes"), [(False, n) for n in (0, 1, 3, 5, 8)] + [(True, n) for n in (2, 6, 8, 12)]
+)
+def test_a_killed_series_never_mixes_old_and_new_and_the_rerun_ends_it(series, tmp_path, overwrite, changes):
+    small = series[["red"]].isel(x=slice(30, 40), y=slice(30, 40))
+    old = files_of(write(small.assign_coords(time=small.time + np.timedelta64(5, "D")), tmp_path / "old/s"))
+    new = files_of(write(2 * small, tmp_path / "new/s"))
+    folder = tmp_path / ("old/s" if overwrite else "s")
+    with killed_after(changes):
+        write(2 * small, folder, overwrite=overwrite)
+    left = {name: content for name, content in files_of(folder).items() if "partial" not in name}
+    assert left.items() <= old.items() or left.items() <= new.items()
+    assert ("collection.json" in left) == (overwrite or left == new)
+    write(2 * small, folder, overwrite=overwrite)
+    assert files_of(folder) == new
+
+
+def test_an_image_that_is_read_from_a_half_replaced_cog_is_refused(fine, tmp_path):
+    path = write(fine[BANDS], tmp_path / "a.tif")
+    with killed_after(1):
+        write(2 * fine[BANDS], path, overwrite=True)
+    with pytest.raises(InputError, match="open the image anew"):
+        write(rioxarray.open_rasterio(path), path, overwrite=True, pack=True)
+    assert np.array_equal(read(path), 2 * pixels(fine), equal_nan=True)
+
+
+def test_what_a_gis_saved_for_the_old_file_goes_with_it(fine, tmp_path):
+    path = write(fine[BANDS], tmp_path / "a.tif")
+    with rasterio.open(path) as file:
+        file.stats(indexes=[1])
+    assert "a.tif.aux.xml" in names_in(tmp_path)
+    write(2 * fine[BANDS], path, overwrite=True)
+    assert names_in(tmp_path) == ["a.stac.json", "a.tif"]
 
 
 def test_a_failed_write_blocks_no_other(fine, tmp_path):

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 
+import dask.array
 import numpy as np
 import pytest
 import xarray as xr
@@ -138,6 +139,20 @@ def test_nothing_made_of_an_unfinished_store_is_written(tmp_path, fail_cell):
     assert not (tmp_path / "b.zarr").exists()
 
 
+def test_no_part_of_an_unfinished_store_is_written(tmp_path, fail_cell):
+    """Stores of format 2 mark only their root."""
+    fail_cell("2-0-0-0")
+    with pytest.raises(KeyboardInterrupt):
+        write(CUBE.isel(time=[0]), tmp_path / "3.zarr", overviews=True)
+    fail_cell()
+    CUBE.assign_attrs(cubesr_complete=False).to_zarr(tmp_path / "2.zarr", zarr_format=2)
+    overview = xr.open_zarr(tmp_path / "3.zarr", group="overviews/2").rename(y_2="y", x_2="x")
+    loaded_band = xr.open_zarr(tmp_path / "3.zarr", decode_coords="all").red.compute().drop_attrs(deep=False)
+    for image in (overview.compute(), overview.red, loaded_band, 2 * xr.open_zarr(tmp_path / "2.zarr").red):
+        with pytest.raises(InputError, match="unfinished"):
+            write(image, tmp_path / "b.zarr")
+
+
 @pytest.mark.parametrize("chunks", [{}, None])
 @pytest.mark.parametrize("url", ["{}/in.zarr", "memory://{}/in.zarr"])
 def test_an_input_that_was_edited_in_place_is_another_input(tmp_path, url, chunks):
@@ -149,7 +164,30 @@ def test_an_input_that_was_edited_in_place_is_another_input(tmp_path, url, chunk
         write(result(xr.open_zarr(url, chunks=chunks)), tmp_path / "out.zarr")
 
 
-def test_an_input_that_cannot_be_listed_is_written(tmp_path, http_server):
+def test_a_zipped_input_that_was_replaced_is_another_input(tmp_path):
+    def copy(scale):
+        if scale:
+            (scale * CUBE.isel(x=slice(8))).to_zarr(tmp_path / "in", mode="w", zarr_format=2)
+            shutil.make_archive(tmp_path / "in", "zip", tmp_path / "in")
+        with zarr.storage.ZipStore(tmp_path / "in.zip") as store:
+            write(xr.open_zarr(store), tmp_path / "out.zarr")
+
+    copy(1)
+    copy(None)
+    with pytest.raises(OutputExistsError):
+        copy(2)
+
+
+def test_a_huge_input_is_not_listed(tmp_path, monkeypatch):
+    CUBE.isel(x=slice(8)).to_zarr(tmp_path / "in.zarr", zarr_format=2)
+    (huge := zarr.open_array(tmp_path / "in.zarr/red")).resize((4, 2, 200_000))
+    monkeypatch.setattr(Folder, "describe_files", lambda *_: pytest.fail("listed"))
+    lazy = dask.array.from_zarr(huge)[..., :8]
+    write(CUBE.red.isel(x=slice(8)).copy(data=lazy), tmp_path / "out.zarr")
+    assert np.array_equal(xr.open_zarr(tmp_path / "out.zarr").red, CUBE.red[..., :8])
+
+
+def test_an_input_that_cannot_be_listed_is_written_but_never_taken_as_unchanged(tmp_path, http_server):
     write(CUBE.isel(x=slice(8)), tmp_path / "in.zarr")
     files = {f"/{key}": content for key, content in files_of(tmp_path).items()}
     url = http_server(
@@ -157,6 +195,8 @@ def test_an_input_that_cannot_be_listed_is_written(tmp_path, http_server):
     )
     write(xr.open_zarr(f"{url}/in.zarr"), tmp_path / "out.zarr")
     xr.testing.assert_equal(xr.open_zarr(tmp_path / "out.zarr"), CUBE.isel(x=slice(8)))
+    with pytest.raises(OutputExistsError, match="overwrite=True"):
+        write(xr.open_zarr(f"{url}/in.zarr"), tmp_path / "out.zarr")
 
 
 def test_an_unfinished_append_of_format_2_is_not_replaced_by_an_append(tmp_path):

@@ -170,6 +170,12 @@ def test_a_zip_file_is_refused(fine, tmp_path):
         fine.sr.to_zarr(zarr.storage.ZipStore(tmp_path / "a.zip", mode="w"))
 
 
+def test_a_token_in_the_address_is_refused_unseen(fine):
+    with pytest.raises(InputError, match="storage_options") as caught:
+        fine.sr.to_zarr("memory://cubes/a.zarr?sig=DUMMYTOKEN")
+    assert "DUMMYTOKEN" not in str(caught.value)
+
+
 def test_geozarr_attributes(fine, tmp_path):
     fine.sr.to_zarr(tmp_path / "a.zarr", zarr_format=3)
     stored = xr.open_zarr(tmp_path / "a.zarr")

@@ -317,15 +317,27 @@ def test_writers_that_start_together_never_both_succeed_with_a_loss(place):
         assert all(holds(place.read().sel(time=image.time), image) for image in written)
 
 
-def test_a_store_that_was_opened_before_its_swap_ended_is_not_read(tmp_path, monkeypatch):
+@pytest.mark.parametrize("stop", [(Transaction, "_publish"), (storage.Folder, "move_to_root")])
+def test_a_store_that_was_opened_before_its_swap_ended_is_not_read(tmp_path, monkeypatch, stop):
     place = Place(tmp_path)
     place.write(make_image(2, [0]))
     with monkeypatch.context() as patch, suppress(Killed):
-        patch.setattr(Transaction, "_publish", Mock(side_effect=Killed))
+        patch.setattr(*stop, Mock(side_effect=Killed))
         place.write(make_image(4, [0]), overwrite=True, pack=True)
-    with pytest.raises(InputError, match="Open it anew"):
+    with pytest.raises(InputError, match="open the image anew"):
         place.write(xr.open_zarr(tmp_path), overwrite=True)
     assert holds(place.read(), make_image(4, [0]))
+
+
+@pytest.mark.parametrize(("free", "deleted_first"), [(10**12, False), (10**4, True)])
+def test_a_swap_waits_for_the_old_chunks_to_go_only_on_a_full_disk(tmp_path, monkeypatch, free, deleted_first):
+    place, move, left = Place(tmp_path), storage.Folder.move_to_root, []
+    place.write(make_image(2, [0]).rename(red="nir"), zarr_format=3)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: Mock(free=free))
+    monkeypatch.setattr(storage.Folder, "move_to_root", lambda *args: left.extend(tmp_path.rglob("c")) or move(*args))
+    place.write(make_image(4, [0]), overwrite=True)
+    assert bool(left) != deleted_first
+    assert not place.list_journal()
 
 
 def test_the_chunks_of_an_append_that_was_given_up_never_show(place, monkeypatch):

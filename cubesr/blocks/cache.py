@@ -8,8 +8,8 @@ from typing import Any
 import cachetools
 from dask.sizeof import sizeof
 
-# Kept of whole chunks for each thread, of up to four, so that neighbouring windows share them.
-_CHUNK_BYTES, _MOST_THREADS = 512 * 2**20, 4
+# Bytes of whole chunks that are cached for each of up to four threads, so that neighbouring windows share them.
+_CHUNK_BYTES, _MAX_THREADS = 512 * 2**20, 4
 # Small results are kept apart, since one such as a mean may have taken a pass over the whole cube.
 _SMALL_BYTES, _ALL_SMALL_BYTES = 2**16, 2**26
 
@@ -47,7 +47,7 @@ class ChunkCache:
             value = compute()
             with self._changed:
                 (self._small if sizeof(value) <= _SMALL_BYTES else self._large)[key] = value
-                room = _CHUNK_BYTES * min(len(self._threads), _MOST_THREADS)
+                room = _CHUNK_BYTES * min(len(self._threads), _MAX_THREADS)
                 while self._large.currsize > room and len(self._large) > 1:
                     self._large.popitem()
             return value

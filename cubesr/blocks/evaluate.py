@@ -16,10 +16,20 @@ from dask.task_spec import Alias, GraphNode, Task
 from numpy.typing import NDArray
 
 from cubesr.blocks.cache import ChunkCache, make_shared_cache
-from cubesr.blocks.internals import operation_of
+from cubesr.blocks.internals import classify_operation
 from cubesr.blocks.sources import SourceArray
-from cubesr.blocks.subgraph import Subgraph, key_of, layer_name
-from cubesr.blocks.views import Box, Elementwise, Indexed, Joined, Pending, Request, Transposed, View, slices_of
+from cubesr.blocks.subgraph import Subgraph, get_key, get_layer_name
+from cubesr.blocks.views import (
+    Box,
+    ConcatView,
+    ElementwiseView,
+    IndexView,
+    Pending,
+    Request,
+    TransposeView,
+    View,
+    to_slices,
+)
 from cubesr.core.grid import Window, shape_of
 
 CACHE_KEY = "chunk-cache"
@@ -58,7 +68,7 @@ class WindowReader:
         if not all(box):
             return np.empty((len(box[1]), len(box[2])), np.float32)
         evaluation = _Evaluation(self)
-        whole = Joined(3, lambda index: evaluation.view((array, *index)), chunks.__getitem__)
+        whole = ConcatView(3, lambda index: evaluation.view((array, *index)), chunks.__getitem__)
         try:
             return Request().compute(whole, box)[0]
         finally:  # views refer back to their evaluation, which would keep this reader's pixels alive
@@ -80,7 +90,7 @@ class WindowReader:
             start = step - (step - centre + steps // 2) % steps
             first, stop = max(start, first), min(start + steps, stop)
         run = (*box[:axis], range(first, stop), *box[axis + 1 :])
-        return self._fetch_run((key, run), fetch, run)[slices_of(box, run)]
+        return self._fetch_run((key, run), fetch, run)[to_slices(box, run)]
 
 
 def _is_one_image(shape: Iterable[int]) -> bool:
@@ -101,7 +111,7 @@ class _Evaluation:
     def view(self, key: Any) -> View:
         if key not in self.views:
             known = None if key in self.reader.held else self._interpret(self.graph.find_node(key))
-            self.views[key] = known or _Computed(self, key)
+            self.views[key] = known or _ChunkView(self, key)
         return self.views[key]
 
     def value(self, key: Any) -> Any:
@@ -109,7 +119,7 @@ class _Evaluation:
         return held[key] if key in held else self.reader.cache.get(key, partial(self._compute, key))
 
     def _compute(self, key: Any) -> Any:
-        if not isinstance(view := self.view(key), _Computed):
+        if not isinstance(view := self.view(key), _ChunkView):
             box = tuple(range(view.length(axis)) for axis in range(view.ndim))
             if all(box):
                 return Request().compute(view, box)
@@ -119,7 +129,7 @@ class _Evaluation:
         return node({k: v.copy(order="K") if isinstance(v, np.ndarray) else v for k, v in inputs.items()})
 
     def _resolve(self, argument: Any) -> Any:
-        if (key := key_of(argument)) is not None:
+        if (key := get_key(argument)) is not None:
             return self.value(key)
         if isinstance(argument, GraphNode):
             return argument({key: self.value(key) for key in argument.dependencies})
@@ -129,7 +139,7 @@ class _Evaluation:
         """The view of what a task gives, or None if it has to be run."""
         if isinstance(node, Alias):
             return self.view(node.target) if isinstance(node.target, tuple) else None
-        if not isinstance(node, Task) or not (operation := operation_of(node.func)):
+        if not isinstance(node, Task) or not (operation := classify_operation(node.func)):
             return None
         if operation == "elementwise":
             return self._interpret_elementwise(node)
@@ -141,24 +151,24 @@ class _Evaluation:
             return self._join(first.args, rest[0])
         if operation == "shuffle":
             (_, sorter), along = rest
-            axes = range(self.view(key_of(first.args[0])).ndim)
+            axes = range(self.view(get_key(first.args[0])).ndim)
             joined = self._join(first.args, [len(first.args) if axis == along else 1 for axis in axes])
-            return Indexed(joined, [np.argsort(sorter) if axis == along else slice(None) for axis in axes])
-        if not isinstance(key := key_of(first), tuple):
+            return IndexView(joined, [np.argsort(sorter) if axis == along else slice(None) for axis in axes])
+        if not isinstance(key := get_key(first), tuple):
             return None
         if operation == "transpose":
             order = options.get("axes")
-            return Transposed(self.view(key), [axis % len(order) for axis in order]) if order else None
+            return TransposeView(self.view(key), [axis % len(order) for axis in order]) if order else None
         index = rest[0][1] if operation == "take" else rest[0]
-        return Indexed(self.view(key), index) if Indexed.accepts(self.view(key), index) else None
+        return IndexView(self.view(key), index) if IndexView.accepts(self.view(key), index) else None
 
     def _join(self, pieces: Sequence[Any], counts: Sequence[int]) -> View:
-        return Joined.of(lambda index: self.view(key_of(pieces[int(np.ravel_multi_index(index, counts))])), counts)
+        return ConcatView.of(lambda index: self.view(get_key(pieces[int(np.ravel_multi_index(index, counts))])), counts)
 
     def _interpret_elementwise(self, task: Task) -> View | None:
-        keys = list(map(key_of, task.args))
+        keys = list(map(get_key, task.args))
         options = [*(each for each, key in zip(task.args, keys, strict=True) if key is None), *task.kwargs.values()]
-        if any(key_of(each) or getattr(each, "dependencies", None) for each in options):
+        if any(get_key(each) or getattr(each, "dependencies", None) for each in options):
             return None
         if not any(keys) or any(isinstance(key, str) for key in keys):
             return None
@@ -166,14 +176,14 @@ class _Evaluation:
         keywords = {name: self._resolve(each) for name, each in task.kwargs.items()}
         if any(isinstance(each, np.ndarray) and each.ndim for each in (*operands, *keywords.values())):
             return None  # an array that Dask did not cut into chunks
-        return Elementwise(partial(task.func, **keywords), operands)
+        return ElementwiseView(partial(task.func, **keywords), operands)
 
     def _interpret_read(self, getter: Any, first: Any, rest: list[Any], options: dict[str, Any]) -> View | None:
         array, (index, *more) = self._resolve(first), rest
         if not isinstance(index, tuple) or [type(entry) for entry in index] != [slice] * len(array.shape):
             return None
         shape = [len(range(size)[entry]) for size, entry in zip(array.shape, index, strict=True)]
-        key, is_source = key_of(first) or id(array), isinstance(array, SourceArray)
+        key, is_source = get_key(first) or id(array), isinstance(array, SourceArray)
         chunks = (1, 1, 1) if is_source else self.graph.storage.get(str(key)) or (*shape[:-2], 1, 1)
         one_image = _is_one_image(shape) and _is_one_image(chunks)
         largest = max(_SMALL_CHUNK_BYTES // array.dtype.itemsize, math.prod(chunks))
@@ -181,13 +191,13 @@ class _Evaluation:
             return None
 
         def fetch(box: Box) -> NDArray[Any]:
-            return getter(array, slices_of(box), *more, **options)
+            return getter(array, to_slices(box), *more, **options)
 
-        return Indexed(_Stored(self.reader, key, array, fetch, chunks), index)
+        return IndexView(_StoredView(self.reader, key, array, fetch, chunks), index)
 
 
 @dataclass(eq=False)
-class _Stored(View):
+class _StoredView(View):
     """An array outside Dask, which reads any box but decodes whole ``chunks``."""
 
     reader: WindowReader
@@ -217,12 +227,12 @@ class _Stored(View):
         return request.plan_fetch(self.key, box, fetch)
 
 
-class _Computed(View):
+class _ChunkView(View):
     """A chunk that can only be computed whole."""
 
     def __init__(self, evaluation: _Evaluation, key: Any) -> None:
         self._evaluation, self._reader, self._key = evaluation, evaluation.reader, key
-        self._lengths = evaluation.graph.lengths.get(layer_name(key))
+        self._lengths = evaluation.graph.lengths.get(get_layer_name(key))
 
     def _value(self) -> Any:
         return self._evaluation.value(self._key)
@@ -246,8 +256,8 @@ class _Computed(View):
     def _read(self, box: Box) -> NDArray[Any]:
         shape, itemsize = self._layout()
         if _is_one_image(shape) or self._key in self._reader.held:
-            return self._value()[slices_of(box)] if box else self._value()
+            return self._value()[to_slices(box)] if box else self._value()
         return self._reader.fetch_in_runs(self._key, self._copy, box, shape, shape, itemsize)
 
     def _copy(self, box: Box) -> NDArray[Any]:
-        return np.array(self._value()[slices_of(box)])
+        return np.array(self._value()[to_slices(box)])

@@ -15,7 +15,7 @@ from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import Alias, DataNode, Task, TaskRef
 from numpy.typing import DTypeLike
 
-from cubesr.blocks.subgraph import TaskLayer, layer_name
+from cubesr.blocks.subgraph import TaskLayer, get_layer_name
 from cubesr.blocks.windows import Pixels
 
 Call = tuple[Any, ...]  # a function and its arguments
@@ -62,7 +62,7 @@ class Graph:
         name = f"{label}-{self._token}"
         tasks = {(name, *index): Task((name, *index), *call) for index, call in calls.items()}
         self._layers[name] = TaskLayer(tasks, label, self._repeatable)
-        needed = {layer_name(key) for task in tasks.values() for key in task.dependencies}
+        needed = {get_layer_name(key) for task in tasks.values() for key in task.dependencies}
         # The keys of persisted chunks are not named for the layer that holds them here.
         self._needs[name] = needed if needed <= set(self._layers) else needed & set(self._layers) | self._inputs
         return {index: TaskRef((name, *index)) for index in calls}
@@ -78,7 +78,7 @@ class Graph:
 
     def compute(self, results: Sequence[TaskRef]) -> tuple[Any, ...]:
         graph = HighLevelGraph(dict(self._layers), dict(self._needs))
-        return dask.compute(*(Delayed(result.key, graph, layer=layer_name(result.key)) for result in results))
+        return dask.compute(*(Delayed(result.key, graph, layer=get_layer_name(result.key)) for result in results))
 
 
 def recompute_after(sources: Sequence[Pixels], statistic: da.Array) -> None:
@@ -132,4 +132,4 @@ def count_tasks(array: da.Array) -> Counter[str]:
     """How many tasks of each label, as given to ``Graph.add``, an array needs."""
     labels = {name: layer.label for name, layer in array.dask.layers.items() if isinstance(layer, TaskLayer)}
     needed = array.dask.cull(set(flatten(array.__dask_keys__()))) if labels else ()
-    return Counter(labels[name] for name in map(layer_name, needed) if name in labels)
+    return Counter(labels[name] for name in map(get_layer_name, needed) if name in labels)

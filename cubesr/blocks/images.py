@@ -45,6 +45,17 @@ def read_image(read: Read, markers: Markers, step: int) -> Image:
     return image
 
 
+def mask_nodata(cube: xr.Dataset, bands: Sequence[str], scale: float | None = None) -> xr.Dataset:
+    """``bands`` as float32, with NaN wherever ``find_nodata`` says. Lazy if they have chunks."""
+    planes, options = cube[list(bands)].astype(np.float32), {"marker": get_marker(cube, bands[0]), "scale": scale}
+    nodata = xr.apply_ufunc(_find_nodata, *planes.values(), kwargs=options, dask="parallelized", output_dtypes=[bool])
+    return planes.where(~nodata)
+
+
+def _find_nodata(*planes: NDArray[np.float32], marker: float | None, scale: float | None) -> NDArray[np.bool_]:
+    return find_nodata(planes, marker, scale=scale)
+
+
 def compute_date_ranges(dataset: xr.Dataset) -> da.Array:
     """The minimum and the maximum of each date, as (time, 2) in one chunk."""
     markers, shape = get_markers(dataset), (dataset.sizes["y"], dataset.sizes["x"])

@@ -32,7 +32,7 @@ _OPERATIONS: dict[str, Operation] = {
 }
 
 
-def operation_of(function: Any) -> Operation | None:
+def classify_operation(function: Any) -> Operation | None:
     """What a task's function does, if that is known. Any function can declare ``elementwise = True``."""
     inner = function.func if isinstance(function, partial) else function
     if getattr(inner, "elementwise", None) is True or (isinstance(function, np.ufunc) and not function.signature):
@@ -40,7 +40,7 @@ def operation_of(function: Any) -> Operation | None:
     return _OPERATIONS.get(f"{getattr(function, '__module__', '')}.{getattr(function, '__name__', '')}")
 
 
-def node_of(layer: Layer, key: Hashable, keys: Container[Any]) -> GraphNode:
+def build_node(layer: Layer, key: Hashable, keys: Container[Any]) -> GraphNode:
     """One task of a layer, in any of Dask's notations, without building the others. ``keys`` are the graph's."""
     if isinstance(layer, Blockwise):
         layer, _ = layer.cull({key}, [])  # type: ignore[arg-type]
@@ -48,14 +48,14 @@ def node_of(layer: Layer, key: Hashable, keys: Container[Any]) -> GraphNode:
     return node if isinstance(node, GraphNode) else DataNode(key, node)
 
 
-def largest_chunk(layer: Layer) -> tuple[int, ...] | None:
+def get_largest_chunk(layer: Layer) -> tuple[int, ...] | None:
     """None if the layer is not an array's."""
     return (layer.collection_annotations or {}).get("chunksize")
 
 
-def known_lengths(name: str, layer: Layer) -> list[int | None] | None:
+def find_chunk_lengths(name: str, layer: Layer) -> list[int | None] | None:
     """The lengths that all chunks of an array's layer share, by axis. None if the layer is not an array's."""
-    if (largest := largest_chunk(layer)) is None:
+    if (largest := get_largest_chunk(layer)) is None:
         return None
 
     def has_chunk(axis: int, number: int) -> bool:
@@ -70,7 +70,7 @@ def known_lengths(name: str, layer: Layer) -> list[int | None] | None:
     ]
 
 
-def storage_chunks(array: Any) -> tuple[int, ...] | None:
+def find_storage_chunks(array: Any) -> tuple[int, ...] | None:
     """The shape of the pieces in which a Zarr or NetCDF variable is decoded, also under xarray's lazy wrappers."""
     ndim = len(array.shape)
     while hasattr(array, "array"):

@@ -8,7 +8,7 @@ and written in one place, with nothing else in memory.
 import os
 import tempfile
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
@@ -27,33 +27,33 @@ from tqdm.auto import tqdm
 from zarr.abc.store import Store
 from zarr.storage import LocalStore, MemoryStore
 
-from cubesr.blocks.subgraph import layer_name
+from cubesr.blocks.subgraph import get_layer_name
 from cubesr.errors import InputError
 
 # With fewer bundles for each core, the cores would idle while the last ones finish.
 _MIN_BUNDLES_PER_CORE = 2
 
 
-def _client() -> Any:
+def _get_client() -> Any:
     """The ``distributed`` client that Dask would use, if any."""
     return getattr(get_scheduler(), "__self__", None)
 
 
 def uses_cluster() -> bool:
     """Whether tasks run on the workers of a ``distributed`` client."""
-    return _client() is not None
+    return _get_client() is not None
 
 
-def cores() -> int:
+def count_cores() -> int:
     """How many tasks can run at once."""
-    if (client := _client()) is not None:
+    if (client := _get_client()) is not None:
         return max(sum(client.nthreads().values()), 1)
     return int(dask.config.get("num_workers", None) or CPU_COUNT)
 
 
 def check_workers_reach(store: Store) -> None:
     """Workers with a disk or memory of their own would each write a part there, and leave the store empty."""
-    if (client := _client()) is None:
+    if (client := _get_client()) is None:
         return
     if isinstance(store, MemoryStore) or getattr(getattr(store, "fs", None), "protocol", None) == "memory":
         raise InputError("Dask workers cannot write into this process's memory. Give a path or a URL.")
@@ -69,11 +69,16 @@ def check_workers_reach(store: Store) -> None:
         )
 
 
+def make_progress_bar(items: Iterable[Any] | None = None, *, show: bool, **options: Any) -> Any:
+    """``tqdm``, which by itself reads ``TQDM_DISABLE`` only on import, and not at all in notebooks."""
+    allowed = os.environ.get("TQDM_DISABLE", "").lower() in ("", "0", "false")
+    return tqdm(items, disable=not (show and allowed), **options)
+
+
 def run(graph: HighLevelGraph, keys: Sequence[Any], *, here: bool, label: str | None) -> dict[Any, Any]:
     """Compute ``keys``, and give the result of each.
 
-    With ``here``, in this process whatever the scheduler. Without a label, or with ``TQDM_DISABLE`` set, there is
-    no progress bar.
+    With ``here``, in this process whatever the scheduler. Without a label, there is no progress bar.
     """
     if not keys:
         return {}
@@ -83,22 +88,20 @@ def run(graph: HighLevelGraph, keys: Sequence[Any], *, here: bool, label: str | 
         if (needed := (layer.annotations or {}).get("resources"))
         for key in layer
     }
-    client = None if here else _client()
-    # Fusion would part tasks from their needs.
+    client = None if here else _get_client()
+    # Fusion would drop the tasks' resource annotations.
     with dask.config.set({"optimization.fuse.active": not needs}):
         tasks = optimize(graph, list(keys))
-    tasks, bundles = (tasks, {}) if needs else _bundle(tasks, keys, cores())
+    tasks, bundles = (tasks, {}) if needs else _bundle(tasks, keys, count_cores())
     bundled = {key for members in bundles.values() for key in members}
     outputs = {name: len(members) for name, members in bundles.items()} | {k: 1 for k in keys if k not in bundled}
-    # tqdm reads the variable only on import, and not at all in notebooks.
-    silent = label is None or os.environ.get("TQDM_DISABLE", "").lower() not in ("", "0", "false")
-    with tqdm(desc=label, total=len(keys), unit="block", disable=silent) as bar:
+    with make_progress_bar(desc=label, total=len(keys), unit="block", show=label is not None) as bar:
 
         def finished(key: Any, *_: object) -> None:
             bar.update(outputs.get(key, 0))
 
         if client is not None:
-            values = _on_cluster(client, tasks, list(outputs), needs, finished)
+            values = _compute_on_cluster(client, tasks, list(outputs), needs, finished)
         else:
             get = dask.threaded.get if here else get_scheduler() or dask.threaded.get
             # With a pool of our own, no task is still writing when an error reaches the caller.
@@ -114,7 +117,7 @@ def run(graph: HighLevelGraph, keys: Sequence[Any], *, here: bool, label: str | 
     return results
 
 
-def _on_cluster(client: Any, tasks: Any, keys: list[Any], needs: dict[Any, Any], finished: Any) -> list[Any]:
+def _compute_on_cluster(client: Any, tasks: Any, keys: list[Any], needs: dict[Any, Any], finished: Any) -> list[Any]:
     import distributed
 
     futures = client.get(tasks, keys, sync=False, resources=needs and (lambda key: needs.get(key, {})))
@@ -161,8 +164,8 @@ def _run_bundle(inner: dict[Any, Any], keys: list[Any], needed: list[Any], *valu
 
 def _find_common(graph: Mapping[Any, Any]) -> set[Any]:
     """Tasks that occur once, such as the weights and the chosen date, and their dependencies."""
-    counts = Counter(map(layer_name, graph))
-    waiting = [key for key in graph if counts[layer_name(key)] == 1]
+    counts = Counter(map(get_layer_name, graph))
+    waiting = [key for key in graph if counts[get_layer_name(key)] == 1]
     common = set(waiting)
     while waiting:
         new = {key for key in graph[waiting.pop()].dependencies if key in graph} - common

@@ -11,7 +11,7 @@ from numpy.typing import DTypeLike, NDArray
 from cubesr.core.grid import Window
 
 
-class Source(Protocol):
+class WindowSource(Protocol):
     """Pixels on one grid. It must be thread-safe and picklable, and a pixel must not depend on the window."""
 
     def read(self, name: str, step: int, window: Window) -> NDArray[Any]:
@@ -22,7 +22,7 @@ class Source(Protocol):
 class SourceArray:
     """One variable of a source, as a (time, y, x) array that Dask can slice."""
 
-    source: Source
+    source: WindowSource
     name: str
     shape: tuple[int, int, int]
     dtype: np.dtype[Any]
@@ -41,7 +41,7 @@ class SourceArray:
 
 
 def make_lazy_arrays(
-    source: Source, dtypes: Mapping[str, DTypeLike], shape: tuple[int, int, int], *, chunk_px: int, token: str
+    source: WindowSource, dtypes: Mapping[str, DTypeLike], shape: tuple[int, int, int], *, chunk_px: int, token: str
 ) -> dict[str, da.Array]:
     """A (time, y, x) Dask array for each variable in ``dtypes``, in chunks of one date.
 

@@ -13,17 +13,17 @@ from dask.core import flatten
 from dask.highlevelgraph import Layer, MaterializedLayer
 from dask.task_spec import Alias, GraphNode, TaskRef
 
-from cubesr.blocks.internals import known_lengths, largest_chunk, node_of, storage_chunks
+from cubesr.blocks.internals import build_node, find_chunk_lengths, find_storage_chunks, get_largest_chunk
 from cubesr.blocks.sources import SourceArray
 
 _CARRIED_BYTES = 4 * 2**20  # a layer with more data than this stays with the scheduler
 
 
-def layer_name(key: Hashable) -> str:
+def get_layer_name(key: Hashable) -> str:
     return str(key[0] if isinstance(key, tuple) else key)
 
 
-def key_of(argument: Any) -> Any:
+def get_key(argument: Any) -> Any:
     """The key that a task's argument refers to, or None."""
     return argument.key if isinstance(argument, TaskRef) else argument.target if isinstance(argument, Alias) else None
 
@@ -57,13 +57,13 @@ class Subgraph:
         return isinstance(key, str | tuple) and self.find_layer(key) is not None
 
     def find_layer(self, key: Any) -> str | None:
-        layer = self.layers.get(name := layer_name(key))
+        layer = self.layers.get(name := get_layer_name(key))
         if layer is not None and (isinstance(key, tuple) if isinstance(layer, Blockwise) else key in layer):
             return name
         return next((n for n, layer in self.layers.items() if not isinstance(layer, Blockwise) and key in layer), None)
 
     def find_node(self, key: Any) -> GraphNode:
-        return node_of(self.layers[self.find_layer(key) or ""], key, self)
+        return build_node(self.layers[self.find_layer(key) or ""], key, self)
 
     @property
     def is_repeatable(self) -> bool:
@@ -81,7 +81,7 @@ class Subgraph:
     @property
     def images_per_chunk(self) -> int:
         """The most images that any chunk holds, in Dask or in storage."""
-        shapes = [*self.storage.values(), *map(largest_chunk, self.layers.values())]
+        shapes = [*self.storage.values(), *map(get_largest_chunk, self.layers.values())]
         return max((math.prod(sorted(shape)[:-2]) for shape in shapes if shape), default=1)
 
     def find_stored_arrays(self) -> dict[str, Any]:
@@ -91,7 +91,7 @@ class Subgraph:
 
 
 @dataclass(frozen=True)
-class Culled:
+class CulledGraph:
     """The part of a graph that its arrays need, split into what a task carries and what the scheduler holds."""
 
     carried: Subgraph
@@ -100,9 +100,9 @@ class Culled:
     depth: int  # the longest chain of tasks
 
 
-def cull_arrays(arrays: Mapping[str, da.Array]) -> Culled:
+def cull_arrays(arrays: Mapping[str, da.Array]) -> CulledGraph:
     whole = Subgraph.of(arrays)
-    # In a Blockwise layer all chunks are alike, so the first speaks for the rest.
+    # In a Blockwise layer all chunks are alike, so it is enough to follow the first.
     if all(isinstance(layer, Blockwise) or name in whole for name, layer in whole.layers.items()):
         culled = _cull(whole, {(array.name, 0, 0, 0) for array in arrays.values()})
         if not culled.held:
@@ -110,7 +110,7 @@ def cull_arrays(arrays: Mapping[str, da.Array]) -> Culled:
     return _cull(whole, {key for array in arrays.values() for key in flatten(array.__dask_keys__())})
 
 
-def _cull(whole: Subgraph, waiting: set[Any]) -> Culled:
+def _cull(whole: Subgraph, waiting: set[Any]) -> CulledGraph:
     layers: dict[str, Layer] = {}
     nodes: dict[str, dict[Any, Any]] = defaultdict(dict)
     needs: dict[Any, Collection[Any]] = {}
@@ -125,7 +125,7 @@ def _cull(whole: Subgraph, waiting: set[Any]) -> Culled:
                 found |= layer.cull(keys, [])[1]
             else:
                 held |= _find_held(layer, keys)
-                tasks = {key: node_of(layer, key, whole) for key in keys if key not in held}
+                tasks = {key: build_node(layer, key, whole) for key in keys if key not in held}
                 nodes[name] |= tasks
                 found |= {key: task.dependencies for key, task in tasks.items()}
         needs |= found
@@ -143,16 +143,18 @@ def _cull(whole: Subgraph, waiting: set[Any]) -> Culled:
             if held:
                 parts = {under[needed] for needed in needs[key]}
                 under[key] = parts.pop() if len(parts) == 1 else frozenset().union(*parts)
-    lengths = {name: known_lengths(name, whole.layers[name]) for name in layers}
-    storage = {key: storage_chunks(array) for key, array in whole.find_stored_arrays().items()}
-    return Culled(Subgraph(layers, whole.variables, lengths, storage), held, under, max(depths.values(), default=0))
+    lengths = {name: find_chunk_lengths(name, whole.layers[name]) for name in layers}
+    storage = {key: find_storage_chunks(array) for key, array in whole.find_stored_arrays().items()}
+    return CulledGraph(
+        Subgraph(layers, whole.variables, lengths, storage), held, under, max(depths.values(), default=0)
+    )
 
 
 def _group_by_layer(whole: Subgraph, keys: set[Any]) -> dict[str | None, set[Any]]:
     """The keys that each layer holds. Those that no layer holds are under None."""
     groups: dict[str | None, set[Any]] = defaultdict(set)
     # A rechunk has many keys that are named after no layer. Searching for them one by one is slow.
-    unnamed = {key for key in keys if layer_name(key) not in whole.layers}
+    unnamed = {key for key in keys if get_layer_name(key) not in whole.layers}
     for name, layer in whole.layers.items():
         if isinstance(layer, MaterializedLayer) and (found := unnamed & layer.mapping.keys()):
             groups[name] = found
@@ -165,7 +167,7 @@ def _group_by_layer(whole: Subgraph, keys: set[Any]) -> dict[str | None, set[Any
 def _find_held(layer: Layer, keys: Collection[Any]) -> dict[Any, Any]:
     """The futures among ``keys``, and their arrays if those are large together."""
     values = {key: layer[key] for key in keys}
-    futures = {key: value for key, value in values.items() if isinstance(value, TaskRef) or key_of(value) == key}
+    futures = {key: value for key, value in values.items() if isinstance(value, TaskRef) or get_key(value) == key}
     data = {key: getattr(value, "value", value) for key, value in values.items()}
     sizes = {key: value.nbytes for key, value in data.items() if isinstance(value, np.ndarray)}
     return futures | ({key: values[key] for key in sizes} if sum(sizes.values()) > _CARRIED_BYTES else {})

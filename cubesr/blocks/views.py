@@ -20,7 +20,7 @@ Box = tuple[range, ...]  # not empty, in steps of 1
 Pending = Callable[[], NDArray[Any]]
 
 
-def slices_of(box: Box, outer: Box | None = None) -> tuple[slice, ...]:
+def to_slices(box: Box, outer: Box | None = None) -> tuple[slice, ...]:
     """``box`` as an index into an array that holds ``outer``, or by default everything."""
     starts = [span.start for span in outer] if outer else [0] * len(box)
     return tuple(slice(span.start - start, span.stop - start) for span, start in zip(box, starts, strict=True))
@@ -55,7 +55,7 @@ class Request:
                 return fetch(box)
             if image not in self._fetched:
                 self._fetched[image] = fetch(hull)
-            return self._fetched[image][slices_of(box, hull)]
+            return self._fetched[image][to_slices(box, hull)]
 
         return compute
 
@@ -80,7 +80,7 @@ class View(ABC):
 
 
 @dataclass(eq=False)
-class Indexed(View):
+class IndexView(View):
     """``base[index]``, where the index has an entry for each axis."""
 
     base: View
@@ -134,7 +134,7 @@ class Indexed(View):
 
 
 @dataclass(eq=False)
-class Transposed(View):
+class TransposeView(View):
     base: View
     axes: Sequence[int]
 
@@ -150,7 +150,7 @@ class Transposed(View):
 
 
 @dataclass(eq=False)
-class Joined(View):
+class ConcatView(View):
     """A grid of chunks. ``sizes`` gives their lengths along an axis."""
 
     ndim: int
@@ -158,7 +158,7 @@ class Joined(View):
     sizes: Callable[[int], Sequence[int]]
 
     @classmethod
-    def of(cls, piece: Callable[[tuple[int, ...]], View], counts: Sequence[int]) -> "Joined":
+    def of(cls, piece: Callable[[tuple[int, ...]], View], counts: Sequence[int]) -> "ConcatView":
         """From the number of chunks along each axis."""
 
         @cache
@@ -171,7 +171,7 @@ class Joined(View):
     def length(self, axis: int) -> int:
         return sum(self.sizes(axis))
 
-    def _touched(self, axis: int, span: range) -> list[tuple[int, range, slice]]:
+    def _find_touched(self, axis: int, span: range) -> list[tuple[int, range, slice]]:
         """The chunks under ``span``: the number of each, its part, and where that goes."""
         touched, start = [], 0
         for number, size in enumerate(self.sizes(axis)):
@@ -182,7 +182,7 @@ class Joined(View):
 
     def plan(self, box: Box, request: Request) -> Pending:
         parts = []
-        for touched in product(*(self._touched(axis, span) for axis, span in enumerate(box))):
+        for touched in product(*(self._find_touched(axis, span) for axis, span in enumerate(box))):
             index, inner, place = zip(*touched, strict=True)
             parts.append((place, request.plan(self.piece(index), inner)))
         if len(parts) == 1:
@@ -198,7 +198,7 @@ class Joined(View):
 
 
 @dataclass(eq=False)
-class Elementwise(View):
+class ElementwiseView(View):
     """``function(*operands)``, where the operands that are views broadcast against each other."""
 
     function: Callable[..., NDArray[Any]]

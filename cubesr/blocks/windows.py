@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from cubesr.blocks.cache import ChunkCache
 from cubesr.blocks.evaluate import CACHE_KEY, WindowReader
-from cubesr.blocks.subgraph import Culled, Subgraph, cull_arrays
+from cubesr.blocks.subgraph import CulledGraph, Subgraph, cull_arrays
 from cubesr.core.grid import Window, shift_window
 from cubesr.core.variables import is_in_memory
 
@@ -41,15 +41,13 @@ class Pixels:
         raise NotImplementedError
 
 
-class OnDemand(Pixels):
+class OnDemandPixels(Pixels):
     """Tasks carry the cube's graph, and compute from it only the dates that they ask for."""
 
-    def __init__(self, culled: Culled, block_px: int) -> None:
+    def __init__(self, culled: CulledGraph, block_px: int) -> None:
         self.block_px, self._culled = block_px, culled
-        self.token, self._name = (
-            tokenize(culled.carried.variables),
-            f"cube-{tokenize(culled.carried, len(culled.held))}",
-        )
+        self.token = tokenize(culled.carried.variables)
+        self._name = f"cube-{tokenize(culled.carried, len(culled.held))}"
         # As the result of a task, the cache lasts for one computation.
         nodes = DataNode(self._name, culled.carried), Task(CACHE_KEY, ChunkCache)
         self.layers = {str(node.key): {node.key: node} for node in nodes}
@@ -59,7 +57,7 @@ class OnDemand(Pixels):
     def task(self, window: Window) -> Task:
         keys: set[Any] = set()
         for name, (steps, *sizes) in self._culled.carried.variables.values() if self._culled.held else ():
-            rows, columns = _chunks_under(window, [np.cumsum([0, *axis]) for axis in sizes])
+            rows, columns = _find_chunks_under(window, [np.cumsum([0, *axis]) for axis in sizes])
             keys.update(*(self._culled.held_under[name, *index] for index in product(range(len(steps)), rows, columns)))
         held = sorted(keys, key=str)
         inputs = TaskRef(self._name), TaskRef(CACHE_KEY), window, DataNode(None, held), List(*map(TaskRef, held))
@@ -87,7 +85,7 @@ def _bind_views(views: Mapping[str, NDArray[Any]]) -> Read:
     return lambda name, step: views[name][step]
 
 
-class FromChunks(Pixels):
+class ChunkedPixels(Pixels):
     """Tasks depend on all dates of the chunks that their window touches, which the scheduler computes once.
 
     Chunks are cut ``margin`` pixels either side of each block's edge, so a task keeps only thin strips
@@ -108,7 +106,7 @@ class FromChunks(Pixels):
         return np.unique(np.clip([0, size, *(inner - margin), *(inner + margin)], 0, size))
 
     def task(self, window: Window) -> Task:
-        rows, columns = _chunks_under(window, self._edges)
+        rows, columns = _find_chunks_under(window, self._edges)
         pieces = (
             List(*(List(*(TaskRef((array.name, 0, r, c)) for c in columns)) for r in rows)) for array in self.arrays
         )
@@ -116,7 +114,7 @@ class FromChunks(Pixels):
         return Task(None, _bind_pieces, self._names, List(*pieces), shift_window(window, -top, -left))
 
 
-def _chunks_under(window: Window, edges: Sequence[NDArray[np.int_]]) -> list[range]:
+def _find_chunks_under(window: Window, edges: Sequence[NDArray[np.int_]]) -> list[range]:
     """The rows and the columns of the chunks that a window touches."""
     return [
         range(np.searchsorted(axis, span.start, "right") - 1, np.searchsorted(axis, span.stop))
@@ -128,7 +126,7 @@ def _bind_pieces(names: Sequence[str], pieces: list[list[list[NDArray[Any]]]], i
     return lambda name, step: np.block([[piece[step] for piece in row] for row in pieces[names.index(name)]])[inside]
 
 
-class Mixed(Pixels):
+class MixedPixels(Pixels):
     """Variables that are fed in different ways, such as lazy bands and a mask in memory."""
 
     def __init__(self, parts: Mapping[tuple[str, ...], Pixels]) -> None:
@@ -137,7 +135,7 @@ class Mixed(Pixels):
         self.block_px = next(iter(parts.values())).block_px
         self.layers = {name: layer for part in parts.values() for name, layer in part.layers.items()}
         self.reads_all_steps = all(part.reads_all_steps for part in parts.values())
-        self._from_chunks = next((part for part in parts.values() if isinstance(part, FromChunks)), Pixels())
+        self._from_chunks = next((part for part in parts.values() if isinstance(part, ChunkedPixels)), Pixels())
 
     @property
     def arrays(self) -> Sequence[da.Array]:
@@ -159,23 +157,23 @@ def _bind_parts(groups: Sequence[Sequence[str]], reads: Sequence[Read]) -> Read:
 
 def plan_reads(cube: xr.Dataset, names: Sequence[str], dim: str, margin: int, block_px: int = 512) -> Pixels:
     """The cheapest way to feed ``names`` to tasks that look ``margin`` pixels beyond their block."""
-    arrays = {name: _steps_first(cube.variables[name], dim) for name in names}
+    arrays = {name: _to_step_array(cube.variables[name], dim) for name in names}
     loaded = {name: array for name, array in arrays.items() if not isinstance(array, da.Array)}
     lazy = {name: array for name, array in arrays.items() if name not in loaded}
     carried = {name: array for name, array in lazy.items() if _is_worth_carrying(array)}
     parts: dict[tuple[str, ...], Pixels] = {}
     if carried and (culled := cull_arrays(carried)).depth <= _MAX_DEPTH:
         block_px = _LARGE_BLOCK_PX if _suits_large_blocks(culled, block_px) else block_px
-        parts[*carried,] = OnDemand(culled, block_px)
+        parts[*carried,] = OnDemandPixels(culled, block_px)
         lazy = {name: array for name, array in lazy.items() if name not in carried}
     if lazy:
-        parts[*lazy,] = FromChunks(lazy, margin, block_px)
+        parts[*lazy,] = ChunkedPixels(lazy, margin, block_px)
     if loaded:
         parts[*loaded,] = InMemory(loaded)
-    return Mixed(parts) if len(parts) > 1 else parts[*arrays,]
+    return MixedPixels(parts) if len(parts) > 1 else parts[*arrays,]
 
 
-def _steps_first(variable: xr.Variable, dim: str) -> Any:
+def _to_step_array(variable: xr.Variable, dim: str) -> Any:
     """A (step, y, x) array of NumPy or Dask. What is still on disk stays there."""
     if variable.chunks is None and not is_in_memory(variable):
         stored = variable.encoding.get("preferred_chunks", {})
@@ -184,7 +182,7 @@ def _steps_first(variable: xr.Variable, dim: str) -> Any:
     return variable.set_dims((dim, "y", "x")).data
 
 
-def _suits_large_blocks(culled: Culled, block_px: int) -> bool:
+def _suits_large_blocks(culled: CulledGraph, block_px: int) -> bool:
     """Fewer margins mean less reading of a source or of wide chunks, but long runs of dates would not fit in memory."""
     graph = culled.carried
     is_wide = any(max(*rows, *columns) > block_px for _, (_, rows, columns) in graph.variables.values())

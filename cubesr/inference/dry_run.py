@@ -13,7 +13,7 @@ import xarray as xr
 from dask.utils import format_bytes
 from numpy.typing import NDArray
 
-from cubesr.blocks.scheduler import cores
+from cubesr.blocks.scheduler import count_cores
 from cubesr.blocks.windows import plan_reads
 from cubesr.core.area import clip_to_window, project_to_pixels
 from cubesr.core.bands import SCL
@@ -52,13 +52,9 @@ class Estimate:
 
     def __repr__(self) -> str:
         minutes = self.seconds / 60
-        duration = (
-            f"{max(self.seconds, 1):.0f} s"
-            if minutes < 2
-            else f"{minutes:.0f} min"
-            if minutes < 120
-            else f"{minutes / 60:.1f} h"
-        )
+        duration = f"{minutes:.0f} min" if minutes < 120 else f"{minutes / 60:.1f} h"
+        if minutes < 2:
+            duration = f"{max(self.seconds, 1):.0f} s"
         return (
             f"Area:   {self.area_km2:,.1f} km2, {self.targets} target(s) from {self.dates} dates\n"
             f"Reads:  {self.least_reads:,} windows ({format_bytes(self.least_read_bytes)}) under a clear sky, "
@@ -125,7 +121,7 @@ def dry_run(cube: Cube, model: ModelLike = "sen4x", **options: Any) -> Estimate:
     area_px = math.prod(grid.shape) if area is None else area.area
     megapixels = targets * sum(math.prod(shape_of(tile)) for tile in blocks_in_area(TILE_PX)) / 1e6
     rate = _time_network(found, revisits, options) + revisits * _SECONDS_PER_REVISIT + _SECONDS_TO_WRITE
-    busy_cores = max(min(cores(), targets * len(blocks_in_area(2 * TILE_PX))), 1)
+    busy_cores = max(min(count_cores(), targets * len(blocks_in_area(2 * TILE_PX))), 1)
     return Estimate(
         area_km2=float(area_px * math.prod(grid.ground_m) / 1e6),
         targets=targets,

@@ -30,7 +30,7 @@ def call_on(device: torch.device, function: Callable[..., T], *args: Any) -> T:
     return function(*args) if device.type == "cpu" else _DEVICE_THREAD.submit(function, *args).result()
 
 
-def _worker() -> Any:
+def _get_worker() -> Any:
     """The ``distributed`` worker that runs this task, if any."""
     with suppress(KeyError, ValueError):
         return sys.modules["distributed"].get_worker()
@@ -41,14 +41,14 @@ def choose_device(name: str | None) -> torch.device:
     """dask-cuda numbers its workers and puts each one's GPU first. Workers of a plain cluster take turns."""
     gpus = torch.cuda.device_count()
     if name in (None, "cuda") and gpus > 1 and "dask_cuda" not in sys.modules:
-        number = getattr(_worker(), "name", None)
+        number = getattr(_get_worker(), "name", None)
         name = f"cuda:{number % gpus}" if isinstance(number, int) else name
     return _DEVICE_THREAD.submit(parse_device, name).result()  # it tries the device
 
 
-def threads_per_task(tasks: int | None) -> int:
+def count_task_threads(tasks: int | None) -> int:
     """An even share of the cores among the tasks that Dask can run at once. None stands for very many."""
-    if tasks is None or _worker() is not None:  # other workers may have the machine's other cores
+    if tasks is None or _get_worker() is not None:  # other workers may have the machine's other cores
         return 1
     alone = threading.current_thread() is threading.main_thread()
     concurrent = 1 if alone else min(tasks, dask.config.get("num_workers", None) or CPU_COUNT)
@@ -132,7 +132,7 @@ def limit_threads(tasks: int | None) -> Iterator[None]:
     limit = _TASKS.start()
     try:
         torch.get_num_threads()  # or this thread's first operation would take up another task's value
-        torch.set_num_threads(min(limit, threads_per_task(tasks)))
+        torch.set_num_threads(min(limit, count_task_threads(tasks)))
         yield
     finally:
         _TASKS.finish(tasks)

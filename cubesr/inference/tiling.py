@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 TILE_PX = 256
 # One digital number of Level-2A, so that a positive value is still positive when it is packed.
-_LEAST_REFLECTANCE = np.float32(1e-4)
+_MIN_REFLECTANCE = np.float32(1e-4)
 
 
 def run_tiled(
@@ -61,10 +61,10 @@ def _remove_undershoot(cells: NDArray[np.float32], measured: NDArray[np.float32]
 
     The other sub-pixels of the same coarse pixel give up what is added, so its mean is kept if that is positive.
     """
-    if not (low := cells < _LEAST_REFLECTANCE).any():
+    if not (low := cells < _MIN_REFLECTANCE).any():
         return
     ys, xs = np.nonzero(low.any(1).any(-1) & ~(measured < 0))
-    floor = np.fmin(measured[ys, xs], _LEAST_REFLECTANCE)[:, None]
+    floor = np.fmin(measured[ys, xs], _MIN_REFLECTANCE)[:, None]
     values = cells[ys, :, xs].reshape(len(ys), cells.shape[1] ** 2) - floor
     kept = np.maximum(values, 0)
     share = np.maximum(values.sum(1), 0) / np.maximum(kept.sum(1), np.finfo(np.float32).tiny)

@@ -1,8 +1,7 @@
 """The land-cover test: does a map made from an upscaled image come nearer to one made from a sharp image?"""
 
 from cubesr.landcover.comparison import compare
-from cubesr.landcover.labels import open_labels
-from cubesr.landcover.maps import CLASSES, UNLABELLED, score
+from cubesr.landcover.labels import CLASSES, UNLABELLED, open_labels, score
 from cubesr.landcover.report import Report
 from cubesr.landcover.segmentation import segment, train_segmenter
 

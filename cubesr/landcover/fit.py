@@ -13,16 +13,16 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional as F
-from tqdm.auto import trange
 
+from cubesr.blocks.scheduler import make_progress_bar
 from cubesr.core.nodata import valid_pixels
 from cubesr.errors import InputError, ModelError
 from cubesr.imaging.inpaint import inpaint
-from cubesr.landcover.maps import UNLABELLED, count_confusion, score_confusion
+from cubesr.landcover.labels import UNLABELLED, count_confusion, score_confusion
 from cubesr.landcover.tiles import LabelledTile
 from cubesr.nn.hardware import fast_dtype, parse_device
-from cubesr.nn.segmenter import TIMM, Segmenter, SegmenterConfig, TimmEncoder, timm_features
-from cubesr.training.optimiser import Optimiser, training_pass
+from cubesr.nn.segmenter import TIMM, Segmenter, SegmenterConfig, TimmEncoder, create_timm_encoder
+from cubesr.training.loop import Optimiser, make_training_pass, seed_weights
 
 _LOWEST_RATE = 1e-8
 # SATLAS takes display values from 0 to 1, which have about this mean and deviation. timm takes standard scores.
@@ -67,7 +67,7 @@ class SegmenterSettings:
         cosine = (1 + math.cos(math.pi * step / (self.epochs * self.epoch_steps))) / 2
         return _LOWEST_RATE + (peak - _LOWEST_RATE) * cosine * min((step + 1) / self.epoch_steps, 1)
 
-    def network(self, classes: Sequence[str], mean: NDArray[np.floating], std: NDArray[np.floating]) -> Segmenter:
+    def build_network(self, classes: Sequence[str], mean: NDArray[np.floating], std: NDArray[np.floating]) -> Segmenter:
         """Ready to train, for bands with this mean and standard deviation."""
         satlas = self.weights is not None and not self.encoder.startswith(TIMM)
         centre, width = _SATLAS_MEAN_STD if satlas else (0, 1)
@@ -128,7 +128,7 @@ def masked_cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
     return losses.sum() / (labels != UNLABELLED).sum().clamp(min=1)
 
 
-def fit(
+def fit_segmenter(
     training: Sequence[LabelledTile],
     validation: Sequence[LabelledTile],
     classes: Sequence[str],
@@ -143,24 +143,23 @@ def fit(
     """
     patches, held_out = (_Patches(tiles, settings.patch_px) for tiles in (training, validation))
     sample = np.concatenate([tile.image[:, ::4, ::4][:, valid_pixels(tile.image[:, ::4, ::4])] for tile in training], 1)
-    with torch.random.fork_rng([]):
-        torch.manual_seed(seed)
-        network = settings.network(classes, sample.mean(1, np.float64), sample.std(1, np.float64))
+    with seed_weights(seed):
+        network = settings.build_network(classes, sample.mean(1, np.float64), sample.std(1, np.float64))
     device = parse_device(settings.device)
     dtype, rng = fast_dtype(device), np.random.default_rng(seed)
     network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
     optimiser = Optimiser(network, muon=False, scale_loss=dtype == torch.float16)
 
     # timm's networks may not be safe to capture in a CUDA graph.
-    learn = training_pass(network, dtype, record=not settings.encoder.startswith(TIMM))
-    apply = training_pass(network, dtype, record=False)
+    learn = make_training_pass(network, dtype, record=not settings.encoder.startswith(TIMM))
+    apply = make_training_pass(network, dtype, record=False)
 
     def run(forward: Callable[[Tensor], Tensor], tiles: list[LabelledTile]) -> tuple[Tensor, Tensor]:
         images, labels = (torch.from_numpy(np.stack(part)).to(device) for part in zip(*tiles, strict=True))
         return forward(images[:, None]), labels
 
     history: list[float] = []
-    for epoch in trange(settings.epochs, desc="segmenter", unit="epoch", leave=False, disable=not progress):
+    for epoch in make_progress_bar(range(settings.epochs), desc="segmenter", unit="epoch", leave=False, show=progress):
         network.train()
         for step in range(epoch * settings.epoch_steps, (epoch + 1) * settings.epoch_steps):
             optimiser.step(
@@ -187,7 +186,7 @@ def _load_pretrained(network: Segmenter, file: Path | None) -> None:
     if isinstance(network.encoder, TimmEncoder):
         source = {"pretrained_cfg_overlay": {"file": str(file)}} if file else {}
         _load_rgb_weights(
-            network.encoder.model, timm_features(network.config.encoder, pretrained=True, **source).state_dict()
+            network.encoder.model, create_timm_encoder(network.config.encoder, pretrained=True, **source).state_dict()
         )
     elif file is not None:
         try:

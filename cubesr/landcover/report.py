@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from cubesr.imaging import Image
 from cubesr.imaging.stretch import fit_stretch, to_rgba
-from cubesr.landcover.maps import UNLABELLED
+from cubesr.landcover.labels import UNLABELLED
 from cubesr.models import Checkpoint
 from cubesr.plot.figure import NO_DATA_CSS, to_data_uri
 from cubesr.sensors import RGB

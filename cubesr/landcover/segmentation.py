@@ -26,8 +26,8 @@ from cubesr.inference.resources import limit_threads
 from cubesr.inference.runner import get_runner
 from cubesr.inference.tiling import run_tiled
 from cubesr.io.writers.staging import check_overwrite, local
-from cubesr.landcover.fit import SegmenterSettings, fit
-from cubesr.landcover.maps import UNLABELLED, get_classes, get_pixels, make_map
+from cubesr.landcover.fit import SegmenterSettings, fit_segmenter
+from cubesr.landcover.labels import UNLABELLED, get_classes, get_pixels, make_map
 from cubesr.landcover.tiles import LabelledTile, TileSplit, as_single_date
 from cubesr.models import Checkpoint, find, save
 from cubesr.models.checkpoint import make_checkpoint
@@ -59,7 +59,7 @@ def train_on_tiles(
         if not any((valid_pixels(image) & (labels != UNLABELLED)).any() for image, labels in members):
             raise InputError(f"The image has no data under the labels of the {part} tiles. Check its date and extent.")
     settings = replace(settings, patch_px=min(settings.patch_px, split.side))
-    return fit(parts["train"], parts["validation"], classes, settings, seed=seed, progress=progress)[0]
+    return fit_segmenter(parts["train"], parts["validation"], classes, settings, seed=seed, progress=progress)[0]
 
 
 def train_segmenter(
@@ -123,11 +123,9 @@ def train_segmenter(
     tiles = {tile: LabelledTile(images[tile], cut[tile]) for tile in wanted}
     network = train_on_tiles(tiles, split, classes, chosen, seed=seed, progress=progress)
     bands = [name for name in markers if name != SCL]
-    return (
-        make_checkpoint(network, bands=bands)
-        if path is None
-        else find(save(network, path, bands=bands, overwrite=True))
-    )
+    if path is None:
+        return make_checkpoint(network, bands=bands)
+    return find(save(network, path, bands=bands, overwrite=True))
 
 
 def prepare_output(out: str | os.PathLike[str], overwrite: bool) -> Path:

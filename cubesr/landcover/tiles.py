@@ -29,9 +29,9 @@ from cubesr.core.grid import (
 )
 from cubesr.errors import InputError
 from cubesr.imaging import Image
-from cubesr.landcover.maps import BLOCK_PX, UNLABELLED
+from cubesr.landcover.labels import BLOCK_PX, UNLABELLED
 from cubesr.sensors import RGBN
-from cubesr.training.tiles import ENOUGH_TILES, Place, split
+from cubesr.training.tiles import ENOUGH_TILES, Place, split_tiles
 
 _SIDES_PX = (256, 128, 64)
 # The tiles are held in memory. This is 1,000 km² at 2.5 m.
@@ -86,7 +86,7 @@ class TileSplit:
                 places.parts.update({p: part for p in unassigned if clip_to_window(inside, places.window(p)).area})
                 unassigned = {place: value for place, value in unassigned.items() if place not in places.parts}
         wanted = ["validation"] * (validation is None) + ["test"] * (with_test and test is None)
-        chosen = split(unassigned) if wanted and len(unassigned) >= 3 else {}
+        chosen = split_tiles(unassigned) if wanted and len(unassigned) >= 3 else {}
         places.parts.update({place: chosen[place] if chosen.get(place) in wanted else "train" for place in unassigned})
         if lacking := [part for part in ["train", "validation", *["test"] * with_test] if not places.tiles(part)]:
             raise InputError(

@@ -19,6 +19,7 @@ from cubesr.core.radiometry import guess_white
 from cubesr.core.times import parse_date
 from cubesr.errors import InputError
 from cubesr.imaging import Image
+from cubesr.imaging.filters import SUBPIXEL_REACH_PX
 from cubesr.imaging.psf import degrade
 from cubesr.inference.resources import limit_threads
 from cubesr.metrics.fidelity import sum_and_count, sum_magnitudes, to_mean
@@ -28,7 +29,6 @@ from cubesr.revisits.plan import plan_selection
 from cubesr.revisits.targets import TargetLike, days_from, parse_target
 from cubesr.sensors import RGBN
 
-_PSF_REACH_PX = 2
 _CHUNK_PX = 512
 _DAYS = "days_from_target"
 
@@ -84,10 +84,8 @@ def _select_again(
             nothing = da.full((cube.sizes["y"], cube.sizes["x"]), np.nan, dtype=np.float32)
             return xr.Dataset(dict.fromkeys([*bands, _DAYS], (("y", "x"), nothing))), False
         cube, target = cube.isel(time=steps), np.clip(day, days[steps].min(), days[steps].max())
-    targets, recorded = (
-        None if target is None else [target],
-        {key: options.get(key) for key in ("geometry", "max_days")},
-    )
+    targets = None if target is None else [target]
+    recorded = {key: options.get(key) for key in ("geometry", "max_days")}
     plan = plan_selection(cube, read, n=1, targets=targets, detect_clouds=white == 1, key=white, **recorded)
     layers = xr.Dataset(plan.quality(plan.block_px, 1))
     if plan.targets and time is not None:  # a period of every= may be labelled by another day than its first
@@ -135,7 +133,7 @@ def _rescale_band(stack: Stack, number: int, white: float) -> np.ndarray:
 def score_inconsistency(image: MaskedImage, coarse: MaskedImage) -> tuple[LazyObject, da.Array]:
     """The scores, and the map. Computing the scores also checks the units."""
     check_same_unit(image.magnitude, coarse.magnitude, "cube")
-    blocks = BlockPass(partial(_sum_block, bands=image.bands), [image, coarse], margin=_PSF_REACH_PX)
+    blocks = BlockPass(partial(_sum_block, bands=image.bands), [image, coarse], margin=SUBPIXEL_REACH_PX)
     scores = apply_lazily(_to_scores, blocks.reduce("bands"), blocks.reduce("magnitudes"))
     return scores, blocks.assemble("map").rechunk(_CHUNK_PX)
 

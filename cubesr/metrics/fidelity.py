@@ -47,11 +47,11 @@ class DataRange(NamedTuple):
     def infer(cls, *images: MaskedImage) -> "DataRange":
         dtypes = {image.dtype for image in images}
         if others := [dtype for dtype in dtypes if dtype.kind != "f" and dtype != np.uint8]:
-            raise _unknown_range(f"{others[0]} numbers")
+            raise _make_range_error(f"{others[0]} numbers")
         return cls(255.0) if np.dtype(np.uint8) in dtypes else cls(1.0, assumed=True)
 
 
-def _unknown_range(held: str) -> InputError:
+def _make_range_error(held: str) -> InputError:
     return InputError(
         f"The images hold {held}, so their range is unknown. Give the value of white, such as data_range=255 "
         "for 8-bit imagery or data_range=10000 for scaled reflectance."
@@ -74,7 +74,7 @@ def _check_units(image: float, reference: float, data_range: DataRange, both_byt
     if not both_bytes:
         check_same_unit(image, reference, "reference")
     if data_range.assumed and guess_white(image) != 1:
-        raise _unknown_range(f"values around {image:.3g}, which are no reflectance")
+        raise _make_range_error(f"values around {image:.3g}, which are no reflectance")
 
 
 def _sum_block(block: BlockWindows, image: Image, reference: Image, white: float, ssim: bool, sam: bool) -> Results:

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from cubesr.blocks.images import Image, Markers, get_markers, read_image
+from cubesr.blocks.images import Markers, get_markers, read_image
 from cubesr.blocks.windows import Read
 from cubesr.core.bands import SCL
 from cubesr.core.cube import check_not_empty, normalise_cube
@@ -16,6 +16,7 @@ from cubesr.core.grid import Grid, Window, find_shared_pixels, shape_of
 from cubesr.core.radiometry import guess_white
 from cubesr.core.variables import chunk_by_date, is_in_memory
 from cubesr.errors import InputError
+from cubesr.imaging import Image
 
 HIDDEN = "target_hidden"
 _SAMPLE_PX = 128

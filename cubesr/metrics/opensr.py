@@ -20,8 +20,8 @@ from cubesr.core.grid import split_axis
 from cubesr.core.nodata import valid_pixels
 from cubesr.errors import InputError
 from cubesr.imaging import Image
-from cubesr.imaging.histogram import Histogram
 from cubesr.imaging.inpaint import inpaint
+from cubesr.imaging.tone import Histogram
 from cubesr.inference.resources import limit_threads
 from cubesr.metrics.fidelity import compute_spectral_angle, sum_and_count, to_mean
 from cubesr.metrics.inputs import MaskedImage
@@ -205,7 +205,7 @@ def _cross_power_spectrum(pair: Spectrum) -> Spectrum:
     return spectrum / np.abs(spectrum).clip(100 * np.finfo(np.float32).eps)
 
 
-def _lags_around(peak: int, shape: tuple[int, int]) -> NDArray[np.float64]:
+def _list_lags_around(peak: int, shape: tuple[int, int]) -> NDArray[np.float64]:
     whole, sizes = np.array(np.unravel_index(peak, shape)), np.array(shape)
     return np.where(whole > sizes // 2, whole - sizes, whole)[:, None] + _OFFSETS
 
@@ -216,12 +216,12 @@ def _dft_matrix(lags: NDArray[np.float64], size: int) -> Spectrum:
 
 def _upsample_rows(spectrum: Spectrum, peak: int, shape: tuple[int, int]) -> Spectrum:
     """Some columns at the lags around the peak, and their mirror images, which a real transform leaves out."""
-    waves = _dft_matrix(_lags_around(peak, shape)[0], shape[0])
+    waves = _dft_matrix(_list_lags_around(peak, shape)[0], shape[0])
     return np.stack([waves @ spectrum, waves @ np.roll(spectrum[::-1], 1, 0).conj()])
 
 
 def _refine_peak(strips: list[list[Spectrum]], peak: int, shape: tuple[int, int]) -> NDArray[np.float64]:
-    (half, mirrored), tried = np.concatenate(strips[0], -1), _lags_around(peak, shape)
+    (half, mirrored), tried = np.concatenate(strips[0], -1), _list_lags_around(peak, shape)
     columns = np.hstack([half, mirrored[:, (shape[1] - 1) // 2 : 0 : -1]])
     if not (surface := np.abs(columns @ _dft_matrix(tried[1], shape[1]).T)).any():
         return np.full(2, np.nan)

@@ -225,7 +225,9 @@ def _score_date(
         if "lpips" in metrics:
             from cubesr.metrics.lpips import score_lpips
 
-            passes["lpips"] = apply_lazily(_after, score_lpips(image, reference, data_range.white), passes["pixels"])
+            passes["lpips"] = apply_lazily(
+                _wait_for_checks, score_lpips(image, reference, data_range.white), passes["pixels"]
+            )
     if coarse is not None and "cube" in needs:
         from cubesr.metrics import consistency, opensr
 
@@ -233,10 +235,12 @@ def _score_date(
         checked, inconsistency_map = consistency.score_inconsistency(image, low)
         passes |= dict.fromkeys(["inconsistency", "coarse_pixels"], checked)
         if set(CONSISTENCY) & set(metrics):
-            passes |= dict.fromkeys(CONSISTENCY, apply_lazily(_after, opensr.score_consistency(image, low), checked))
+            passes |= dict.fromkeys(
+                CONSISTENCY, apply_lazily(_wait_for_checks, opensr.score_consistency(image, low), checked)
+            )
         if reference is not None and set(CORRECTNESS) & set(metrics):
             correctness = opensr.score_correctness(image, reference.crop(coarse[1]), low)
-            passes |= dict.fromkeys(CORRECTNESS, apply_lazily(_after, correctness, checked, passes["pixels"]))
+            passes |= dict.fromkeys(CORRECTNESS, apply_lazily(_wait_for_checks, correctness, checked, passes["pixels"]))
 
     scores = {}
     for name, meaning in ({name: METRICS[name].meaning for name in metrics} | _EXTRAS).items():
@@ -252,6 +256,6 @@ def _score_date(
     return xr.Dataset(scores)
 
 
-def _after(scores: Results, *_: Results) -> Results:
+def _wait_for_checks(scores: Results, *_: Results) -> Results:
     """Makes scores depend on the passes that check their inputs' units."""
     return scores

@@ -25,12 +25,12 @@ class Family(NamedTuple):
 FAMILIES = {
     "sen4x": Family("sen4x", "Sen4x", "Sen4xConfig"),
     "lite": Family("sen4x", "Lite", "LiteConfig"),
-    "highresnet": Family("highresnet", "HighResNet", "HighResNetConfig"),
-    "esrgan": Family("dense", "Esrgan", "EsrganConfig"),
-    "espcn": Family("classic", "Espcn", "EspcnConfig"),
-    "drcn": Family("classic", "Drcn", "DrcnConfig"),
-    "edsr": Family("classic", "Edsr", "EdsrConfig"),
-    "rdn": Family("dense", "Rdn", "RdnConfig"),
+    "highresnet": Family("baselines", "HighResNet", "HighResNetConfig"),
+    "esrgan": Family("baselines", "Esrgan", "EsrganConfig"),
+    "espcn": Family("baselines", "Espcn", "EspcnConfig"),
+    "drcn": Family("baselines", "Drcn", "DrcnConfig"),
+    "edsr": Family("baselines", "Edsr", "EdsrConfig"),
+    "rdn": Family("baselines", "Rdn", "RdnConfig"),
     "bicubic": Family("network", "Bicubic", "Config"),
     "borrow": Family("borrow", "Borrow", "BorrowConfig"),
     "segmenter": Family("segmenter", "Segmenter", "SegmenterConfig"),
@@ -50,21 +50,35 @@ _COMPACT_SEN4X = _SHIPPED_EXTRAS | {
     "normalise_contrast": True,
     "extra_projections": 1,
 }
+_COMPACT_ESRGAN = {"width": 32, "growth": 16, "blocks": 2}
+_COMPACT_DRCN = {"width": 32, "recursions": 4, "interpolate_first": False}
+_COMPACT_EDSR = {"width": 32, "blocks": 4, "branch_weight": 1.0, "stepwise": False}
 _COMPACT_RDN = {"width": 32, "growth": 16, "blocks": 3, "layers": 3, "stepwise": False}
-# Each name's family, and for each size what differs from the family's defaults.
-ARCHITECTURES: dict[str, tuple[str, dict[str, dict[str, Any]]]] = {
-    "sen4x": ("sen4x", {"paper": {}, "compact": _COMPACT_SEN4X}),
-    "sen4x-lite": ("lite", {"compact": _SHIPPED_EXTRAS}),
-    "sen4x-late": ("sen4x", {"paper": {"fusion": "late"}, "compact": _COMPACT_SEN4X | {"fusion": "late"}}),
-    "swin2sr": ("sen4x", {"paper": {"fusion": "none"}, "compact": _COMPACT_SEN4X | {"fusion": "none"}}),
-    "highresnet": ("highresnet", {"paper": {}, "compact": {"width": 24}}),
-    "esrgan": ("esrgan", {"paper": {}, "compact": {"width": 32, "growth": 16, "blocks": 2}}),
-    "espcn": ("espcn", {"paper": {}, "compact": {}}),
-    "drcn": ("drcn", {"paper": {}, "compact": {"width": 32, "recursions": 4, "interpolate_first": False}}),
-    "edsr": ("edsr", {"paper": {}, "compact": {"width": 32, "blocks": 4, "branch_weight": 1.0, "stepwise": False}}),
-    "rdn": ("rdn", {"paper": {}, "compact": _COMPACT_RDN}),
-    "rdn2": ("rdn", {"paper": {"attention": True}, "compact": _COMPACT_RDN | {"attention": True}}),
-    "bicubic": ("bicubic", {"paper": {}, "compact": {}}),
+_LATE, _UNFUSED, _ATTENTION = {"fusion": "late"}, {"fusion": "none"}, {"attention": True}
+
+
+class Architecture(NamedTuple):
+    family: str
+    purpose: str  # short enough for the table of ``list_models`` to fit 80 columns
+    compact: dict[str, Any]  # what differs from the family's defaults at this size
+    paper: dict[str, Any] | None  # likewise; None if there is no such size
+    back_projects: bool = False  # when it is trained at the compact size on Sentinel-2
+    loss: str | None = None  # that it is trained with, in place of the recipe's
+
+
+ARCHITECTURES = {
+    "sen4x": Architecture("sen4x", "best quality; default", _COMPACT_SEN4X, {}, True),
+    "sen4x-lite": Architecture("lite", "speed on a CPU", _SHIPPED_EXTRAS, None, True),
+    "bicubic": Architecture("bicubic", "a baseline", {}, {}),
+    "sen4x-late": Architecture("sen4x", "revisits, fused last", _COMPACT_SEN4X | _LATE, _LATE, True),
+    "swin2sr": Architecture("sen4x", "one image, attention", _COMPACT_SEN4X | _UNFUSED, _UNFUSED, True),
+    "highresnet": Architecture("highresnet", "revisits, convolutions", {"width": 24}, {}, True),
+    "esrgan": Architecture("esrgan", "revisits, adversarial", _COMPACT_ESRGAN, {}, True, "adversarial"),
+    "espcn": Architecture("espcn", "one image, smallest", {}, {}),
+    "drcn": Architecture("drcn", "one image, recursive", _COMPACT_DRCN, {}),
+    "edsr": Architecture("edsr", "one image, residual", _COMPACT_EDSR, {}),
+    "rdn": Architecture("rdn", "one image, dense", _COMPACT_RDN, {}),
+    "rdn2": Architecture("rdn", "training across years", _COMPACT_RDN | _ATTENTION, _ATTENTION),
 }
 
 
@@ -99,7 +113,8 @@ def build(name: str = "sen4x", *, size: str = "compact", **changes: Any) -> Netw
     """
     if name not in ARCHITECTURES:
         raise ModelError(f"Unknown architecture {name!r}. Use one of {list(ARCHITECTURES)}.")
-    family, sizes = ARCHITECTURES[name]
+    family, _, compact, paper, *_ = ARCHITECTURES[name]
+    sizes = {"compact": compact} if paper is None else {"paper": paper, "compact": compact}
     if size not in sizes:
         raise ModelError(f"Unknown size {size!r} of {name!r}. Use one of {list(sizes)}.")
     other_bands = {"psf_sigma": ()} if changes.get("bands", len(RGBN)) != len(RGBN) else {}

@@ -72,7 +72,9 @@ class Checkpoint:
             with torch.device("meta"):  # allocates nothing, however wide the header says that the network is
                 expected = build_network(self.spec.architecture, self.spec.config).state_dict()
             if expected.keys() != tensors.keys() or any(expected[key].shape != tensors[key].shape for key in tensors):
-                raise _damaged(self.name, "its tensors are not those of the network that its header describes")
+                raise _make_damage_error(
+                    self.name, "its tensors are not those of the network that its header describes"
+                )
         network = build_network(self.spec.architecture, self.spec.config)
         network.load_state_dict(tensors)
         return network.eval()
@@ -80,7 +82,7 @@ class Checkpoint:
     def load_on(self, device: torch.device, dtype: torch.dtype) -> Network:
         import torch
 
-        from cubesr.nn.winograd import use_winograd
+        from cubesr.nn.hardware import use_winograd
 
         network = self.load()
         if device.type == "cpu":  # cuDNN has its own
@@ -118,9 +120,9 @@ def read_checkpoint(path: Path) -> Checkpoint:
         ) from error
     if _CHECKSUM_KEY not in metadata:
         if _has_zeroed_block(tensors):
-            raise _damaged(path, "part of it is zeroed")
+            raise _make_damage_error(path, "part of it is zeroed")
     elif metadata[_CHECKSUM_KEY] != hashlib.sha256(memoryview(content)[_LENGTH_BYTES + length :]).hexdigest():
-        raise _damaged(path, "its weights do not match their checksum")
+        raise _make_damage_error(path, "its weights do not match their checksum")
     check_finite(tensors.values(), path)
     shipped = path.parent == SHIPPED
     return Checkpoint(
@@ -128,7 +130,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
     )
 
 
-def _damaged(name: object, cause: str) -> ModelError:
+def _make_damage_error(name: object, cause: str) -> ModelError:
     return ModelError(f"The checkpoint {name} is damaged: {cause}. Copy or download it again.")
 
 
@@ -142,9 +144,9 @@ def _check_spec(spec: ModelSpec, tensor_count: int, name: object) -> None:
                 raise ModelError(f"{name} has {key} {value!r}. It must be a whole number, {least} to {_LIMITS[key]}.")
     layers = max(int(config.get(key, 1)) for key in ("depth", "layers", "block_convs"))
     if int(config.get("blocks", 0)) * layers > tensor_count:
-        raise _damaged(name, "its header describes more layers than it has tensors")
+        raise _make_damage_error(name, "its header describes more layers than it has tensors")
     if (spec.scale, len(spec.bands)) != (config["scale"], config["bands"]) or not 0 < spec.reflectance_scale < np.inf:
-        raise _damaged(name, "its scale, bands or reflectance scale do not fit its network")
+        raise _make_damage_error(name, "its scale, bands or reflectance scale do not fit its network")
 
 
 def _has_zeroed_block(tensors: dict[str, np.ndarray]) -> bool:
@@ -279,10 +281,8 @@ def save(network: Network, path: str | Path, *, overwrite: bool = False, **spec:
     path = Path(path).expanduser()
     if path.exists() and not overwrite:
         raise OutputExistsError(f"{path} exists. Choose another path, or pass overwrite=True.")
-    content, partial = (
-        make_checkpoint(network, **spec).content or b"",
-        path.with_name(f"{path.name}.{uuid4().hex}.partial"),
-    )
+    content = make_checkpoint(network, **spec).content or b""
+    partial = path.with_name(f"{path.name}.{uuid4().hex}.partial")
     try:
         with partial.open("wb") as file:
             file.write(content)

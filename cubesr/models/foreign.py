@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Wrapped:
+class WrappedModule:
     """A torch module from elsewhere, as a :class:`Model`."""
 
     name: str
@@ -75,7 +75,7 @@ def wrap(
     reflectance_scale: float = 1.0,
     patch_px: int = 128,
     halo: int = 16,
-) -> Wrapped:
+) -> WrappedModule:
     """A copy of any torch module, as a ``model`` for ``upscale``. It runs in float32, in evaluation mode.
 
     Parameters
@@ -129,11 +129,11 @@ def wrap(
         size_multiple=patch_px - 2 * halo,
         license="unspecified",
     )
-    token = tokenize(digest.hexdigest(), _code_and_settings(module), spec)
-    return Wrapped(type(module).__name__, digest.hexdigest(), token, spec, patch_px, module)
+    token = tokenize(digest.hexdigest(), _describe_code_and_settings(module), spec)
+    return WrappedModule(type(module).__name__, digest.hexdigest(), token, spec, patch_px, module)
 
 
-def _code_and_settings(module: nn.Module) -> object:
+def _describe_code_and_settings(module: nn.Module) -> object:
     """All that decides a module's output but its weights, in a form that Dask tokenises alike in every process."""
     import torch
 

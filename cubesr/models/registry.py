@@ -89,24 +89,6 @@ def resolve_upscaler(model: ModelLike, scale: int | None = None, revisits: int |
     return found
 
 
-# Short enough for the table to fit 80 columns.
-_PURPOSES = {
-    "sen4x": "best quality; default",
-    "sen4x-lite": "speed on a CPU",
-    "bicubic": "a baseline",
-    "borrow": "fill_gaps only",
-    "sen4x-late": "revisits, fused last",
-    "swin2sr": "one image, attention",
-    "highresnet": "revisits, convolutions",
-    "esrgan": "revisits, adversarial",
-    "espcn": "one image, smallest",
-    "drcn": "one image, recursive",
-    "edsr": "one image, residual",
-    "rdn": "one image, dense",
-    "rdn2": "training across years",
-}
-
-
 def list_models() -> pd.DataFrame:
     """The models by name, those with weights first. It does not import torch.
 
@@ -122,20 +104,16 @@ def list_models() -> pd.DataFrame:
     >>> cubesr.list_models().loc["sen4x", "weights"]
     'yes'
     """
-    rows = {}
-    for name in sorted([*ARCHITECTURES, "borrow"], key=list(_PURPOSES).index):
-        facts: dict[str, object] = {"weights": "no"}
+    purposes = {name: each.purpose for name, each in ARCHITECTURES.items()} | {"borrow": "fill_gaps only"}
+    rows = []
+    for name, purpose in purposes.items():
+        facts: tuple[object, ...] = "no", "", "", "", ""
         if (path := SHIPPED / f"{name}.safetensors").exists():
             spec = read_checkpoint(path).spec
             with safe_open(path, "numpy") as file:
                 parameters = sum(math.prod(file.get_slice(key).get_shape()) for key in file.keys())  # noqa: SIM118
-            facts = {
-                "weights": "yes",
-                "scale": spec.scale,
-                "revisits": spec.revisits if name in list_shipped() else "",  # borrow takes none
-                "parameters": parameters,
-                "MB": round(path.stat().st_size / 1e6, 1),
-            }
-        rows[name] = facts | {"for": _PURPOSES[name]}
-    columns = next(iter(rows.values()))
-    return pd.DataFrame([dict.fromkeys(columns, "") | row for row in rows.values()], pd.Index(rows, name="model"))
+            revisits = spec.revisits if name in ARCHITECTURES else ""  # only upscalers take revisits
+            facts = "yes", spec.scale, revisits, parameters, round(path.stat().st_size / 1e6, 1)
+        rows.append((name, *facts, purpose))
+    table = pd.DataFrame(rows, columns=["model", "weights", "scale", "revisits", "parameters", "MB", "for"])
+    return table.set_index("model").sort_values("weights", ascending=False, kind="stable")

@@ -1,4 +1,4 @@
-"""The network of gap filling: it upscales a coarse image with as much of another year's detail as still holds."""
+"""The network of gap filling: it upscales a coarse image with another year's detail, where the ground is unchanged."""
 
 from dataclasses import dataclass
 
@@ -23,14 +23,14 @@ class BorrowConfig(Config):
     fine_width: int = 32  # of the layers at twice the coarse size
 
 
-def stack_inputs(coarse: Tensor, blur: Tensor, sharp: Tensor, seen: Tensor, known: Tensor) -> Tensor:
+def stack_inputs(coarse: Tensor, blur: Tensor, sharp: Tensor, degraded: Tensor, known: Tensor) -> Tensor:
     """The network's input, (plane, band, y, x).
 
-    ``sharp`` is the other year, aligned, in the same radiometry and ``SCALE`` times as fine. ``seen`` is what the
-    sensor would make of it, and ``known`` is 1 where it has data. A mean of the bands stands in for missing ones.
+    ``sharp`` is the other year, aligned, in the same radiometry and ``SCALE`` times as fine. ``degraded`` is that
+    image through the sensor's PSF, and ``known`` is 1 where it has data. A mean of the bands stands in for missing ones.
     """
     cells = F.pixel_unshuffle(sharp[:, None], SCALE).transpose(0, 1)
-    planes = torch.cat([torch.stack([coarse, seen, blur.expand_as(coarse), known.expand_as(coarse)]), cells])
+    planes = torch.cat([torch.stack([coarse, degraded, blur.expand_as(coarse), known.expand_as(coarse)]), cells])
     return torch.cat([planes, planes.mean(1, keepdim=True).expand(-1, BANDS - len(coarse), -1, -1)], 1)
 
 
@@ -74,10 +74,10 @@ class Borrow(Network):
         with torch.autocast(frames.device.type, enabled=False):
             described, gain, unit = _describe_coarse_pair(frames[:, 0], frames[:, 1], frames[:, 2, :1], known)
             sharp = frames[:, 4:].transpose(1, 2).flatten(1, 2)
-            lent = ((sharp - interpolate_subpixels(frames[:, 1], SCALE, "bicubic")) * known).unflatten(
+            borrowed = ((sharp - interpolate_subpixels(frames[:, 1], SCALE, "bicubic")) * known).unflatten(
                 1, (BANDS, _CELL)
             )
-            shape = lent * unit[:, :, None]
+            shape = borrowed * unit[:, :, None]
             shape = (shape * (1 + shape.square() / 16).rsqrt()).flatten(1, 2).to(dtype)
         features = self.blocks(self.from_coarse(described.to(dtype)) + self.from_sharp(shape))
         halves = F.pixel_unshuffle(F.pixel_shuffle(shape, SCALE), 2).contiguous(memory_format=torch.channels_last)
@@ -90,7 +90,9 @@ class Borrow(Network):
             if self.training or known.any():  # a recorded training pass cannot branch
                 colours = (colours / 4).unflatten(1, (BANDS, BANDS, 1))
                 weights = [*(gates * known[:, :, None]).split(1, 1), *colours.unbind(1)]
-                for weight, term in zip(weights, [lent, *_compute_derivatives(sharp), *lent.split(1, 1)], strict=True):
+                for weight, term in zip(
+                    weights, [borrowed, *_compute_derivatives(sharp), *borrowed.split(1, 1)], strict=True
+                ):
                     residual.addcmul_(weight, term)
         return Prediction(features, residual.flatten(1, 2))
 
@@ -107,9 +109,11 @@ def _compute_derivatives(cells: Tensor) -> list[Tensor]:
     return [F.pixel_unshuffle(part, SCALE).unflatten(1, (BANDS, _CELL)) for part in parts]
 
 
-def _describe_coarse_pair(coarse: Tensor, seen: Tensor, blur: Tensor, known: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _describe_coarse_pair(
+    coarse: Tensor, degraded: Tensor, blur: Tensor, known: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
     """What the two coarse images show and how well they agree; the contrast of the first; and 1 over that of both."""
-    both = torch.cat([coarse, seen], 1).contiguous(memory_format=torch.channels_last)
+    both = torch.cat([coarse, degraded], 1).contiguous(memory_format=torch.channels_last)
     level = local_mean(both, _WIDE)
     detail, other = (both - level).chunk(2, 1)
     other = other * known
@@ -124,7 +128,7 @@ def _describe_coarse_pair(coarse: Tensor, seen: Tensor, blur: Tensor, known: Ten
         2 * difference * unit,
         (near_misfit / power).log() / 3 * known,
         (own_power / power).log(),
-        torch.asinh((coarse - seen) * unit) / 2 * known,
+        torch.asinh((coarse - degraded) * unit) / 2 * known,
         torch.asinh(10 * level[:, :BANDS]) - 1.5,
         (wide_misfit / power).mean(1, keepdim=True).log() / 3 * known,
         own_power.mean(1, keepdim=True).log() / 4 + 1.6,

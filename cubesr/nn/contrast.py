@@ -24,7 +24,7 @@ VIEW_FEATURES_PER_BAND = 3
 CONTEXT_FEATURES_PER_BAND = 4
 
 
-class Normalised(NamedTuple):
+class NormalisedInputs(NamedTuple):
     views: tuple[Tensor, ...]  # parts of (revisit, batch, y, x, feature)
     agreeing: Tensor  # (batch, y, x, band): how many revisits show what the target does, itself included
     context: Tensor  # (batch, y, x, feature)
@@ -42,14 +42,14 @@ def local_mean(image: Tensor, taps: tuple[int, ...]) -> Tensor:
     return _smooth(image, taps).div_(_smooth(torch.ones_like(image[:1, :1]), taps))
 
 
-def normalise(frames: Tensor, dtype: torch.dtype) -> Normalised:
+def normalise(frames: Tensor, dtype: torch.dtype) -> NormalisedInputs:
     """Split float32 (batch, revisit, band, y, x) reflectance into ``dtype`` inputs and the target's contrast."""
     _, revisits, bands, _, _ = frames.shape
     detail, level, variance = _normalise_detail(frames.flatten(1, 2), bands, dtype)
     target = detail[:, :bands].permute(0, 2, 3, 1).repeat(1, 1, 1, revisits).permute(0, 3, 1, 2)
     difference = detail - target
     agreement = _smooth(difference * difference, (1, 2, 2, 2, 1)).div_(_HALF_AGREEMENT).add_(1).reciprocal_()
-    lent = (difference * agreement).mul_(4)
+    borrowed = (difference * agreement).mul_(4)
 
     def by_revisit(image: Tensor) -> Tensor:
         return image.unflatten(1, (revisits, bands)).permute(1, 0, 3, 4, 2)
@@ -59,12 +59,12 @@ def normalise(frames: Tensor, dtype: torch.dtype) -> Normalised:
         summing = torch.eye(bands, dtype=dtype, device=image.device).repeat(1, revisits)[..., None, None]
         return F.conv2d(image, summing).permute(0, 2, 3, 1)
 
-    agreeing, all_lent = total(agreement), total(lent)
-    target, lent, agreement = map(by_revisit, (target, lent, agreement))
+    agreeing, all_borrowed = total(agreement), total(borrowed)
+    target, borrowed, agreement = map(by_revisit, (target, borrowed, agreement))
     absolute = torch.cat([(variance + _NOISE_FLOOR**2).log() / 4 + 2.2, torch.asinh(10 * level) - 1], 1)
-    context = [target[0], all_lent / agreeing, absolute.permute(0, 2, 3, 1).to(dtype)]
+    context = [target[0], all_borrowed / agreeing, absolute.permute(0, 2, 3, 1).to(dtype)]
     gain = (variance / (1 + variance / _MAX_GAIN**2)).sqrt()
-    return Normalised((target, lent, agreement), agreeing, torch.cat(context, -1), gain)
+    return NormalisedInputs((target, borrowed, agreement), agreeing, torch.cat(context, -1), gain)
 
 
 def _normalise_detail(stacked: Tensor, bands: int, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:

@@ -41,7 +41,7 @@ def count_doublings(scale: int) -> int:
     return scale.bit_length() - 1
 
 
-def subpixel_head(width: int, config: Config, stepwise: bool) -> nn.Sequential:
+def make_subpixel_head(width: int, config: Config, stepwise: bool) -> nn.Sequential:
     """Features to the sub-pixels of each band: by doubling their size, as the papers do, or in one cheap step."""
     if not stepwise:
         return nn.Sequential(conv3(width, config.bands * config.scale**2))
@@ -75,7 +75,7 @@ class ErrorHead(nn.Module):
 
 
 class Network(nn.Module):
-    """Map registered revisits (batch, revisit, band, y, x) to the first one's ground (batch, band, Y, X).
+    """Map registered revisits (batch, revisit, band, y, x) to the first one at high resolution (batch, band, Y, X).
 
     Height and width must be multiples of ``size_multiple``. The layers run in the precision of their
     weights, or of autocast; the bicubic base and the sum stay in float32.
@@ -83,7 +83,7 @@ class Network(nn.Module):
 
     size_multiple = 1
     revisits = 8  # how many it takes by default
-    halo = 16  # input pixels beyond which the ground hardly matters to it
+    halo = 16  # input pixels of context that it needs on each side
 
     def __init__(self, config: Config, features: int) -> None:
         super().__init__()
@@ -110,7 +110,7 @@ class Network(nn.Module):
         """The output before it is copied into images: for each band, (batch, y, sub-row, x, sub-column)."""
         prediction, scale = self.predict(frames), self.config.scale
         with torch.autocast(frames.device.type, enabled=False):
-            parts = [self._image(frames[:, 0], prediction)]
+            parts = [self._reconstruct(frames[:, 0], prediction)]
         if with_error:
             if self.error is None:
                 raise ValueError("This network has no error head. Build it with error_width=16.")
@@ -118,16 +118,15 @@ class Network(nn.Module):
         pixels = (part.permute(0, 2, 3, 1).contiguous().unflatten(-1, (-1, scale, scale)) for part in parts)
         return [band.transpose(2, 3) for part in pixels for band in part.unbind(3)]
 
-    def _image(self, target: Tensor, prediction: Prediction) -> Tensor:
+    def _reconstruct(self, target: Tensor, prediction: Prediction) -> Tensor:
         scale, (_, residual, gain) = self.config.scale, prediction
         if gain is not None:
             residual = interpolate_subpixels(gain, scale, "bilinear").mul_(residual)
         output = interpolate_subpixels(target, scale, "bicubic").add_(residual)
         for _ in range(bool(self.config.psf_sigma) * (1 if self.training else 1 + self.config.extra_projections)):
             misfit = target - degrade_subpixels(output, scale, self.config.psf_sigma)
-            output = interpolate_subpixels(misfit.clamp(-_MAX_CORRECTION, _MAX_CORRECTION), scale, "bicubic").add_(
-                output
-            )
+            correction = misfit.clamp(-_MAX_CORRECTION, _MAX_CORRECTION)
+            output = interpolate_subpixels(correction, scale, "bicubic").add_(output)
         if gain is not None and not self.training:
             output.unflatten(1, (self.config.bands, -1)).clamp_(min=_compute_floor(target)[:, :, None])
         return output

@@ -55,7 +55,7 @@ class SwinEncoder(nn.Module):
         return [level[..., :height, :width] for level, (height, width) in zip(features[1:], sizes, strict=True)]
 
 
-def timm_features(name: str, **options: Any) -> Any:
+def create_timm_encoder(name: str, **options: Any) -> Any:
     try:
         import timm
     except ImportError:
@@ -73,7 +73,7 @@ def timm_features(name: str, **options: Any) -> Any:
 class TimmEncoder(nn.Module):
     def __init__(self, bands: int, name: str) -> None:
         super().__init__()
-        self.model = timm_features(name, in_chans=bands)
+        self.model = create_timm_encoder(name, in_chans=bands)
         self.widths = self.model.feature_info.channels()[-4:]
 
     def forward(self, image: Tensor) -> list[Tensor]:

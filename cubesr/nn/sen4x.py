@@ -8,11 +8,51 @@ from typing import Literal
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from cubesr.nn import contrast
-from cubesr.nn.highresnet import RecursiveFusion
-from cubesr.nn.network import Config, Network, Prediction, conv3, subpixel_head
+from cubesr.nn.network import Config, Network, Prediction, conv3, make_subpixel_head
 from cubesr.nn.swin import ResidualSwinBlock
+
+
+class _PReLU(nn.PReLU):
+    """In place where no gradient needs its input: the tensors of all revisits together are the largest."""
+
+    def forward(self, features: Tensor) -> Tensor:
+        if torch.is_grad_enabled() or not features.is_cpu:
+            return super().forward(features)
+        return F.leaky_relu_(features, float(self.weight))
+
+
+def make_residual_branch(width: int) -> nn.Sequential:
+    """The branch of HighRes-net's residual block."""
+    return nn.Sequential(conv3(width, width), _PReLU(), conv3(width, width), _PReLU())
+
+
+class RecursiveFusion(nn.Module):
+    """HighRes-net's fusion (Deudon et al. 2020): one shared block halves the number of views until one is left.
+
+    Any number of views works: the middle one of an odd number waits for the next round.
+    """
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        pair = 2 * width
+        self.update = make_residual_branch(pair)
+        self.merge = nn.Sequential(conv3(pair, width), _PReLU())
+
+    def forward(self, features: Tensor, count: int) -> Tensor:
+        """Map (``count`` views x batch, channel, y, x), best view first, to (batch, channel, y, x)."""
+        views = features.permute(0, 2, 3, 1).unflatten(0, (count, -1))
+        while len(views) > 1:
+            half = len(views) // 2
+            better, middle, worse = views[:half], views[half:-half], views[-half:]
+            pairs = torch.cat([better, worse], -1).flatten(0, 1).permute(0, 3, 1, 2)
+            merged = self.merge(self.update(pairs).add_(pairs)).permute(0, 2, 3, 1)
+            views = merged.unflatten(0, (half, -1)).add_(better)
+            if len(middle):
+                views = torch.cat([views, middle])
+        return views[0].permute(0, 3, 1, 2)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,8 +77,8 @@ def _make_head(config: Sen4xConfig) -> nn.Sequential:
     """Features to the residual, as one channel for each sub-pixel of each band."""
     width = config.head_width
     if not width:
-        return subpixel_head(config.width, config, stepwise=False)
-    return nn.Sequential(conv3(config.width, width), nn.LeakyReLU(), *subpixel_head(width, config, stepwise=True))
+        return make_subpixel_head(config.width, config, stepwise=False)
+    return nn.Sequential(conv3(config.width, width), nn.LeakyReLU(), *make_subpixel_head(width, config, stepwise=True))
 
 
 class Sen4x(Network):
@@ -135,9 +175,9 @@ class Lite(Network):
 
     def predict(self, frames: Tensor) -> Prediction:
         with torch.autocast(frames.device.type, enabled=False):
-            seen = contrast.normalise(frames, self.shallow.weight.dtype)
-        # Past a few agreeing revisits, more change little: the reciprocal levels off as their worth does.
-        features = self.shallow(torch.cat([seen.context, 2 / seen.agreeing - 1], -1).permute(0, 3, 1, 2))
+            inputs = contrast.normalise(frames, self.shallow.weight.dtype)
+        # Past a few agreeing revisits, more change little, so the input is the reciprocal of their count.
+        features = self.shallow(torch.cat([inputs.context, 2 / inputs.agreeing - 1], -1).permute(0, 3, 1, 2))
         for block in self.blocks:
             features = block(features).add_(features)
-        return Prediction(features, self.head(features), seen.gain)
+        return Prediction(features, self.head(features), inputs.gain)

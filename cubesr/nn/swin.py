@@ -41,7 +41,7 @@ class WindowAttention(nn.Module):
         self.register_buffer("offsets", offsets.sign() * torch.log2(offsets.abs() + 1) / 3, persistent=False)
 
     def position_bias(self) -> Tensor:
-        """(head, token, token), centre on zero, which softmax ignores and 16-bit floats like."""
+        """(head, token, token), centred on zero, which softmax ignores and 16-bit floats like."""
         return (16 * self.position(self.offsets).sigmoid() - 8).permute(2, 0, 1).contiguous()
 
     def forward(self, windows: Tensor, bias: Tensor) -> Tensor:

@@ -49,7 +49,7 @@ class _InnerTicks(MaxNLocator):
         return [tick for tick in super().tick_values(vmin, vmax) if vmin + margin < tick < vmax - margin]
 
 
-def new_picture(width: float, height: float, *lines: str | None) -> Picture:
+def make_picture(width: float, height: float, *lines: str | None) -> Picture:
     """A figure of this many inches, and more for the lines of its title."""
     title = [line for line in lines if line]
     picture = Picture(figsize=(width, height + 0.25 * len(title)), dpi=110, layout="compressed")
@@ -58,29 +58,29 @@ def new_picture(width: float, height: float, *lines: str | None) -> Picture:
     return picture
 
 
-def new_map_panels(
-    ground: Grid, rows: int, columns: int, side: float, *lines: str | None, extra: float = 0
+def make_map_panels(
+    grid: Grid, rows: int, columns: int, side: float, *lines: str | None, extra: float = 0
 ) -> tuple[Picture, Any]:
     """A figure with (rows, columns) maps that zoom together, whose longer side is ``side`` inches."""
-    size = np.multiply(ground.shape, ground.ground_m)
+    size = np.multiply(grid.shape, grid.ground_m)
     height, width = np.maximum(side * size / size.max(), side / 3)
-    picture = new_picture(max(columns * width + 0.8, 6.8), rows * (height + 0.3) + 0.5 + extra, *lines)
-    grid = picture.subplots(rows, columns, squeeze=False, sharex=True, sharey=True)
-    for axes in grid.flat:
-        format_map_axes(axes, ground)
+    picture = make_picture(max(columns * width + 0.8, 6.8), rows * (height + 0.3) + 0.5 + extra, *lines)
+    panels = picture.subplots(rows, columns, squeeze=False, sharex=True, sharey=True)
+    for axes in panels.flat:
+        format_map_axes(axes, grid)
         axes.label_outer(remove_inner_ticks=True)
-    return picture, grid
+    return picture, panels
 
 
-def format_map_axes(axes: Axes, ground: Grid) -> None:
-    """Give ``axes`` the coordinates of ``ground``, north up."""
-    left, right, bottom, top = get_extent(ground)
-    height_m, width_m = ground.ground_m
+def format_map_axes(axes: Axes, grid: Grid) -> None:
+    """Give ``axes`` the coordinates of ``grid``, north up."""
+    left, right, bottom, top = get_extent(grid)
+    height_m, width_m = grid.ground_m
     axes.set(xlim=sorted((left, right)), ylim=sorted((bottom, top)))
-    axes.set_aspect(abs(height_m / ground.transform.e * ground.transform.a / width_m))
+    axes.set_aspect(abs(height_m / grid.transform.e * grid.transform.a / width_m))
     axes.add_patch(Rectangle((0, 0), 1, 1, transform=axes.transAxes, zorder=-1, **NO_DATA))
-    x, y = ("Easting", "Northing") if ground.crs.is_projected else ("Longitude", "Latitude")
-    axes.set_xlabel(f"{x}, {describe_crs(ground)}", fontsize=8, color="0.35")
+    x, y = ("Easting", "Northing") if grid.crs.is_projected else ("Longitude", "Latitude")
+    axes.set_xlabel(f"{x}, {describe_crs(grid)}", fontsize=8, color="0.35")
     axes.set_ylabel(y, fontsize=8, color="0.35")
     axes.ticklabel_format(style="plain", useOffset=False)
     axes.tick_params(labelsize=8, colors="0.35")

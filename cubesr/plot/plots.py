@@ -11,31 +11,30 @@ from matplotlib.axes import Axes
 from numpy.typing import NDArray
 
 from cubesr.core.bands import SCL
-from cubesr.core.cube import INFERRED, MISSING, OBSERVED, SOURCE, normalise_cube
+from cubesr.core.cube import INFERRED, MISSING, OBSERVED, SOURCE, Cube, normalise_cube
 from cubesr.core.grid import Grid
 from cubesr.core.scl import shows_ground
 from cubesr.core.times import Date
 from cubesr.errors import InputError
 from cubesr.imaging.stretch import Stretch, fit_stretch, guess_full_scale, to_rgba
 from cubesr.plot import timeline
-from cubesr.plot.figure import NO_DATA, Picture, add_legend, colour_classes, draw, format_map_axes, new_map_panels
+from cubesr.plot.figure import NO_DATA, Picture, add_legend, colour_classes, draw, format_map_axes, make_map_panels
 from cubesr.plot.slider import Panel, Slider, render_slider
 from cubesr.plot.summary import is_stable_mask
 from cubesr.plot.view import (
     PANEL_PX,
-    Image,
     Point,
     Viewport,
     as_series,
     choose_extent,
     describe_pixel,
     find_step,
+    find_window_covering,
     format_day,
     pick_series_steps,
     read_view,
     sample_evenly,
     select_date,
-    window_covering,
 )
 from cubesr.sensors import RGB
 
@@ -62,7 +61,7 @@ class Plots:
     'before-after.html'
     """
 
-    def __init__(self, cube: Image) -> None:
+    def __init__(self, cube: Cube) -> None:
         self._cube = cube
 
     def __call__(self, **options: Any) -> Picture | Axes:
@@ -112,9 +111,9 @@ class Plots:
         Picture or matplotlib.axes.Axes
             A new figure, or ``ax``.
         """
-        place = Viewport(centre, width_m)
-        image = select_date(as_series(self._cube, bands), time, place)
-        extent = choose_extent(image, bands, place, _WINDOW_PX)
+        viewport = Viewport(centre, width_m)
+        image = select_date(as_series(self._cube, bands), time, viewport)
+        extent = choose_extent(image, bands, viewport, _WINDOW_PX)
         view = read_view(image, bands, extent)
         rgba = to_rgba(view.values[0], _resolve_stretch(stretch, view.values))
         title = "\n".join(filter(None, [_caption(image, bands) if title is None else title, extent.note]))
@@ -122,13 +121,13 @@ class Plots:
             format_map_axes(ax, extent.grid)
             draw(ax, rgba, view.grid, title)
             return ax
-        picture, axes = new_map_panels(extent.grid, 1, 1, 7.3, extra=0.2 * bool(extent.note))
+        picture, axes = make_map_panels(extent.grid, 1, 1, 7.3, extra=0.2 * bool(extent.note))
         draw(axes[0, 0], rgba, view.grid, title)
         return picture
 
     def compare(
         self,
-        before: Image,
+        before: Cube,
         *,
         time: Date | None = None,
         bands: Sequence[str] = RGB,
@@ -154,14 +153,14 @@ class Plots:
         Picture
         """
         panels, grid, note = _read_pair(self._cube, before, time, bands, Viewport(centre, width_m), stretch, labels)
-        picture, axes = new_map_panels(grid, 1, 2, 5.8, title, note)
+        picture, axes = make_map_panels(grid, 1, 2, 5.8, title, note)
         for ax, panel in zip(axes[0], panels, strict=True):
             draw(ax, *panel)
         return picture
 
     def slider(
         self,
-        before: Image,
+        before: Cube,
         *,
         time: Date | None = None,
         bands: Sequence[str] = RGB,
@@ -177,9 +176,8 @@ class Plots:
         -------
         Slider
         """
-        (left, right), grid, note = _read_pair(
-            self._cube, before, time, bands, Viewport(centre, width_m), stretch, labels
-        )
+        viewport = Viewport(centre, width_m)
+        (left, right), grid, note = _read_pair(self._cube, before, time, bands, viewport, stretch, labels)
         return render_slider(left, right, grid, title, note)
 
     @wraps(timeline.revisits)
@@ -188,7 +186,7 @@ class Plots:
 
     def stable(
         self,
-        over: Image | None = None,
+        over: Cube | None = None,
         *,
         bands: Sequence[str] = RGB,
         centre: Point | None = None,
@@ -209,7 +207,7 @@ class Plots:
         -------
         Picture
         """
-        place, masks = Viewport(centre, width_m), normalise_cube(self._cube)
+        viewport, masks = Viewport(centre, width_m), normalise_cube(self._cube)
         if not is_stable_mask(masks):
             raise InputError(f"This holds {list(masks)}, and no stable mask. Call `cube.sr.stable_mask().sr.plot()`.")
         if "pair" not in masks.dims:
@@ -217,11 +215,11 @@ class Plots:
         total = masks.sizes["pair"]
         masks = masks.transpose("pair", "y", "x").isel(pair=sample_evenly(total, _MAX_PAIRS))
         dates = np.column_stack([np.atleast_1d(masks[name].values) for name in ("first", "second")])
-        extent = choose_extent(masks, ["stable"], place, PANEL_PX)
+        extent = choose_extent(masks, ["stable"], viewport, PANEL_PX)
         lines = title, f"{len(dates)} of {total} pairs" if total > len(dates) else ""
         if over is None:
             view, rows = read_view(masks, [], extent, PANEL_PX, "stable"), -(-len(dates) // 3)
-            picture, axes = new_map_panels(
+            picture, axes = make_map_panels(
                 extent.grid, rows, -(-len(dates) // rows), 4, *lines, extent.note, extra=0.35
             )
             for ax, layer, pair in zip(axes.flat, view.classes, dates, strict=False):
@@ -236,14 +234,14 @@ class Plots:
             raise InputError(
                 "over= has other pixels or dates than the mask. Give the cube that the mask was made from."
             )
-        cube, scl = cube.isel(time=[find_step(cube, day, place) for day in days]), SCL if SCL in cube else None
-        ys, xs = window_covering(Grid.of(cube), Grid.of(masks))
+        cube, scl = cube.isel(time=[find_step(cube, day, viewport) for day in days]), SCL if SCL in cube else None
+        ys, xs = find_window_covering(Grid.of(cube), Grid.of(masks))
         if not extent.note:  # the mask may be in memory, and the cube not
-            extent = choose_extent(cube.isel(y=ys, x=xs), bands, place, PANEL_PX)
+            extent = choose_extent(cube.isel(y=ys, x=xs), bands, viewport, PANEL_PX)
         view, images = read_view(masks, [], extent, PANEL_PX, "stable"), read_view(cube, bands, extent, PANEL_PX, scl)
         valid = np.asarray(np.isfinite(images.values).all(1)) & (shows_ground(images.classes) if scl else True)
         shared = _resolve_stretch(stretch, images.values)
-        picture, axes = new_map_panels(extent.grid, len(dates), 3, 3.6, *lines, extent.note, extra=0.35)
+        picture, axes = make_map_panels(extent.grid, len(dates), 3, 3.6, *lines, extent.note, extra=0.35)
         for row, layer, steps in zip(axes, view.classes, np.searchsorted(days, dates), strict=True):
             for ax, step in zip(row[:2], steps, strict=True):
                 draw(ax, to_rgba(images.values[step], shared), images.grid, format_day(days[step]))
@@ -275,16 +273,16 @@ class Plots:
         -------
         Picture
         """
-        place, series = Viewport(centre, width_m), as_series(self._cube, bands)
-        steps, layer = pick_series_steps(series, times, place), SOURCE if SOURCE in series else None
+        viewport, series = Viewport(centre, width_m), as_series(self._cube, bands)
+        steps, layer = pick_series_steps(series, times, viewport), SOURCE if SOURCE in series else None
         images = series.isel(time=steps)
-        extent = choose_extent(images, [*bands, *filter(None, [layer])], place, PANEL_PX)
+        extent = choose_extent(images, [*bands, *filter(None, [layer])], viewport, PANEL_PX)
         view = read_view(images, bands, extent, PANEL_PX, layer)
         count = f"{len(steps)} of {series.sizes['time']} dates" if len(set(steps)) < series.sizes["time"] else ""
         columns = len(steps) if layer or len(steps) <= 5 else -(-len(steps) // 2)
         rows, side = 2 if layer or columns < len(steps) else 1, min(4.5, 14 / columns)
         lines, shared = (title, count, extent.note), _resolve_stretch(stretch, view.values)
-        picture, axes = new_map_panels(extent.grid, rows, columns, side, *lines, extra=0.1 * bool(layer))
+        picture, axes = make_map_panels(extent.grid, rows, columns, side, *lines, extra=0.1 * bool(layer))
         for ax, values, time in zip(axes.flat, view.values, images["time"].values, strict=False):
             draw(ax, to_rgba(values, shared), view.grid, format_day(time))
         if layer is None:
@@ -333,11 +331,11 @@ def _get_single_date(cube: xr.Dataset) -> str | None:
 
 
 def _read_pair(
-    after: Image,
-    before: Image,
+    after: Cube,
+    before: Cube,
     time: Date | None,
     bands: Sequence[str],
-    place: Viewport,
+    viewport: Viewport,
     stretch: Sequence[float] | None,
     labels: Sequence[str] | None,
 ) -> tuple[list[Panel], Grid, str]:
@@ -347,9 +345,9 @@ def _read_pair(
     cubes = as_series(before, bands), as_series(after, bands)
     sizes = [Grid.of(cube).ground_m[0] for cube in cubes]
     coarse, fine = cubes[::-1] if sizes[0] < 0.99 * sizes[1] else cubes
-    fine = select_date(fine, _get_single_date(coarse) if time is None and _is_dated(fine) else time, place)
-    coarse = select_date(coarse, (_get_single_date(fine) or time) if _is_dated(coarse) else None, place)
-    extent = choose_extent(fine, bands, place, _WINDOW_PX, full_resolution=True)
+    fine = select_date(fine, _get_single_date(coarse) if time is None and _is_dated(fine) else time, viewport)
+    coarse = select_date(coarse, (_get_single_date(fine) or time) if _is_dated(coarse) else None, viewport)
+    extent = choose_extent(fine, bands, viewport, _WINDOW_PX, full_resolution=True)
     views, note = [read_view(cube, bands, extent) for cube in (coarse, fine)], extent.note
     if len({guess_full_scale(view.values) for view in views} - {None}) > 1 and stretch is None:
         stretches = [fit_stretch(view.values) for view in views]

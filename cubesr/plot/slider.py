@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cubesr.core.grid import Grid
-from cubesr.errors import OutputExistsError
+from cubesr.io.writers.staging import check_overwrite
 from cubesr.plot.figure import NO_DATA_CSS, to_data_uri
 from cubesr.plot.view import describe_size
 
@@ -88,8 +88,7 @@ class Slider:
             If the file exists.
         """
         file = Path(path).expanduser()
-        if file.exists() and not overwrite:
-            raise OutputExistsError(f"{file} exists. Choose another path, or pass overwrite=True.")
+        check_overwrite(file, overwrite, taken=file.exists(), replaceable=not file.is_dir())
         head = (
             '<meta charset="utf-8"><meta name="viewport" content="width=device-width"><title>Before and after</title>'
         )

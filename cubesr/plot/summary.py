@@ -8,8 +8,7 @@ from cubesr.core.bands import SCL
 from cubesr.core.cube import LAYERS, SOURCE, normalise_cube, prepare_series
 from cubesr.core.grid import Grid
 from cubesr.io.writers.layout import COMPLETE, list_gridded
-from cubesr.plot.cost import is_lazy
-from cubesr.plot.view import describe_crs, describe_pixel, describe_size
+from cubesr.plot.view import describe_crs, describe_pixel, describe_size, is_lazy
 from cubesr.sensors import RGBN
 
 

@@ -12,12 +12,12 @@ from numpy.typing import NDArray
 
 from cubesr.blocks.graph import Graph
 from cubesr.blocks.windows import Read, plan_reads
-from cubesr.core.cube import normalise_cube
+from cubesr.core.cube import Cube, normalise_cube
 from cubesr.core.grid import Window, relative_window
 from cubesr.errors import InputError
 from cubesr.imaging.stretch import fit_stretch, to_rgba
-from cubesr.plot.figure import NO_DATA, Picture, add_legend, draw, format_map_axes, new_picture
-from cubesr.plot.view import Image, Point, Viewport, describe_part, format_day, locate_pixel
+from cubesr.plot.figure import NO_DATA, Picture, add_legend, draw, format_map_axes, make_picture
+from cubesr.plot.view import Point, Viewport, describe_part, format_day, locate_pixel
 from cubesr.revisits.clouds import CloudDetector
 from cubesr.revisits.frames import Frames
 from cubesr.revisits.mosaic import MARGIN_PX, Selector
@@ -35,7 +35,7 @@ def _survey_tile(
 ) -> tuple[NDArray[np.float64], list[int], list[NDArray[np.float32]]]:
     """Each date's share of each of ``_KINDS``; the chosen dates, best first; and the first of them as observed."""
     block, inside = selector.block(read, window), relative_window(core, window)
-    tiles = selector.compose(block, _middle(core), target, None).choices.values()
+    tiles = selector.compose(block, _get_middle_pixel(core), target, None).choices.values()
     steps, shares = [choice.step for choices in tiles for choice in choices], []
     for step, time in enumerate(selector.times):
         detector = CloudDetector(Frames(block), window, days_from(selector.times, time))
@@ -51,14 +51,14 @@ def _survey_tile(
     return np.array(shares), steps, images
 
 
-def _middle(core: Window) -> Window:
-    """A pixel in which no other tile has a say."""
+def _get_middle_pixel(core: Window) -> Window:
+    """A pixel that is not blended with any other tile."""
     row, column = ((span.start + span.stop) // 2 for span in core)
     return slice(row, row + 1), slice(column, column + 1)
 
 
 def revisits(
-    cube: Image, n: int = 8, *, target: TargetLike | None = None, centre: Point | None = None, title: str | None = None
+    cube: Cube, n: int = 8, *, target: TargetLike | None = None, centre: Point | None = None, title: str | None = None
 ) -> Picture:
     """Each date's clouds, and the ``n`` dates that ``upscale`` and ``select_revisits`` take for ``target``.
 
@@ -75,7 +75,7 @@ def revisits(
     centre : tuple of float, optional
         A point in the tile. By default the cube's middle.
     title : str, optional
-        In place of the number of dates.
+        In viewport of the number of dates.
 
     Returns
     -------
@@ -91,7 +91,7 @@ def revisits(
     >>> from cubesr import demo
     >>> picture = demo.make_cube().sr.plot.revisits(4, target="2023-06-15")
     """
-    place, dataset = Viewport(centre), normalise_cube(cube)
+    viewport, dataset = Viewport(centre), normalise_cube(cube)
     if "revisit" in dataset.dims or "model" in dataset.attrs:
         raise InputError("A result no longer has the cube's dates. Call `cube.sr.plot.revisits()` on the cube.")
     dataset, _ = prepare_cube(dataset, RGBN)
@@ -106,7 +106,7 @@ def revisits(
         spans.append(slice(ends[bisect_right(ends, at) - 1], ends[bisect_right(ends, at)]))
     core, chosen = (spans[0], spans[1]), plan.targets[0] if plan.targets else Target(plan.times.values[0])
 
-    window = selector.needs(_middle(core))
+    window = selector.needs(_get_middle_pixel(core))
     pixels = plan_reads(dataset, selector.layers.names, "time", MARGIN_PX)
     graph = Graph(pixels, selector, core, chosen)
     survey = graph.add("survey", {(0,): (_survey_tile, selector, pixels.task(window), window, core, chosen)})
@@ -117,14 +117,14 @@ def revisits(
         if title is None
         else title
     )
-    picture = new_picture(12, 5, heading, describe_part(plan.grid, core, place))
+    picture = make_picture(12, 5, heading, describe_part(plan.grid, core, viewport))
     layout = picture.add_gridspec(2, _THUMBNAILS, height_ratios=[1.6, 1])
     _draw_bars(picture.add_subplot(layout[0, :]), selector.times, shares, steps, chosen.middle)
-    ground, stretch = plan.grid.part(core), fit_stretch(*images)
+    grid, stretch = plan.grid.part(core), fit_stretch(*images)
     for rank, (step, image) in enumerate(zip(steps, images, strict=False)):
-        format_map_axes(axes := picture.add_subplot(layout[1, rank]), ground)
+        format_map_axes(axes := picture.add_subplot(layout[1, rank]), grid)
         axes.set(xticks=[], yticks=[], xlabel="", ylabel="")
-        draw(axes, to_rgba(image, stretch), ground, f"{rank + 1}: {format_day(selector.times[step])}")
+        draw(axes, to_rgba(image, stretch), grid, f"{rank + 1}: {format_day(selector.times[step])}")
     legend: dict[str, Any] = {
         name: {"facecolor": colour} for name, colour in ({"clear, and chosen": _CHOSEN} | _KINDS).items()
     }

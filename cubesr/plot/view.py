@@ -1,10 +1,11 @@
-"""Which pixels of a cube a picture shows: its dates, its extent and its resolution."""
+"""Which pixels of a cube a picture shows, within a compute budget: its dates, its extent and its resolution."""
 
 import math
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from numbers import Real
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import dask
@@ -13,19 +14,30 @@ import xarray as xr
 from numpy.typing import NDArray
 from odc.geo.geom import point
 
+from cubesr.blocks.graph import count_tasks
+from cubesr.blocks.images import mask_nodata
+from cubesr.blocks.internals import is_as_stored
 from cubesr.core.area import LON_LAT
 from cubesr.core.bands import SCL
-from cubesr.core.cube import normalise_cube
+from cubesr.core.cube import Cube, normalise_cube
 from cubesr.core.grid import Grid, Window, full_window, intersect_windows, shape_of
-from cubesr.core.nodata import find_nodata, get_marker
 from cubesr.core.scl import shows_ground
 from cubesr.core.times import Date, parse_period, require_dates
+from cubesr.core.variables import is_in_memory
 from cubesr.errors import InputError
-from cubesr.plot.cost import estimate_cost, find_overviews
+from cubesr.io.writers.layout import COMPLETE, open_overviews
 from cubesr.revisits.plan import plan_selection
 from cubesr.sensors import RGB
 
 Point = tuple[float, float]
+# The compute budget of a picture.
+_MAX_PIXELS = 2048**2  # lazy pixels of a band, over all its dates
+_MAX_TASKS = {"upscale": 4, "fill": 9, "select": 16, "segment": 4}  # for each date, by label
+_MAX_SCANNED_BLOCKS = 16  # of the pass over the whole cube that any pixel of a stable mask needs
+# Multiples of the compute budget past which a picture is refused: by default, and with a width from the caller.
+_MAX_COST, _MAX_COST_WITH_WIDTH = 4, 16
+_MAX_SIDE_PX, PANEL_PX = 1600, 512
+_MAX_DATES, _CANDIDATES, _SAMPLE_PX = 8, 8, 512
 
 
 @dataclass(frozen=True)
@@ -69,13 +81,13 @@ def describe_crs(grid: Grid) -> str:
     return ":".join(authority) if (authority := grid.crs.to_authority()) else "a CRS with no code"
 
 
-def describe_part(grid: Grid, window: Window, place: Viewport) -> str:
+def describe_part(grid: Grid, window: Window, viewport: Viewport) -> str:
     if shape_of(window) == grid.shape:
         return ""
     part, whole = describe_size(grid.part(window)), describe_size(grid)
-    if place.centre is None:
+    if viewport.centre is None:
         return f"{part} near the centre of {whole}; move with centre=(lon, lat)"
-    return f"{part} of {whole}, around {place.centre[0]:.9g}, {place.centre[1]:.9g}"
+    return f"{part} of {whole}, around {viewport.centre[0]:.9g}, {viewport.centre[1]:.9g}"
 
 
 def locate_pixel(grid: Grid, centre: Point | None) -> tuple[int, int]:
@@ -96,7 +108,7 @@ def locate_pixel(grid: Grid, centre: Point | None) -> tuple[int, int]:
     )
 
 
-def window_around(array: xr.DataArray, grid: Grid, centre: Point | None, shape: tuple[int, int]) -> Window:
+def find_window_around(array: xr.DataArray, grid: Grid, centre: Point | None, shape: tuple[int, int]) -> Window:
     """A window inside the grid. With no ``centre``, it keeps to the middle chunk of ``array`` if it fits there."""
     spans = []
     for dim, size, middle, side in zip(("y", "x"), grid.shape, locate_pixel(grid, centre), shape, strict=True):
@@ -111,7 +123,7 @@ def window_around(array: xr.DataArray, grid: Grid, centre: Point | None, shape: 
     return spans[0], spans[1]
 
 
-def window_covering(grid: Grid, other: Grid) -> Window:
+def find_window_covering(grid: Grid, other: Grid) -> Window:
     """The pixels of ``grid`` that overlap ``other``."""
     if grid.crs != other.crs:
         raise InputError(
@@ -125,15 +137,8 @@ def window_covering(grid: Grid, other: Grid) -> Window:
     return window
 
 
-Image = xr.Dataset | xr.DataArray
-# Multiples of the compute budget past which a picture is refused: by default, and with a width from the caller.
-_MAX_COST, _MAX_COST_WITH_WIDTH = 4, 16
-_MAX_SIDE_PX, PANEL_PX = 1600, 512
-_MAX_DATES, _CANDIDATES, _SAMPLE_PX = 8, 8, 512
-
-
 @dataclass(frozen=True)
-class View:
+class Preview:
     """Computed pixels. Their grid may be coarser than the cube's, and then reach a little further."""
 
     values: NDArray[np.float32]  # (step, band, y, x), NaN for no data
@@ -146,10 +151,10 @@ class Extent(NamedTuple):
 
     grid: Grid
     note: str
-    place: Viewport
+    viewport: Viewport
 
 
-def as_series(image: Image, bands: Sequence[str]) -> xr.Dataset:
+def as_series(image: Cube, bands: Sequence[str]) -> xr.Dataset:
     """With three ``bands`` as (time, y, x). Images with no date have NaT, and a selection is its first revisit."""
     cube = normalise_cube(image).isel(revisit=0, missing_dims="ignore")
     if isinstance(bands, str) or len(bands) != 3 or not set(bands) <= set(cube):
@@ -179,7 +184,7 @@ def sample_evenly(count: int, limit: int) -> list[int]:
     return np.linspace(0, count - 1, min(count, limit)).round().astype(int).tolist()
 
 
-def find_step(cube: xr.Dataset, time: Date, place: Viewport) -> int:
+def find_step(cube: xr.Dataset, time: Date, viewport: Viewport) -> int:
     """The time step of a clear image of that day, month or year, or else of the nearest."""
     times: Any = cube["time"].values
     if np.isnat(times).any():
@@ -188,10 +193,10 @@ def find_step(cube: xr.Dataset, time: Date, place: Viewport) -> int:
     distance = np.fmax(np.fmax(first - times, times - last), np.timedelta64(0, "ns"))
     if first == last:  # a moment: its own day comes first
         return int(np.lexsort([distance, times.astype("M8[D]") != first.astype("M8[D]")])[0])
-    return pick_clear_step(cube, np.flatnonzero(distance == distance.min()).tolist(), place)
+    return pick_clear_step(cube, np.flatnonzero(distance == distance.min()).tolist(), viewport)
 
 
-def pick_clear_step(cube: xr.Dataset, steps: Sequence[int], place: Viewport) -> int:
+def pick_clear_step(cube: xr.Dataset, steps: Sequence[int], viewport: Viewport) -> int:
     """The clearest of a few ``steps`` around their middle, judged on a window at the centre of the picture.
 
     Sentinel-2 reflectance within the compute budget is judged as ``upscale`` does, and all else by its SCL, if any.
@@ -200,7 +205,7 @@ def pick_clear_step(cube: xr.Dataset, steps: Sequence[int], place: Viewport) -> 
     if len(near) == 1:
         return near[0]
     grid, array = Grid.of(cube), next(array for array in cube.values() if "y" in array.dims and "x" in array.dims)
-    ys, xs = window_around(array, grid, place.centre, (_SAMPLE_PX, _SAMPLE_PX))
+    ys, xs = find_window_around(array, grid, viewport.centre, (_SAMPLE_PX, _SAMPLE_PX))
     sample = cube.isel(time=near, y=ys, x=xs)
     if grid.is_sentinel2 and estimate_cost(array) <= 1:
         with suppress(InputError):  # not dated reflectance
@@ -209,29 +214,29 @@ def pick_clear_step(cube: xr.Dataset, steps: Sequence[int], place: Viewport) -> 
     return near[shows_ground(sample[SCL].values).mean((1, 2)).round(2).argmax() if SCL in cube else 0]
 
 
-def select_date(cube: xr.Dataset, time: Date | None, place: Viewport) -> xr.Dataset:
+def select_date(cube: xr.Dataset, time: Date | None, viewport: Viewport) -> xr.Dataset:
     """The step for ``time``, or without one a clear step near the middle, as a series of one."""
     steps = np.argsort(cube["time"].values, kind="stable").tolist()
-    step = pick_clear_step(cube, steps, place) if time is None else find_step(cube, time, place)
+    step = pick_clear_step(cube, steps, viewport) if time is None else find_step(cube, time, viewport)
     return cube.isel(time=slice(step, step + 1))
 
 
-def pick_series_steps(cube: xr.Dataset, times: Sequence[Date] | None, place: Viewport) -> list[int]:
+def pick_series_steps(cube: xr.Dataset, times: Sequence[Date] | None, viewport: Viewport) -> list[int]:
     """The steps for ``times``, or without them all steps of a short series and one a year of a long one."""
     if times is not None:
         if np.ndim(times) != 1 or not 1 <= len(times) <= _MAX_DATES:  # type: ignore[arg-type]
             raise InputError(f"times={times!r} must be a list of 1 to {_MAX_DATES} days, months or years.")
-        return [find_step(cube, time, place) for time in times]
+        return [find_step(cube, time, viewport) for time in times]
     order = np.argsort(cube["time"].values, kind="stable")
     years = cube["time"].values[order].astype("M8[Y]")
     groups = np.split(order, np.unique(years, return_index=True)[1][1:])
     if len(order) <= _MAX_DATES or len(groups) == 1:
         groups = np.array_split(order, min(len(order), _MAX_DATES))
-    return [pick_clear_step(cube, groups[index].tolist(), place) for index in sample_evenly(len(groups), _MAX_DATES)]
+    return [pick_clear_step(cube, groups[index].tolist(), viewport) for index in sample_evenly(len(groups), _MAX_DATES)]
 
 
 def choose_extent(
-    cube: xr.Dataset, names: Sequence[str], place: Viewport, side_px: int, *, full_resolution: bool = False
+    cube: xr.Dataset, names: Sequence[str], viewport: Viewport, side_px: int, *, full_resolution: bool = False
 ) -> Extent:
     """Choose the extent to show.
 
@@ -239,33 +244,33 @@ def choose_extent(
     that was asked for, or a window of up to ``side_px`` that is within the budget.
     """
     grid, array = Grid.of(cube), cube[names[0]]
-    if place.width_m is not None:
-        window = window_around(array, grid, place.centre, place.shape_on(grid))
+    if viewport.width_m is not None:
+        window = find_window_around(array, grid, viewport.centre, viewport.shape_on(grid))
     elif (
-        place.centre is None
+        viewport.centre is None
         and not (full_resolution and max(grid.shape) > 1.3 * side_px)
         and (estimate_cost(array) <= 1 or find_overviews(cube, list(names)))
     ):
         window = full_window(grid.shape)
     else:
-        windows = [window_around(array, grid, place.centre, (side_px >> halved,) * 2) for halved in range(6)]
+        windows = [find_window_around(array, grid, viewport.centre, (side_px >> halved,) * 2) for halved in range(6)]
         window = next((window for window in windows if estimate_cost(array[:, *window]) <= 1), windows[0])
-    return Extent(grid.part(window), describe_part(grid, window, place), place)
+    return Extent(grid.part(window), describe_part(grid, window, viewport), viewport)
 
 
 def read_view(
     cube: xr.Dataset, bands: Sequence[str], extent: Extent, max_px: int = _MAX_SIDE_PX, layer: str | None = None
-) -> View:
+) -> Preview:
     """Bands and a layer of classes on ``extent``, in at most ``max_px`` a side, from an overview if there is one."""
     names = [*bands, *filter(None, [layer])]
     for level in find_overviews(cube, names):
-        if max(shape_of(window_covering(Grid.of(cube), extent.grid))) > max_px:
+        if max(shape_of(find_window_covering(Grid.of(cube), extent.grid))) > max_px:
             level = as_series(level, bands)
             cube = level if level.sizes["time"] == 1 else level.sel(time=cube["time"].values)
     grid = Grid.of(cube)
-    ys, xs = window = window_covering(grid, extent.grid)
+    ys, xs = window = find_window_covering(grid, extent.grid)
     part, factor = cube.isel(y=ys, x=xs), math.ceil(max(shape_of(window)) / max_px)
-    if estimate_cost(part[names[0]]) > (_MAX_COST if extent.place.width_m is None else _MAX_COST_WITH_WIDTH):
+    if estimate_cost(part[names[0]]) > (_MAX_COST if extent.viewport.width_m is None else _MAX_COST_WITH_WIDTH):
         raise InputError(
             f"These {part.sizes['y']} x {part.sizes['x']} pixels need too much computing for a picture. Give a smaller "
             "width_m, or cut the cube before the step that makes this result. To see it all, call `.compute()` first, "
@@ -274,19 +279,40 @@ def read_view(
     values, classes = dask.compute(  # together, since one task may give both
         _downsample(part, bands, factor) if bands else None, layer and part[layer].variable[:, ::factor, ::factor].data
     )
-    return View(values, classes, grid.part(window).coarser(factor))
+    return Preview(values, classes, grid.part(window).coarser(factor))
 
 
 def _downsample(cube: xr.Dataset, bands: Sequence[str], factor: int) -> Any:
     """Bands as (time, band, y, x) with NaN for no data, averaged over ``factor`` x ``factor`` pixels."""
-    image = xr.Variable.concat([cube[band].variable for band in bands], "band").transpose("time", "band", "y", "x")
-    marker, image = get_marker(cube, bands[0]), image.chunk({"band": -1}) if image.chunks else image
-    nodata = xr.apply_ufunc(
-        lambda values: find_nodata(np.moveaxis(values, -1, 0), marker),
-        image,
-        input_core_dims=[["band"]],
-        dask="parallelized",
-        output_dtypes=[bool],
-    )
-    image = image.astype(np.float32).where(~nodata)
+    masked = mask_nodata(cube, bands)
+    image = xr.Variable.concat([masked[band].variable for band in bands], "band").transpose("time", "band", "y", "x")
     return (image.coarsen({"y": factor, "x": factor}, "mean", "pad") if factor > 1 else image).data
+
+
+def is_lazy(array: xr.DataArray) -> bool:
+    return not is_in_memory(array.variable)
+
+
+def estimate_cost(array: xr.DataArray) -> float:
+    """The share of the budget that a (step, y, x) array takes.
+
+    Tasks are counted too, since a strided, coarsened or rechunked result hides many behind few pixels.
+    """
+    if array.chunks is None:
+        return is_lazy(array) * array.size / _MAX_PIXELS
+    tasks = count_tasks(array.data)
+    shares = (tasks[name] / (most * len(array)) for name, most in _MAX_TASKS.items())
+    return max(array.size / _MAX_PIXELS, tasks["extremes"] / _MAX_SCANNED_BLOCKS, *shares)
+
+
+def find_overviews(image: xr.Dataset, names: list[str]) -> list[xr.Dataset]:
+    """Finest first, if these variables are whole, unaltered images of a finished local store."""
+    store, levels = image.encoding.get("source"), image.attrs.get("multiscales")
+    if not (store and levels and image.attrs.get(COMPLETE) and Path(store).is_dir()):
+        return []
+    if not all(image[name].chunks and is_as_stored(image[name].data, name) for name in names):
+        return []
+    root, found = xr.open_zarr(store), open_overviews(store)
+    same_ground = all(root.indexes[dim].equals(image.indexes[dim]) for dim in ("y", "x"))
+    same_dates = "time" not in root.coords or image["time"].isin(root["time"].values).all()
+    return [level for level in found if same_ground and same_dates and set(names) <= set(level)]

@@ -1,9 +1,10 @@
-"""The training loop. Killed and started again, it gives the weights of an unbroken run."""
+"""The optimiser and the training loop. Killed and started again, the loop gives the weights of an unbroken run."""
 
 import json
 import math
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, dataclass
 from itertools import accumulate
 from pathlib import Path
@@ -13,18 +14,22 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
-from cubesr.errors import InputError
-from cubesr.nn.hardware import best_device, fast_dtype
+from cubesr.errors import InputError, ModelError
+from cubesr.nn.hardware import allow_stream_mismatch, best_device, fast_dtype
 from cubesr.nn.network import Network
 from cubesr.training.losses import BatchErrors, Loss, Sample
-from cubesr.training.optimiser import Optimiser, training_pass
 
 Record = dict[str, Any]
 Tensors = dict[str, Tensor]
 # Small, so that the error head does not affect gradient clipping.
 _CALIBRATION_WEIGHT = 0.01
-_FLAT_TO_HALVE, _FLAT_TO_STOP, _LOWEST_RATE = 3, 10, 1e-6
+_EPOCHS_TO_HALVE, _EPOCHS_TO_STOP, _LOWEST_RATE = 3, 10, 1e-6
+_MUON_WEIGHT_DECAY = 0.05
+# Compact networks run as CUDA graphs, since launching their kernels takes longest. Larger ones keep a GPU busy as it
+# is, and need the memory that recordings would hold.
+_MAX_RECORDED_PARAMETERS = 5_000_000
 
 
 @dataclass(frozen=True)
@@ -36,10 +41,10 @@ class Schedule:
     save_every: int = 500
     plateau: bool = False  # each save ends an epoch, and the validation loss sets the rate and the end
 
-    def rate_at(self, step: int, log: Sequence[Record] = ()) -> float:
+    def get_learning_rate(self, step: int, log: Sequence[Record] = ()) -> float:
         """A linear warm-up; then a cosine for Adam, or a plateau and a straight line to zero for Muon."""
         if self.plateau:
-            halvings = sum(flat > 0 and flat % _FLAT_TO_HALVE == 0 for flat in self.count_flat_epochs(log))
+            halvings = sum(flat > 0 and flat % _EPOCHS_TO_HALVE == 0 for flat in self.count_flat_epochs(log))
             return max(self.learning_rate / 2**halvings, min(self.learning_rate, _LOWEST_RATE))
         done = (step + 0.5) / self.steps
         if self.optimiser == "adam":
@@ -52,7 +57,126 @@ class Schedule:
         return [number - errors.index(best) for number, best in enumerate(accumulate(errors, min))]
 
     def is_over(self, log: Sequence[Record]) -> bool:
-        return self.plateau and self.count_flat_epochs(log)[-1] >= _FLAT_TO_STOP
+        return self.plateau and self.count_flat_epochs(log)[-1] >= _EPOCHS_TO_STOP
+
+
+def _as_matrix(tensor: Tensor) -> Tensor:
+    """A view of a linear weight or a channels-last convolution kernel, one row an output."""
+    return tensor.movedim(1, -1).reshape(len(tensor), -1)
+
+
+class _WithoutBfloat16(TorchFunctionMode):
+    """Muon always works in bfloat16. Where that is emulated, it takes longer than the backward pass."""
+
+    def __torch_function__(self, function: Any, _: object, args: Any = (), kwargs: Any = None) -> Any:
+        return args[0].clone() if function is Tensor.bfloat16 else function(*args, **kwargs or {})
+
+
+class Optimiser:
+    """Steps a channels-last network. Muon takes matrices only, so it is given views of the kernels.
+
+    With ``scale_loss``, the loss is scaled up so that float16 gradients do not vanish. A step that
+    overflows is skipped, and halves the scale.
+    """
+
+    def __init__(self, network: nn.Module, *, muon: bool, scale_loss: bool) -> None:
+        self.network = network
+        named = {name: p for name, p in network.named_parameters() if p.requires_grad}
+        self.weights = {name: p for name, p in named.items() if muon and p.ndim in (2, 4) and min(p.shape[:2]) >= 8}
+        self.matrices = {name: _as_matrix(weight.detach()) for name, weight in self.weights.items()}
+        others = [p for name, p in named.items() if name not in self.weights]
+        self.parts: dict[str, torch.optim.Optimizer] = {
+            "adam": torch.optim.Adam(others, betas=(0.9, 0.99 if muon else 0.999), fused=others[0].is_cuda or None)
+        }
+        if self.matrices:
+            self.parts["muon"] = torch.optim.Muon(
+                list(self.matrices.values()), weight_decay=_MUON_WEIGHT_DECAY, adjust_lr_fn="match_rms_adamw"
+            )
+        self.loss_scale = 2.0**14 if scale_loss else 1.0
+
+    def step(self, loss: Tensor, learning_rate: float) -> None:
+        self.network.zero_grad()
+        with allow_stream_mismatch(loss.device):
+            (loss * self.loss_scale).backward()  # type: ignore[no-untyped-call]
+        gradients = [p.grad for p in self.network.parameters() if p.grad is not None]
+        norm = float(nn.utils.get_total_norm(gradients)) / self.loss_scale
+        if not norm < torch.inf:
+            if self.loss_scale == 1:
+                raise ModelError("Training diverged: the gradients are not finite. Start afresh with a lower rate.")
+            self.loss_scale /= 2
+            return
+        # One division undoes the loss scale and clips the norm at 1.
+        nn.utils.clip_grads_with_norm_(self.network.parameters(), 1, torch.tensor(self.loss_scale * max(norm, 1)))
+        for name, weight in self.weights.items():
+            self.matrices[name].grad = None if weight.grad is None else _as_matrix(weight.grad)
+        with nullcontext() if fast_dtype(loss.device) == torch.bfloat16 else _WithoutBfloat16():
+            for part in self.parts.values():
+                part.param_groups[0]["lr"] = learning_rate
+                part.step()
+
+    def state(self) -> dict[str, Tensor]:
+        return {"magnify": torch.tensor(self.loss_scale)} | {
+            f"{name}.{index}.{key}": value
+            for name, part in self.parts.items()
+            for index, entries in part.state_dict()["state"].items()
+            for key, value in entries.items()
+        }
+
+    def restore(self, state: dict[str, Tensor]) -> None:
+        self.loss_scale = float(state.pop("magnify"))
+        saved = {name: part.state_dict() for name, part in self.parts.items()}
+        for label, value in state.items():
+            name, index, key = label.split(".")
+            saved[name]["state"].setdefault(int(index), {})[key] = value
+        for name, part in self.parts.items():
+            part.load_state_dict(saved[name])
+
+
+class _AutocastPass(nn.Module):
+    def __init__(self, network: Network, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.network, self.dtype = network, dtype
+
+    def forward(self, frames: Tensor) -> Tensor:
+        cached = not frames.is_cuda  # a graph must cast the weights anew each time
+        with torch.autocast(frames.device.type, self.dtype, enabled=self.dtype != torch.float32, cache_enabled=cached):
+            return self.network(frames, with_error=self.network.error is not None)
+
+
+def make_training_pass(network: Network, dtype: torch.dtype, *, record: bool = True) -> Callable[[Tensor], Tensor]:
+    """The network under autocast, with its error head. On CUDA, each shape of input is recorded once and replayed.
+
+    The graphs share their memory, so one output must be done with, gradients and all, before the next call.
+    """
+    graphs: dict[torch.Size, Any] = {}
+    plain, pool = _AutocastPass(network, dtype), None
+    record = record and sum(parameter.numel() for parameter in network.parameters()) <= _MAX_RECORDED_PARAMETERS
+
+    def run(frames: Tensor) -> Tensor:
+        nonlocal pool
+        if not (record and frames.is_cuda):
+            return plain(frames)
+        if frames.shape not in graphs:
+            pool = pool or torch.cuda.graph_pool_handle()
+            with allow_stream_mismatch(frames.device):
+                graphs[frames.shape] = torch.cuda.make_graphed_callables(
+                    _AutocastPass(network, dtype),
+                    (frames.clone(),),
+                    num_warmup_iters=2,
+                    allow_unused_input=True,
+                    pool=pool,
+                )
+        return graphs[frames.shape](frames)
+
+    return run
+
+
+@contextmanager
+def seed_weights(seed: int) -> Iterator[None]:
+    """Networks built inside start from weights that ``seed`` decides. The user's random state stays as it was."""
+    with torch.random.fork_rng([]):
+        torch.default_generator.manual_seed(seed)
+        yield
 
 
 @torch.no_grad()
@@ -115,11 +239,11 @@ def fit(
     else:
         checkpoint({"step": 0})
 
-    forward, losses, started = training_pass(network, dtype), [], time.monotonic()
+    forward, losses, started = make_training_pass(network, dtype), [], time.monotonic()
     for step in range(log[-1]["step"], schedule.steps):
         if schedule.is_over(log):
             break
-        sample, rate = batches(step).to(device), schedule.rate_at(step, log)
+        sample, rate = batches(step).to(device), schedule.get_learning_rate(step, log)
         output = forward(sample.frames)
         compared = BatchErrors(output[:, : network.config.bands], sample)
         value = loss(compared, step / schedule.steps)

@@ -182,15 +182,13 @@ class AdversarialLoss(Loss):
         if done < _PIXELS_FIRST:
             return super().forward(errors, done)
         # Each band at a brightness that suits VGG. Where there is no truth, the two images are equal.
-        white = (
-            3 * errors.truth.abs().sum((2, 3), keepdim=True) / errors.known.sum((2, 3), keepdim=True).clamp(min=1)
-            + 0.02
-        )
+        known = errors.known.sum((2, 3), keepdim=True).clamp(min=1)
+        white = 3 * errors.truth.abs().sum((2, 3), keepdim=True) / known + 0.02
         real, fake = errors.truth / white, (errors.truth + errors.error) / white
         frozen = {name: parameter.detach() for name, parameter in self.critic.named_parameters()}
         of_real, of_fake = self.critic(real), torch.func.functional_call(self.critic, frozen, fake)
         critic = _relativistic_loss(of_real, self.critic(fake.detach()))
-        # Neither VGG nor the critic minds a drift of colour, and users who measure do.
+        # Neither VGG nor the critic penalises a radiometric bias, so this term does.
         drift = F.avg_pool2d(fake - real, 4 * errors.sample.scale).abs().mean()
         return (
             _PIXEL * (F.l1_loss(fake, real) + drift)

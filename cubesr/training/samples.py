@@ -68,12 +68,12 @@ def simulate_scene(collections: Sequence[Collection], rng: np.random.Generator, 
     if glinting and rng.random() < 0.7:  # detectors saturate, and products cut off the ringing around them
         stack = stack.clamp(rng.choice([0, -0.1]), rng.uniform(1.4, 2.2))
     if rng.random() < 0.2:
-        stack = _hide_and_impute(stack, rng)
+        stack = _mask_and_fill(stack, rng)
     rim, fine_rim = slice(_RIM_PX, -_RIM_PX), slice(SCALE * _RIM_PX, -SCALE * _RIM_PX)
     return Sample(stack[..., rim, rim], truth[..., fine_rim, fine_rim])
 
 
-def _hide_and_impute(frames: Tensor, rng: np.random.Generator) -> Tensor:
+def _mask_and_fill(frames: Tensor, rng: np.random.Generator) -> Tensor:
     """Replace masked clouds as selection does: with the target image, at the revisit's own brightness."""
     hidden = change.draw_smooth_field(frames.shape[-1], 5, rng, channels=len(frames))[:, None] > rng.uniform(-1.5, 1)
     stand_in = frames[0] + (frames - frames[0]).mean((2, 3), keepdim=True)

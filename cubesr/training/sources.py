@@ -1,6 +1,6 @@
 """What a user can train on, read a window at a time: an archive alone, real pairs, or masked pairs across years."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cache, cached_property
 from typing import Any, NamedTuple
 
@@ -10,21 +10,21 @@ import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
 
-from cubesr.blocks.images import compute_date_ranges
+from cubesr.blocks.images import compute_date_ranges, mask_nodata
 from cubesr.core.cube import normalise_cube, prepare_series, suggest_band_names
 from cubesr.core.grid import Grid, Window, find_nesting, find_shared_pixels, scale_window, shape_of, shift_window
-from cubesr.core.nodata import find_nodata, get_marker, valid_pixels
+from cubesr.core.nodata import valid_pixels
 from cubesr.core.radiometry import guess_white
 from cubesr.core.scaling import mask_markers
 from cubesr.core.times import merge_same_day
 from cubesr.errors import InputError
 from cubesr.gapfill.stable import StabilityTest, stable_mask, stretch_to_unit
 from cubesr.imaging import Image
-from cubesr.imaging.histogram import match_histograms
+from cubesr.imaging.filters import SUBPIXEL_REACH_PX
 from cubesr.imaging.inpaint import coarsen_mask, inpaint
 from cubesr.imaging.psf import degrade
 from cubesr.imaging.register import Shift, estimate_shift, translate_valid
-from cubesr.imaging.tone import match_tone
+from cubesr.imaging.tone import match_histograms, match_tone
 from cubesr.revisits.plan import plan_selection
 from cubesr.revisits.select import cloud_mask
 from cubesr.sensors import RGB, RGBN, SENTINEL2
@@ -32,7 +32,6 @@ from cubesr.training.samples import SCALE
 from cubesr.training.settings import Settings
 
 _MIN_STABLE_SHARE = 0.1
-_PSF_REACH_PX = 2
 _CLIP_SHARES = (0.02, 0.98)
 _HISTOGRAM = np.linspace(-1, 7, 80_001) - 0.5e-4  # one bin for each stored value
 _MATCHERS = {"sensor": match_tone, "histogram": match_histograms, "none": lambda fine, _: fine}
@@ -63,17 +62,6 @@ def _normalise_archive(archive: xr.Dataset | xr.DataArray) -> tuple[xr.Dataset, 
     bands: list[str] = [band for band in RGBN if band in dataset]
     dataset = dataset if "time" in dataset.dims else dataset.expand_dims("time")
     return merge_same_day(mask_markers(dataset, bands)), bands
-
-
-def _mask_nodata(cube: xr.Dataset, bands: Sequence[str], scale: float | None = None) -> xr.Dataset:
-    """``bands`` as float32, with NaN wherever ``find_nodata`` says. Lazy if they have chunks."""
-    planes, options = cube[list(bands)].astype(np.float32), {"marker": get_marker(cube, bands[0]), "scale": scale}
-    nodata = xr.apply_ufunc(_find_nodata, *planes.values(), kwargs=options, dask="parallelized", output_dtypes=[bool])
-    return planes.where(~nodata)
-
-
-def _find_nodata(*planes: NDArray[np.float32], marker: float | None, scale: float | None) -> NDArray[np.bool_]:
-    return find_nodata(planes, marker, scale=scale)
 
 
 class ArchiveSource:
@@ -118,7 +106,7 @@ class ArchiveSource:
     def read_fine(self, step: int, window: Window) -> Image:
         ys, xs = scale_window(window, self.scale)
         part = self.archive[self.bands].isel(time=step, y=ys, x=xs).compute()
-        return _mask_nodata(part, self.bands).to_dataarray().transpose(..., "y", "x").values
+        return mask_nodata(part, self.bands).to_dataarray().transpose(..., "y", "x").values
 
     def find_known(self, fine: Image) -> NDArray[np.bool_]:
         """The coarse pixels that have data all over."""
@@ -207,7 +195,7 @@ class PairSource(ArchiveSource):
             limits = np.array([self._limits(int(near[step])) for step in chosen], np.float32)
             cube = cube.isel(time=chosen).compute()
             low, high = (xr.DataArray(limit, dims=("time", "band")) for limit in np.moveaxis(limits, -1, 0))
-            clipped = _mask_nodata(cube, self.bands, scale=1).to_dataarray("band").clip(low, high)
+            clipped = mask_nodata(cube, self.bands, scale=1).to_dataarray("band").clip(low, high)
             frames, _ = self._select(cube.assign(clipped.to_dataset("band")), day, mask=hidden, detect_clouds=False)
         return frames[[slot if slot < len(frames) else 0 for slot in range(self.revisits)]]
 
@@ -218,7 +206,7 @@ class PairSource(ArchiveSource):
 
     def _find_clip_limits(self, step: int) -> list[NDArray[np.float64]]:
         """The 2nd and 98th percentile of each band of one date, over the whole area."""
-        bands = _mask_nodata(self.cube.isel(time=step), self.bands, scale=1).values()
+        bands = mask_nodata(self.cube.isel(time=step), self.bands, scale=1).values()
         histograms = dask.compute(*(da.histogram(da.asarray(band.data), _HISTOGRAM)[0] for band in bands))
         return [
             _HISTOGRAM[np.searchsorted(h.cumsum(), np.multiply(_CLIP_SHARES, h.sum()))] + 0.5e-4 for h in histograms
@@ -259,7 +247,7 @@ def downsample_archive(archive: xr.Dataset | xr.DataArray, scale: int, stretch: 
         raise InputError(f"The archive has none of the bands {list(RGBN)}. {suggest_band_names(fine)}")
     height, width = (size - size % scale for size in Grid.of(fine).shape)
     fine = fine[bands].isel(y=slice(height), x=slice(width)).transpose("time", "y", "x")
-    fine = _mask_nodata(fine.chunk(time=1, y=128 * scale, x=128 * scale), bands)
+    fine = mask_nodata(fine.chunk(time=1, y=128 * scale, x=128 * scale), bands)
     low, high = (xr.DataArray(limit, dims="time") for limit in compute_date_ranges(fine).compute().T)
     if stretch or guess_white(float(high.max())) != 1:
         fine = (fine - low) / (high - low).where(high > low, 1)
@@ -268,11 +256,11 @@ def downsample_archive(archive: xr.Dataset | xr.DataArray, scale: int, stretch: 
     def coarsen(band: da.Array) -> Any:
         if not grid.is_sentinel2:
             return da.coarsen(np.mean, band, {1: scale, 2: scale})
-        depth = {0: 0, 1: _PSF_REACH_PX * scale, 2: _PSF_REACH_PX * scale}
+        depth = {0: 0, 1: SUBPIXEL_REACH_PX * scale, 2: SUBPIXEL_REACH_PX * scale}
         wide = da.overlap.overlap(band, depth, "reflect")
         chunks = [wide.chunks[0], *([size // scale for size in axis] for axis in wide.chunks[1:])]
         seen = wide.map_blocks(degrade, scale, chunks=tuple(map(tuple, chunks)), meta=np.empty((0, 0, 0), np.float32))
-        return da.overlap.trim_internal(seen, {0: 0, 1: _PSF_REACH_PX, 2: _PSF_REACH_PX}, "reflect")
+        return da.overlap.trim_internal(seen, {0: 0, 1: SUBPIXEL_REACH_PX, 2: SUBPIXEL_REACH_PX}, "reflect")
 
     cube = xr.Dataset({name: (band.dims, coarsen(band.data)) for name, band in fine.items()}, {"time": fine["time"]})
     return grid.label(cube), fine

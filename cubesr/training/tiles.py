@@ -12,8 +12,8 @@ import torch
 from safetensors import safe_open
 from safetensors.numpy import save_file
 from torch import Tensor
-from tqdm.auto import tqdm
 
+from cubesr.blocks.scheduler import make_progress_bar
 from cubesr.core.grid import iter_blocks, shape_of
 from cubesr.errors import InputError
 from cubesr.training.losses import Sample
@@ -26,7 +26,7 @@ PAPER_TILE_PX = 158
 ENOUGH_TILES = 10
 
 
-def tile_side(shape: tuple[int, int], patch_px: int) -> int:
+def choose_tile_side(shape: tuple[int, int], patch_px: int) -> int:
     """The paper's, or less if the area would not give enough tiles to split."""
     sides = range(max(PAPER_TILE_PX, patch_px), patch_px - 1, -1)
     return next((side for side in sides if (shape[0] // side) * (shape[1] // side) >= ENOUGH_TILES), patch_px)
@@ -37,7 +37,7 @@ def patch_starts(size: int, patch_px: int, stride_px: int) -> list[int]:
     return sorted({*range(0, size - patch_px, stride_px), size - patch_px}) if size >= patch_px else []
 
 
-def split(texture: Mapping[Place, float]) -> dict[Place, str]:
+def split_tiles(texture: Mapping[Place, float]) -> dict[Place, str]:
     """70% to train, 20% to validate and 10% to test, as in section 3.4 of the Sen4X paper.
 
     The test tiles are two compact regions, in the north and in the east. The validation tiles are spread
@@ -64,21 +64,21 @@ def split(texture: Mapping[Place, float]) -> dict[Place, str]:
 Entry = dict[str, Any]
 # A group of tiles fits in one block of revisit selection.
 _GROUP_PX = 512
-_MOST_SCORED = 96
+_MAX_SCORED_PATCHES = 96
 
 
 def prepare_tiles(
     source: ArchiveSource, settings: Settings, folder: Path, progress: bool
 ) -> tuple[list[Entry], dict[str, int]]:
     """Write the tiles that are not there yet. Give their index, and how many were left out for each reason."""
-    side = settings.tile_px or tile_side(source.shape, settings.patch_px)
+    side = settings.tile_px or choose_tile_side(source.shape, settings.patch_px)
     if side > _GROUP_PX:
         raise InputError(f"Tiles of {side} px are too large. Keep tile_px and patch_px within {_GROUP_PX}.")
     across, patch = _GROUP_PX // side, settings.patch_px
     groups = list(product(source.list_date_pairs(), iter_blocks(source.shape, across * side)))
     folder.mkdir(parents=True, exist_ok=True)
     entries: list[Entry] = []
-    for step, ((top, left), window) in tqdm(groups, "preparing", disable=not progress, unit="block"):
+    for step, ((top, left), window) in make_progress_bar(groups, desc="preparing", unit="block", show=progress):
         label = "-".join(map(str, dict.fromkeys(step)))
         index = folder / f"{label}-{top}-{left}.json"
         if not index.exists():
@@ -120,7 +120,7 @@ def write_json(path: Path, document: object) -> None:
 def _assign_split(entries: list[Entry], held_out: Sequence[int]) -> list[Entry]:
     """With dates held out, all their tiles are the test. Masked pairs are only trained on."""
     plain = [entry for entry in entries if entry["input_date"] == entry["truth_date"] not in held_out]
-    parts = split({tuple(entry["place"]): entry["texture"] for entry in plain})
+    parts = split_tiles({tuple(entry["place"]): entry["texture"] for entry in plain})
     kept = []
     for entry in entries:
         part = parts.get(tuple(entry["place"]), "train")
@@ -166,6 +166,6 @@ class TilePatches(Sequence[Tensor]):
 
     def spread_batches(self) -> Iterator[Sample]:
         """Batches of an even spread of the patches, as they are."""
-        spread = torch.linspace(0, len(self) - 1, min(len(self), _MOST_SCORED)).round().long()
+        spread = torch.linspace(0, len(self) - 1, min(len(self), _MAX_SCORED_PATCHES)).round().long()
         for indices in spread.split(self.settings.batch):
             yield Sample.stack([self._read_pair(index) for index in indices.tolist()])

@@ -15,9 +15,9 @@ from typing import Any
 import torch
 import xarray as xr
 from dask.base import tokenize
-from tqdm.auto import tqdm
 
 from cubesr import models
+from cubesr.blocks.scheduler import make_progress_bar
 from cubesr.core.cube import normalise_cube
 from cubesr.core.grid import Grid
 from cubesr.errors import InputError, ModelError, OutputExistsError
@@ -28,7 +28,7 @@ from cubesr.models.registry import list_shipped
 from cubesr.nn.hardware import parse_device
 from cubesr.nn.network import Network
 from cubesr.sensors import RGBN, SENTINEL2
-from cubesr.training.loop import Schedule, check_same_run, fit, measure_gain_db
+from cubesr.training.loop import Schedule, check_same_run, fit, measure_gain_db, seed_weights
 from cubesr.training.losses import AdversarialLoss, Loss, RelativeLoss, Sample, StructuralLoss
 from cubesr.training.samples import SCALE, SCENE_PX, Batches, held_out
 from cubesr.training.settings import Settings, resolve_settings
@@ -38,7 +38,6 @@ from cubesr.training.tiles import TilePatches, prepare_tiles, write_json
 
 _RATES = {"muon": 1.5e-3, "adam": 1e-4}
 _FINE_TUNING_SLOWDOWN = 5
-_BACK_PROJECTING = ("sen4x", "lite", "highresnet", "esrgan")
 
 
 def train(
@@ -108,7 +107,8 @@ def train(
     """
     if archive is None:
         raise InputError("Training needs high-resolution imagery. Pass archive=; the cube may be None.")
-    chosen = resolve_settings(recipe, ({"loss": "adversarial"} if model == "esrgan" else {}) | settings)
+    named = ARCHITECTURES.get(model) if isinstance(model, str) else None
+    chosen = resolve_settings(recipe, ({"loss": named.loss} if named and named.loss else {}) | settings)
     folder, hardware = Path(out).expanduser().resolve(), parse_device(device)
     downsampled = cube is None and bool(chosen.scale or chosen.masked_pairs)
     if downsampled:
@@ -117,15 +117,15 @@ def train(
     pixel_m = round(math.sqrt(math.prod(grid.ground_m)), 6)
     chosen = chosen.convert_to_pixels(pixel_m)
     kind = MaskedPairSource if chosen.masked_pairs else PairSource
-    source = ArchiveSource(archive, chosen) if cube is None else kind(cube, archive, chosen)
+    pairs = None if cube is None else kind(cube, archive, chosen)
+    source, real = pairs or ArchiveSource(archive, chosen), pairs is not None
     if chosen.scale not in (None, source.scale):
         raise InputError(
             f"scale={chosen.scale} was asked for, and the archive is {source.scale} times as fine as the cube."
         )
     source.check()
-    bands = source.bands if isinstance(source, PairSource) else RGBN
-    with torch.random.fork_rng([]):
-        torch.default_generator.manual_seed(chosen.seed)
+    bands = source.bands if real else RGBN
+    with seed_weights(chosen.seed):
         network, start = _build_or_load(model, size, pretrained, bands, source.scale, cube is None or grid.is_sentinel2)
         loss = _build_loss(chosen, len(bands))
     if chosen.patch_px % network.size_multiple or (cube is None and chosen.patch_px > SCENE_PX):
@@ -133,8 +133,8 @@ def train(
             f"patch_px={chosen.patch_px} must be a multiple of {network.size_multiple}, "
             f"and at most {SCENE_PX} for simulated revisits."
         )
-    if isinstance(source, PairSource):
-        source.revisits, source.detect_clouds = network.revisits, not downsampled
+    if pairs:
+        pairs.revisits, pairs.detect_clouds = network.revisits, not downsampled
     weights = make_checkpoint(network, bands=bands).sha256
     _claim_folder(folder, asdict(chosen) | {"starting weights": weights, "data": tokenize(source.inputs())})
 
@@ -143,12 +143,12 @@ def train(
         TilePatches(folder / "tiles", [entry for entry in entries if entry["split"] == part], chosen, source.scale)
         for part in ("train", "validation", "test")
     )
-    real = isinstance(source, PairSource)
     rate = chosen.learning_rate or _RATES[chosen.optimiser] / (1 if start == "scratch" else _FINE_TUNING_SLOWDOWN)
+    validate = _make_scoring_batches(validation, real)
     every = math.ceil(len(training) / chosen.batch) if chosen.plateau else min(max(chosen.steps // 10, 1), 200)
     # The adversarial loss does not aim at PSNR, so PSNR cannot choose its checkpoint.
     schedule = Schedule(chosen.steps, rate, chosen.optimiser, chosen.loss != "adversarial", every, chosen.plateau)
-    with tqdm(desc="training", total=chosen.steps, unit="step", disable=not progress) as bar:
+    with make_progress_bar(desc="training", total=chosen.steps, unit="step", show=progress) as bar:
 
         def show(step: int, line: dict[str, Any]) -> None:
             bar.set_postfix_str(f"validation {line['validation_db']:+.2f} dB over bicubic", refresh=False)
@@ -161,14 +161,14 @@ def train(
             schedule,
             out=folder,
             identity={},
-            validation=_make_scoring_batches(validation, real),
+            validation=validate,
             on_step=show,
             device=hardware,
         )
     report = {
         "started_from": start,
         "revisits": "downsampled" if downsampled else "real" if real else "simulated",
-        "validation_db": round(measure_gain_db(network, _make_scoring_batches(validation, real)()), 3),
+        "validation_db": round(measure_gain_db(network, validate()), 3),
         "test_db": round(measure_gain_db(network, _make_scoring_batches(test, real)()), 3),
         "tiles": Counter(entry["split"] for entry in entries),
         "masked_tiles": sum(entry["input_date"] != entry["truth_date"] for entry in entries),
@@ -177,9 +177,7 @@ def train(
     (folder / "report.json").write_text(json.dumps(report, indent=2))
     (folder / "tiles.json").write_text(json.dumps(entries))
     if progress:
-        tqdm.write(
-            f"From {start}: {report['test_db']:+.2f} dB over bicubic on the test tiles. See {folder}/report.json."
-        )
+        print(f"From {start}: {report['test_db']:+.2f} dB over bicubic on the test tiles. See {folder}/report.json.")
     return models.save(network, folder / hub.MODEL_FILE, bands=bands, pixel_m=pixel_m, overwrite=True)
 
 
@@ -192,15 +190,14 @@ def _build_or_load(
     sentinel2: bool,
 ) -> tuple[Network, str]:
     """The network to train, and in words what it starts from."""
-    if model == "bicubic":
-        raise ModelError("'bicubic' has nothing to learn. Pass it to upscale as it is.")
     if isinstance(model, str) and model in ARCHITECTURES:
-        fits = model in list_shipped() and (size, tuple(bands), scale) == ("compact", RGBN, SCALE)
+        shipped = models.find(model).spec if model in list_shipped() and size == "compact" else None
+        fits = shipped is not None and (shipped.bands, shipped.scale) == (list(bands), scale)
         if not pretrained and not (fits and sentinel2 and pretrained is None):
-            projects = ARCHITECTURES[model][0] in _BACK_PROJECTING
-            optics = [SENTINEL2.psf_sigma_px[band] for band in bands if sentinel2 and projects and size == "compact"]
+            projects = ARCHITECTURES[model].back_projects and sentinel2 and size == "compact"
+            optics = [SENTINEL2.psf_sigma_px[band] for band in bands if projects]
             network = models.build(model, size=size, bands=len(bands), scale=scale, psf_sigma=optics, error_width=16)
-            network.start_as_bicubic()
+            _check_trainable(network, model).start_as_bicubic()
             return network, "scratch"
         if not fits:
             raise ModelError(
@@ -215,7 +212,13 @@ def _build_or_load(
             f"{checkpoint.name} enlarges {spec.bands} times {spec.reflectance_scale:g} by {spec.scale}, and the data "
             f"has plain {list(bands)} at {scale}x. Pass an architecture's name as the model."
         )
-    return models.load(checkpoint), checkpoint.name
+    return _check_trainable(models.load(checkpoint), checkpoint.name), checkpoint.name
+
+
+def _check_trainable(network: Network, name: str) -> Network:
+    if all(layer is network.error for layer in network.children()):
+        raise ModelError(f"{name!r} has nothing to learn. Pass it to upscale as it is.")
+    return network
 
 
 def _build_loss(settings: Settings, bands: int) -> Loss:

@@ -20,7 +20,7 @@ from zarr.storage import LocalStore
 import cubesr
 from cubesr.blocks import cache, evaluate, subgraph
 from cubesr.blocks.graph import Graph
-from cubesr.blocks.internals import known_lengths
+from cubesr.blocks.internals import find_chunk_lengths
 from cubesr.blocks.sources import make_lazy_arrays
 from cubesr.blocks.windows import plan_reads
 from cubesr.core.cube import normalise_cube
@@ -181,7 +181,7 @@ def test_a_window_ends_where_the_cube_does(window):
 def test_a_chunks_length_is_known_only_if_all_share_it(steps, length):
     ones = da.ones((sum(steps), 5), chunks=(steps, 3))
     for array in (ones, ones.persist()):
-        assert known_lengths(array.name, array.dask.layers[array.name]) == [length, None]
+        assert find_chunk_lengths(array.name, array.dask.layers[array.name]) == [length, None]
 
 
 def test_a_users_function_cannot_change_what_is_kept(monkeypatch):

@@ -13,12 +13,11 @@ from torch.nn import functional as F
 
 from cubesr.demo.town import draw_town
 from cubesr.imaging import filters, psf
-from cubesr.imaging.histogram import Histogram, match_histograms
 from cubesr.imaging.inpaint import inpaint
 from cubesr.imaging.nodes import NodeGrid
 from cubesr.imaging.register import estimate_shift, refine_shift, translate_valid
 from cubesr.imaging.ssim import compute_ssim_map
-from cubesr.imaging.tone import estimate_blur, match_tone
+from cubesr.imaging.tone import Histogram, estimate_blur, match_histograms, match_tone
 from cubesr.sensors import RGBN, SENTINEL2
 from cubesr.training.simulator.sensor import Acquisition, observe
 

@@ -19,7 +19,7 @@ def test_workers_take_a_gpu_each(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setattr(resources, "parse_device", lambda name: name)
     for number, asked, given in [(0, None, "cuda:0"), (3, "cuda", "cuda:1"), (1, "cpu", "cpu"), ("a", None, None)]:
-        monkeypatch.setattr(resources, "_worker", lambda number=number: SimpleNamespace(name=number))
+        monkeypatch.setattr(resources, "_get_worker", lambda number=number: SimpleNamespace(name=number))
         assert resources.choose_device(asked) == given
 
 

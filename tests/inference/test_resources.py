@@ -14,7 +14,7 @@ from helpers import as_cube, revisits
 
 from cubesr import models
 from cubesr.inference import resources
-from cubesr.nn.hardware import fast_dtype
+from cubesr.nn.hardware import allow_stream_mismatch, fast_dtype
 
 
 class Recorder(torch.nn.Module):
@@ -41,10 +41,10 @@ def record():
 def test_threads_share_the_cores(monkeypatch):
     monkeypatch.setattr(resources, "CPU_COUNT", 8)
     with ThreadPoolExecutor(1) as worker:
-        assert list(worker.map(resources.threads_per_task, [1, 2, 3, 100])) == [8, 4, 2, 1]
+        assert list(worker.map(resources.count_task_threads, [1, 2, 3, 100])) == [8, 4, 2, 1]
         with dask.config.set(num_workers=2):
-            assert worker.submit(resources.threads_per_task, 100).result() == 4
-    assert resources.threads_per_task(100) == 8  # the synchronous scheduler
+            assert worker.submit(resources.count_task_threads, 100).result() == 4
+    assert resources.count_task_threads(100) == 8  # the synchronous scheduler
 
 
 def test_the_user_s_torch_threads_are_obeyed_and_kept(record, monkeypatch):
@@ -99,3 +99,12 @@ assert kept_mb() < 100
 """
     plain = {name: value for name, value in os.environ.items() if not name.startswith("MALLOC_")}
     subprocess.run([sys.executable, "-c", code], env=plain, check=True)
+
+
+@pytest.mark.parametrize("chosen", [False, True])
+def test_autograd_s_warning_of_cuda_streams_is_put_back(chosen):
+    is_on = torch._C._warn_on_accumulate_grad_stream_mismatch
+    torch.autograd.graph.set_warn_on_accumulate_grad_stream_mismatch(chosen)
+    with allow_stream_mismatch(torch.device("cuda")):
+        assert not is_on()
+    assert is_on() == chosen

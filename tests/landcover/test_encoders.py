@@ -12,7 +12,7 @@ from cubesr.nn.segmenter import SWINS, SwinEncoder
 
 
 def network(bands=4, **settings):
-    return SegmenterSettings(**settings).network(["a", "b"], np.full(bands, 0.2), np.full(bands, 0.1)).eval()
+    return SegmenterSettings(**settings).build_network(["a", "b"], np.full(bands, 0.2), np.full(bands, 0.1)).eval()
 
 
 @torch.no_grad()

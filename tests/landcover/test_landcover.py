@@ -18,9 +18,8 @@ from cubesr import cli, demo, landcover
 from cubesr.core.grid import Grid
 from cubesr.errors import InputError, ModelError, OutputExistsError
 from cubesr.landcover import CLASSES, UNLABELLED, fit, open_labels
-from cubesr.landcover.comparison import join_rows
-from cubesr.landcover.experiment import Experiment
-from cubesr.landcover.maps import make_map
+from cubesr.landcover.comparison import Experiment, join_rows
+from cubesr.landcover.labels import make_map
 from cubesr.landcover.tiles import LabelledTile, TileSplit
 
 LEFT, TOP = 400_000, 5_000_000
@@ -261,7 +260,7 @@ def test_training_stops_early_and_keeps_its_best_weights(monkeypatch):
         given = iter(mious)
         monkeypatch.setattr(fit, "score_confusion", lambda *_: {"miou": next(given)})
         settings = fit.SegmenterSettings(epochs=9, epoch_steps=1, patience=2, batch=1, patch_px=64)
-        network, history = fit.fit(tiles, tiles, "ab", settings, seed=0, progress=False)
+        network, history = fit.fit_segmenter(tiles, tiles, "ab", settings, seed=0, progress=False)
         assert history == list(mious)
         return network.head.weight
 

@@ -16,8 +16,8 @@ from cubesr.imaging.filters import interpolate_subpixels, shuffle_subpixels
 from cubesr.imaging.psf import degrade_subpixels
 from cubesr.models.architectures import ARCHITECTURES
 from cubesr.models.checkpoint import SHIPPED
+from cubesr.nn.hardware import RowWinograd
 from cubesr.nn.swin import SwinLayer
-from cubesr.nn.winograd import RowWinograd
 
 TINY_PAPER = {"view_width": 12, "width": 12, "blocks": 1, "depth": 2, "head_width": 8}
 

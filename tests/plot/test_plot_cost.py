@@ -20,9 +20,9 @@ from cubesr.models.architectures import ARCHITECTURES
 from cubesr.models.checkpoint import make_checkpoint
 from cubesr.models.registry import list_models
 from cubesr.nn.segmenter import Segmenter, SegmenterConfig
-from cubesr.plot.cost import estimate_cost
 from cubesr.plot.plots import Plots
 from cubesr.plot.summary import summarise
+from cubesr.plot.view import estimate_cost
 
 
 @pytest.fixture

@@ -69,7 +69,7 @@ def test_the_rate_halves_after_3_flat_epochs_and_training_stops_after_10():
         return [[{"validation_loss": loss} for loss in losses[: n + 1]] for n in range(len(losses))]
 
     schedule, history = Schedule(10**6, 8e-6, "adam", plateau=True), logs([5, 4, 4, 6, 5, 3, *[3.5] * 10])
-    assert [round(1e6 * schedule.rate_at(0, log)) for log in history] == [8] * 4 + [4] * 4 + [2] * 3 + [1] * 5
+    assert [round(1e6 * schedule.get_learning_rate(0, log)) for log in history] == [8] * 4 + [4] * 4 + [2] * 3 + [1] * 5
     assert [schedule.is_over(log) for log in history] == [False] * 15 + [True]
 
 

@@ -8,14 +8,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from cubesr import models
 from cubesr.landcover.fit import SegmenterSettings
 from cubesr.models.architectures import ARCHITECTURES, build_network
-from cubesr.training.optimiser import training_pass
+from cubesr.training.loop import make_training_pass
 
 NETWORKS = [name for name in [*ARCHITECTURES, "borrow", "segmenter"] if name != "bicubic"]
 
 
 def case(name):
     if name == "segmenter":
-        return SegmenterSettings().network("ab", np.zeros(4), np.ones(4)), torch.rand(1, 1, 4, 64, 64)
+        return SegmenterSettings().build_network("ab", np.zeros(4), np.ones(4)), torch.rand(1, 1, 4, 64, 64)
     if name == "borrow":
         return build_network(name, {}), torch.rand(1, 20, 4, 16, 16)
     return models.build(name), torch.rand(1, 3, 4, 16, 16)
@@ -37,7 +37,7 @@ class Unrecordable(TorchDispatchMode):
 @pytest.mark.parametrize("name", NETWORKS)
 def test_a_pass_holds_nothing_that_a_cuda_graph_cannot(name):
     network, frames = case(name)
-    forward = training_pass(network, torch.float32)
+    forward = make_training_pass(network, torch.float32)
     forward(frames)
     with Unrecordable() as mode:
         forward(frames).sum().backward()
@@ -53,7 +53,7 @@ def test_cuda_replays_give_the_gradients_of_plain_passes(name):
     gradients = []
     for record in (False, True):
         own = copy.deepcopy(network).cuda()
-        forward = training_pass(own, torch.float32, record=record)
+        forward = make_training_pass(own, torch.float32, record=record)
         for factor in (1, 0.5):
             own.zero_grad()
             forward(factor * frames.cuda()).square().mean().backward()

@@ -115,7 +115,7 @@ def test_a_cloud_that_no_mask_flags_is_not_trained_on(cube, archive, tmp_path, c
 def test_the_split_is_by_place():
     rng = np.random.default_rng(0)
     texture = {place: rng.random() ** 3 for place in np.ndindex(20, 20)}
-    parts = split.split(texture)
+    parts = split.split_tiles(texture)
     assert Counter(parts.values()) == {"train": 280, "validation": 80, "test": 40}
     assert all(max(place) < 5 or min(place) >= 15 for place, part in parts.items() if part == "test")
     train, validation = (np.mean([texture[p] for p in parts if parts[p] == part]) for part in ("train", "validation"))

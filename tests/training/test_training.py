@@ -13,8 +13,8 @@ from cubesr import models
 from cubesr.demo.town import draw_town
 from cubesr.errors import InputError, ModelError
 from cubesr.training import loop, recipe
+from cubesr.training.loop import Optimiser
 from cubesr.training.losses import BatchErrors, RelativeLoss, Sample, TextureLoss
-from cubesr.training.optimiser import Optimiser
 from cubesr.training.samples import Batches, held_out
 from cubesr.training.simulator.ground import Collection
 from cubesr.training.simulator.sensor import PSF_SIGMA_PX, Acquisition, observe
@@ -129,7 +129,7 @@ def test_long_stacks_are_drawn_too(ground):
 
 
 def test_adam_warms_up_and_follows_a_cosine():
-    rates = np.array([loop.Schedule(1000, 1e-4, "adam").rate_at(step) for step in range(1000)])
+    rates = np.array([loop.Schedule(1000, 1e-4, "adam").get_learning_rate(step) for step in range(1000)])
     assert np.allclose(rates[:50], np.linspace(0, 1e-4, 50), atol=2e-6)
     assert np.allclose(rates[50:], 1e-4 * np.cos(np.linspace(0, np.pi / 2, 950)) ** 2, atol=1e-6)
 

@@ -1,7 +1,7 @@
 """Image processing, on arrays only.
 
 ``filters``, ``psf`` and ``tone`` import torch, so code that builds a lazy result must not import them. ``filters``,
-``psf``, ``register`` and ``ssim`` serve networks and training, so they need no library but NumPy and torch.
+``psf``, ``resample`` and ``ssim`` serve networks and training, so they need no library but NumPy and torch.
 """
 
 import numpy as np

@@ -4,53 +4,19 @@ A shift is the offset (dy, dx) in pixels of the ground in a moving image against
 right. ``translate`` by that shift brings the moving image onto the reference. ``bands`` names the bands of both.
 """
 
-import math
 from collections.abc import Sequence
 from functools import cache, lru_cache
 from typing import NamedTuple
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 from scipy import fft, ndimage
 
 from cubesr.core.nodata import valid_pixels
 from cubesr.imaging import Image
 from cubesr.imaging.inpaint import inpaint
+from cubesr.imaging.resample import lanczos, translate
 from cubesr.sensors import RGB
-
-# Lanczos lobes. Fewer would blur the near-Nyquist detail that fusion lives on.
-REACH = 4
-
-
-def lanczos(distances: NDArray[np.floating], lobes: int) -> NDArray[np.float32]:
-    """Interpolation weights that sum to one along the last axis."""
-    weights = np.sinc(distances) * np.sinc(distances / lobes) * (np.abs(distances) < lobes)
-    return (weights / weights.sum(-1, keepdims=True)).astype(np.float32)
-
-
-def translate(image: NDArray[np.float32], shift: tuple[float, float]) -> NDArray[np.float32]:
-    """Sample (..., y, x) at ``(y + shift[0], x + shift[1])``, mirroring beyond the edges."""
-    for axis, distance in zip((-2, -1), shift, strict=True):
-        if distance:
-            image = _translate_axis(image, distance, axis)
-    return image
-
-
-def _translate_axis(image: NDArray[np.float32], distance: float, axis: int) -> NDArray[np.float32]:
-    whole = math.floor(distance)
-    weights = lanczos(np.arange(1 - REACH, REACH + 1) - (distance - whole), REACH)
-    margin = REACH + abs(whole)
-    padding = [(0, 0)] * image.ndim
-    padding[axis] = (margin, margin)
-    first = margin + whole + 1 - REACH
-    padded = np.pad(image, padding, mode="symmetric")
-    span = slice(first, first + image.shape[axis])
-    if axis == -2:
-        return weights @ sliding_window_view(padded, len(weights), -2)[..., span, :, :].swapaxes(-1, -2)
-    # All rows as one long signal, which NumPy filters three times as fast.
-    return np.correlate(padded.ravel(), weights, "full")[len(weights) - 1 :].reshape(padded.shape)[..., span]
-
 
 Shift = tuple[float, float]
 # Level-2A revisits agree within about 1.2 pixels, and cloudy ones can be worse.

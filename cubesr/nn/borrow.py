@@ -26,8 +26,8 @@ class BorrowConfig(Config):
 def stack_inputs(coarse: Tensor, blur: Tensor, sharp: Tensor, degraded: Tensor, known: Tensor) -> Tensor:
     """The network's input, (plane, band, y, x).
 
-    ``sharp`` is the other year, aligned, in the same radiometry and ``SCALE`` times as fine. ``degraded`` is that
-    image through the sensor's PSF, and ``known`` is 1 where it has data. A mean of the bands stands in for missing ones.
+    ``sharp`` is the other year, aligned, in the same radiometry and ``SCALE`` times as fine. ``degraded`` is it
+    through the sensor's PSF, and ``known`` is 1 where it has data. A mean of the bands stands in for missing ones.
     """
     cells = F.pixel_unshuffle(sharp[:, None], SCALE).transpose(0, 1)
     planes = torch.cat([torch.stack([coarse, degraded, blur.expand_as(coarse), known.expand_as(coarse)]), cells])
@@ -74,9 +74,8 @@ class Borrow(Network):
         with torch.autocast(frames.device.type, enabled=False):
             described, gain, unit = _describe_coarse_pair(frames[:, 0], frames[:, 1], frames[:, 2, :1], known)
             sharp = frames[:, 4:].transpose(1, 2).flatten(1, 2)
-            borrowed = ((sharp - interpolate_subpixels(frames[:, 1], SCALE, "bicubic")) * known).unflatten(
-                1, (BANDS, _CELL)
-            )
+            borrowed = (sharp - interpolate_subpixels(frames[:, 1], SCALE, "bicubic")) * known
+            borrowed = borrowed.unflatten(1, (BANDS, _CELL))
             shape = borrowed * unit[:, :, None]
             shape = (shape * (1 + shape.square() / 16).rsqrt()).flatten(1, 2).to(dtype)
         features = self.blocks(self.from_coarse(described.to(dtype)) + self.from_sharp(shape))
@@ -90,9 +89,8 @@ class Borrow(Network):
             if self.training or known.any():  # a recorded training pass cannot branch
                 colours = (colours / 4).unflatten(1, (BANDS, BANDS, 1))
                 weights = [*(gates * known[:, :, None]).split(1, 1), *colours.unbind(1)]
-                for weight, term in zip(
-                    weights, [borrowed, *_compute_derivatives(sharp), *borrowed.split(1, 1)], strict=True
-                ):
+                terms = [borrowed, *_compute_derivatives(sharp), *borrowed.split(1, 1)]
+                for weight, term in zip(weights, terms, strict=True):
                     residual.addcmul_(weight, term)
         return Prediction(features, residual.flatten(1, 2))
 

@@ -45,21 +45,7 @@ _SOURCES = {OBSERVED: ("observed", "#009e73"), INFERRED: ("inferred", "#e69f00")
 
 
 class Plots:
-    """Pictures of a cube or a result. Call it for true colour, or use one of its methods.
-
-    Each raises ``InputError`` for a band, date or place that the cube lacks, and for too much computing.
-
-    Examples
-    --------
-    >>> from cubesr import demo
-    >>> cube = demo.make_cube()
-    >>> cube.sr.plot(time="2023-06-20").savefig("town.png")
-    >>> cube.sr.plot.years().savefig("series.png")
-    >>> fine = cube.sr.upscale("bicubic", target=demo.TARGET)
-    >>> fine.sr.plot.compare(cube).savefig("before-after.png")
-    >>> fine.sr.plot.slider(cube).save("before-after.html").name
-    'before-after.html'
-    """
+    """Pictures of a cube or a result. Call it for true colour, or use one of its methods."""
 
     def __init__(self, cube: Cube) -> None:
         self._cube = cube
@@ -73,7 +59,22 @@ class Plots:
         return f"<cubesr pictures: call it for true colour, or {methods}>"
 
     def false_colour(self, **options: Any) -> Picture | Axes:
-        """:meth:`image` of nir, red and green, in which plants are red."""
+        """:meth:`image` of nir, red and green, in which plants are red.
+
+        Returns
+        -------
+        Picture or matplotlib.axes.Axes
+
+        Raises
+        ------
+        InputError
+            As for :meth:`image`.
+
+        Examples
+        --------
+        >>> from cubesr import demo
+        >>> demo.make_cube().sr.plot.false_colour().savefig("plants.png")
+        """
         return self.image(bands=("nir", "red", "green"), **options)
 
     def image(
@@ -110,6 +111,16 @@ class Plots:
         -------
         Picture or matplotlib.axes.Axes
             A new figure, or ``ax``.
+
+        Raises
+        ------
+        InputError
+            If the cube lacks a band or the place, or the picture needs too much computing.
+
+        Examples
+        --------
+        >>> from cubesr import demo
+        >>> demo.make_cube().sr.plot.image(time="2023-06-20").savefig("town.png")
         """
         viewport = Viewport(centre, width_m)
         image = select_date(as_series(self._cube, bands), time, viewport)
@@ -145,12 +156,24 @@ class Plots:
             The other image. It is on the left, unless it is the finer one, at its date nearest to the finer one's.
         labels : (str, str), optional
             The names of the left and the right.
-        time, bands, centre, width_m, stretch, title
+        time, bands, centre, width_m, stretch, title : optional
             As for :meth:`image`.
 
         Returns
         -------
         Picture
+
+        Raises
+        ------
+        InputError
+            As for :meth:`image`, and if the images differ in CRS or do not overlap.
+
+        Examples
+        --------
+        >>> from cubesr import demo
+        >>> cube = demo.make_cube()
+        >>> fine = cube.sr.upscale("bicubic", target=demo.TARGET)
+        >>> fine.sr.plot.compare(cube).savefig("before-after.png")
         """
         panels, grid, note = _read_pair(self._cube, before, time, bands, Viewport(centre, width_m), stretch, labels)
         picture, axes = make_map_panels(grid, 1, 2, 5.8, title, note)
@@ -170,11 +193,31 @@ class Plots:
         labels: Sequence[str] | None = None,
         title: str | None = None,
     ) -> Slider:
-        """Lay the images of :meth:`compare` over each other, with a line to drag. It takes the same arguments.
+        """Lay the images of :meth:`compare` over each other, with a line to drag.
+
+        Parameters
+        ----------
+        before : xarray.Dataset or xarray.DataArray
+            The other image.
+        time, bands, centre, width_m, stretch, labels, title : optional
+            As for :meth:`compare`.
 
         Returns
         -------
         Slider
+
+        Raises
+        ------
+        InputError
+            As for :meth:`compare`.
+
+        Examples
+        --------
+        >>> from cubesr import demo
+        >>> cube = demo.make_cube()
+        >>> fine = cube.sr.upscale("bicubic", target=demo.TARGET)
+        >>> fine.sr.plot.slider(cube).save("before-after.html").name
+        'before-after.html'
         """
         viewport = Viewport(centre, width_m)
         (left, right), grid, note = _read_pair(self._cube, before, time, bands, viewport, stretch, labels)
@@ -200,12 +243,23 @@ class Plots:
         ----------
         over : xarray.Dataset or xarray.DataArray, optional
             The cube that it was made from. Each pair is then beside its two dates, and no data is told from change.
-        bands, centre, width_m, stretch, title
+        bands, centre, width_m, stretch, title : optional
             As for :meth:`image`.
 
         Returns
         -------
         Picture
+
+        Raises
+        ------
+        InputError
+            As for :meth:`image`, and if this is no stable mask, or ``over`` is not what it was made from.
+
+        Examples
+        --------
+        >>> from cubesr import demo
+        >>> pair = demo.make_cube().isel(time=slice(2))
+        >>> pair.sr.stable_mask().sr.plot.stable(pair).savefig("stable.png")
         """
         viewport, masks = Viewport(centre, width_m), normalise_cube(self._cube)
         if not is_stable_mask(masks):
@@ -266,12 +320,22 @@ class Plots:
         ----------
         times : sequence of str or datetime, optional
             The days, months or years to show. By default all dates, or of a longer series one clear date a year.
-        bands, centre, width_m, stretch, title
+        bands, centre, width_m, stretch, title : optional
             As for :meth:`image`.
 
         Returns
         -------
         Picture
+
+        Raises
+        ------
+        InputError
+            As for :meth:`image`, and if ``times`` is not a list of one to eight dates.
+
+        Examples
+        --------
+        >>> from cubesr import demo
+        >>> demo.make_cube().sr.plot.years(times=["2023-06-15", "2023-06-20"]).savefig("series.png")
         """
         viewport, series = Viewport(centre, width_m), as_series(self._cube, bands)
         steps, layer = pick_series_steps(series, times, viewport), SOURCE if SOURCE in series else None

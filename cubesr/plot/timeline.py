@@ -75,7 +75,7 @@ def revisits(
     centre : tuple of float, optional
         A point in the tile. By default the cube's middle.
     title : str, optional
-        In viewport of the number of dates.
+        In place of the number of dates.
 
     Returns
     -------

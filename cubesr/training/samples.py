@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from cubesr.imaging.register import translate
+from cubesr.imaging.resample import translate
 from cubesr.training.losses import Sample
 from cubesr.training.simulator import change
 from cubesr.training.simulator.ground import Collection, draw_collection, draw_ground, draw_normal

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 from scipy import sparse
 
 from cubesr.imaging import Image
-from cubesr.imaging.resample import REACH, lanczos
+from cubesr.imaging.register import REACH, lanczos
 
 Positions = NDArray[np.float64]  # (2, y, x): each pixel's row and column in another grid, whole at pixel centres
 Mask = NDArray[np.bool_]

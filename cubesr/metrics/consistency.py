@@ -86,6 +86,7 @@ def _select_again(
         cube, target = cube.isel(time=steps), np.clip(day, days[steps].min(), days[steps].max())
     targets = None if target is None else [target]
     recorded = {key: options.get(key) for key in ("geometry", "max_days")}
+    recorded["export_resampling"] = "none" if yearly else options.get("export_resampling", "auto")
     plan = plan_selection(cube, read, n=1, targets=targets, detect_clouds=white == 1, key=white, **recorded)
     layers = xr.Dataset(plan.quality(plan.block_px, 1))
     if plan.targets and time is not None:  # a period of every= may be labelled by another day than its first

@@ -45,7 +45,8 @@ def allow_stream_mismatch(device: torch.device) -> Iterator[None]:
     if device.type != "cuda":
         yield
         return
-    warned = torch._C._warn_on_accumulate_grad_stream_mismatch()  # only the setter is public
+    # Only the setter is public.
+    warned = torch._C._warn_on_accumulate_grad_stream_mismatch()  # type: ignore[attr-defined]
     torch.autograd.graph.set_warn_on_accumulate_grad_stream_mismatch(False)
     try:
         yield

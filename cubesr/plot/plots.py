@@ -11,7 +11,7 @@ from matplotlib.axes import Axes
 from numpy.typing import NDArray
 
 from cubesr.core.bands import SCL
-from cubesr.core.cube import INFERRED, MISSING, OBSERVED, SOURCE, Cube, normalise_cube
+from cubesr.core.cube import INFERRED, MISSING, OBSERVED, SOURCE, normalise_cube
 from cubesr.core.grid import Grid
 from cubesr.core.scl import shows_ground
 from cubesr.core.times import Date
@@ -23,6 +23,7 @@ from cubesr.plot.slider import Panel, Slider, render_slider
 from cubesr.plot.summary import is_stable_mask
 from cubesr.plot.view import (
     PANEL_PX,
+    CubeLike,
     Point,
     Viewport,
     as_series,
@@ -47,7 +48,7 @@ _SOURCES = {OBSERVED: ("observed", "#009e73"), INFERRED: ("inferred", "#e69f00")
 class Plots:
     """Pictures of a cube or a result. Call it for true colour, or use one of its methods."""
 
-    def __init__(self, cube: Cube) -> None:
+    def __init__(self, cube: CubeLike) -> None:
         self._cube = cube
 
     def __call__(self, **options: Any) -> Picture | Axes:
@@ -138,7 +139,7 @@ class Plots:
 
     def compare(
         self,
-        before: Cube,
+        before: CubeLike,
         *,
         time: Date | None = None,
         bands: Sequence[str] = RGB,
@@ -183,7 +184,7 @@ class Plots:
 
     def slider(
         self,
-        before: Cube,
+        before: CubeLike,
         *,
         time: Date | None = None,
         bands: Sequence[str] = RGB,
@@ -229,7 +230,7 @@ class Plots:
 
     def stable(
         self,
-        over: Cube | None = None,
+        over: CubeLike | None = None,
         *,
         bands: Sequence[str] = RGB,
         centre: Point | None = None,
@@ -395,8 +396,8 @@ def _get_single_date(cube: xr.Dataset) -> str | None:
 
 
 def _read_pair(
-    after: Cube,
-    before: Cube,
+    after: CubeLike,
+    before: CubeLike,
     time: Date | None,
     bands: Sequence[str],
     viewport: Viewport,

@@ -12,12 +12,12 @@ from numpy.typing import NDArray
 
 from cubesr.blocks.graph import Graph
 from cubesr.blocks.windows import Read, plan_reads
-from cubesr.core.cube import Cube, normalise_cube
+from cubesr.core.cube import normalise_cube
 from cubesr.core.grid import Window, relative_window
 from cubesr.errors import InputError
 from cubesr.imaging.stretch import fit_stretch, to_rgba
 from cubesr.plot.figure import NO_DATA, Picture, add_legend, draw, format_map_axes, make_picture
-from cubesr.plot.view import Point, Viewport, describe_part, format_day, locate_pixel
+from cubesr.plot.view import CubeLike, Point, Viewport, describe_part, format_day, locate_pixel
 from cubesr.revisits.clouds import CloudDetector
 from cubesr.revisits.frames import Frames
 from cubesr.revisits.mosaic import MARGIN_PX, Selector
@@ -58,7 +58,12 @@ def _get_middle_pixel(core: Window) -> Window:
 
 
 def revisits(
-    cube: Cube, n: int = 8, *, target: TargetLike | None = None, centre: Point | None = None, title: str | None = None
+    cube: CubeLike,
+    n: int = 8,
+    *,
+    target: TargetLike | None = None,
+    centre: Point | None = None,
+    title: str | None = None,
 ) -> Picture:
     """Each date's clouds, and the ``n`` dates that ``upscale`` and ``select_revisits`` take for ``target``.
 

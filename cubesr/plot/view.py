@@ -19,7 +19,7 @@ from cubesr.blocks.images import mask_nodata
 from cubesr.blocks.internals import is_as_stored
 from cubesr.core.area import LON_LAT
 from cubesr.core.bands import SCL
-from cubesr.core.cube import Cube, normalise_cube
+from cubesr.core.cube import normalise_cube
 from cubesr.core.grid import Grid, Window, full_window, intersect_windows, shape_of
 from cubesr.core.scl import shows_ground
 from cubesr.core.times import Date, parse_period, require_dates
@@ -29,6 +29,7 @@ from cubesr.io.writers.layout import COMPLETE, open_overviews
 from cubesr.revisits.plan import plan_selection
 from cubesr.sensors import RGB
 
+CubeLike = xr.Dataset | xr.DataArray
 Point = tuple[float, float]
 # The compute budget of a picture.
 _MAX_PIXELS = 2048**2  # lazy pixels of a band, over all its dates
@@ -154,7 +155,7 @@ class Extent(NamedTuple):
     viewport: Viewport
 
 
-def as_series(image: Cube, bands: Sequence[str]) -> xr.Dataset:
+def as_series(image: CubeLike, bands: Sequence[str]) -> xr.Dataset:
     """With three ``bands`` as (time, y, x). Images with no date have NaT, and a selection is its first revisit."""
     cube = normalise_cube(image).isel(revisit=0, missing_dims="ignore")
     if isinstance(bands, str) or len(bands) != 3 or not set(bands) <= set(cube):

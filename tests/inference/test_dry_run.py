@@ -10,7 +10,8 @@ from cubesr.blocks.sources import SourceArray
 @pytest.fixture(scope="module")
 def cube(tmp_path_factory):
     folder = tmp_path_factory.mktemp("scenes")
-    return cubesr.open_sentinel2([item(folder, f"d{day}", texture(24, 24), day=day) for day in range(-40, 45, 5)])
+    ground = 0.4 * texture(24, 24)  # dark, since pale ground may be haze and is compared with more dates
+    return cubesr.open_sentinel2([item(folder, f"d{day}", ground, day=day) for day in range(-40, 45, 5)])
 
 
 @pytest.mark.parametrize(

@@ -107,7 +107,9 @@ def test_winograd_equals_the_plain_convolution(shape):
 
 
 def test_a_wide_network_gives_the_same_through_upscale():
+    torch.manual_seed(0)
     network, frames = models.build("sen4x", size="paper", blocks=1, depth=1).eval(), revisits(1, 8, 8)
+    network.head[-2].bias.data += 0.3  # so that random weights give nothing negative, which upscale would lift
     padded = torch.from_numpy(np.pad(frames, ((0, 0), (0, 0), (8, 8), (8, 8)), "symmetric"))
     with torch.no_grad():
         expected = network(padded[None])[0, :, 32:-32, 32:-32]

@@ -63,8 +63,8 @@ _copernicus_slots = threading.BoundedSemaphore(_COPERNICUS_CONNECTIONS)
 redact_logs()
 
 
-class MissingFileError(ReadError):
-    """The file is not there, or nothing in it can be read, as opposed to out of reach."""
+class LostFileError(ReadError):
+    """The file is missing or corrupt, as opposed to out of reach."""
 
 
 def is_remote(href: str) -> bool:
@@ -152,7 +152,7 @@ def read_with_retries(read: Callable[[str, Any], Result], href: str, settings: S
         if bucket and sum(map(_is_refusal, problems)) == _RETRIES_IF_REFUSED:
             anonymous = not anonymous
     # Raised out here so that the first error, whose text may hold a token, is not attached.
-    raise (MissingFileError if all(_is_lost(href, problem) for problem in problems) else ReadError)(
+    raise (LostFileError if all(_is_lost(href, problem) for problem in problems) else ReadError)(
         f"Could not read {what} from {strip_token(href)} ({problems[0]}). {_advise(href, settings)}"
     )
 

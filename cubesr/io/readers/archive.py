@@ -13,11 +13,21 @@ from cubesr.core.grid import Grid, full_window, intersect_windows, shape_of
 from cubesr.core.times import Period
 from cubesr.errors import InputError, SourceError
 from cubesr.io.readers.access import capture_settings
+from cubesr.io.readers.assets import read_headers
 from cubesr.io.readers.averaging import AveragedMosaic
-from cubesr.io.readers.files import BandOrder, Dates, exclude_files, find_files
+from cubesr.io.readers.files import (
+    BUNDLES,
+    IMAGES,
+    BandOrder,
+    Dates,
+    exclude_files,
+    find_files,
+    unpack_bundles,
+    warn_of_unused_dates,
+)
 from cubesr.io.readers.grids import choose_finest_grid, enclose_grid, nest_grid
 from cubesr.io.readers.mosaic import CELL_PX
-from cubesr.io.readers.rasters import parse_image_rasters, read_headers
+from cubesr.io.readers.rasters import parse_image_rasters
 from cubesr.io.readers.scene import Scene
 from cubesr.io.readers.search import PROVIDERS, Query, Source, find_item_scenes
 from cubesr.io.readers.stac import parse_image_item
@@ -43,7 +53,8 @@ def open_archive(
     Parameters
     ----------
     source : str, path, list or pystac object
-        Raster files, as a path, a pattern, a folder or a list; or any STAC source that ``open_sentinel2`` takes.
+        Raster files, also in a zip or tar, as a path, a pattern, a folder or a list; or any STAC source that
+        ``open_sentinel2`` takes.
     like : xarray.Dataset or xarray.DataArray, optional
         A cube. The archive covers the same ground, on a grid nested in its grid.
     resolution : float, optional
@@ -90,8 +101,9 @@ def open_archive(
     >>> list(archive), archive.rio.resolution()
     (['red', 'green', 'blue', 'nir'], (5.0, -5.0))
     """
-    if bands is not None and not (set(bands) - {None} and set(bands) <= {*RGBN, None}):
-        raise InputError(f"bands={bands!r} must list the files' bands in order, each one of {[*RGBN, None]}.")
+    named = [band for band in bands or () if band is not None]
+    if bands is not None and not 0 < len(named) == len(set(named) & set(RGBN)):
+        raise InputError(f"bands={bands!r} must list the files' bands in order: each of {list(RGBN)} once, or None.")
     if like is not None and bbox is not None:
         raise InputError("Give like= or bbox=, not both. For a part of the cube, slice it first.")
     if resolution is not None and not resolution > 0:
@@ -100,9 +112,14 @@ def open_archive(
     area, settings = grid.extent if grid else None if bbox is None else read_bounding_box(bbox), capture_settings()
     usual = dict.fromkeys(PROVIDERS, ("naip",))
     query = Query(get_lonlat_bounds(area) if area else None, datetime, collection, exclude, usual_collections=usual)  # type: ignore[arg-type]
-    if (files := find_files(source)) is not None:
-        headers = read_headers(exclude_files(files, query), settings)
-        scenes = query.select_scenes(parse_image_rasters(headers, bands, dates), source)
+    if (files := find_files(source, IMAGES + BUNDLES)) is not None:
+        if collection is not None or asset is not None:
+            raise InputError("collection= and asset= select among STAC items, and the source is files. Leave them out.")
+        rasters = exclude_files(unpack_bundles(exclude_files(files, query)), query)
+        warn_of_unused_dates(dates, rasters)
+        scenes = query.select_scenes(parse_image_rasters(read_headers(rasters, settings), bands, dates), source)
+    elif dates is not None:
+        raise InputError("dates= describes files. STAC items tell their dates themselves: leave it out.")
     else:
         scenes = find_item_scenes(source, query, partial(parse_image_item, key=asset, order=bands, settings=settings))
     grid = grid or choose_finest_grid(scenes, area, resolution)

@@ -2,9 +2,10 @@
 
 import logging
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from pathlib import Path
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,56 +15,30 @@ from numpy.typing import NDArray
 from odc.geo.geobox import GeoBox
 from odc.loader import RioDriver
 from odc.stac import RasterLoadParams, RasterSource
-from rasterio.enums import ColorInterp, Resampling
+from rasterio.crs import CRS
+from rasterio.enums import ColorInterp, MaskFlags, Resampling
+from rasterio.errors import CRSError, RasterioIOError
 from rasterio.warp import reproject
 from rasterio.windows import Window as FileWindow
 
 from cubesr.core.bands import SCL
 from cubesr.core.grid import Grid, Window, full_window, intersect_windows, relative_window, shape_of
 from cubesr.errors import SourceError
-from cubesr.io.readers.access import Settings, is_remote, read_with_retries, strip_token
+from cubesr.io.readers.access import Settings, is_remote, read_with_retries, to_path
+from cubesr.io.readers.datasets import read_eopf_grid, read_variable
 from cubesr.io.readers.grids import enclose_grid, find_aligned_window
-from cubesr.io.readers.netcdf import read_eopf_grid, read_netcdf
-from cubesr.io.readers.scene import Asset, Scene
+from cubesr.io.readers.scene import DATASET_MASK, Asset, Header, Scene
+from cubesr.io.readers.search import PARALLEL_REQUESTS
 
 _KERNEL = {"XSCALE": 1, "YSCALE": 1}  # or GDAL would widen it by the shape of each window
 _KERNEL_PX = 4
-_DATE_TAGS = ("ACQUISITIONDATETIME", "ACQUISITION_DATE", "PRODUCT_START_TIME", "SENSING_TIME", "TIME")
 
 logging.getLogger("stackstac.timer").disabled = True  # it logs signed addresses
 
 
-@dataclass(frozen=True)
-class Header:
-    """What a raster file says of itself. The tuples have one entry a band."""
-
-    href: str = field(repr=False)
-    declared_grid: GeoBox | None
-    dtype: str
-    descriptions: tuple[str, ...]
-    colours: tuple[str, ...]
-    scales: tuple[float, ...]
-    offsets: tuple[float, ...]
-    band_tags: tuple[dict[str, str], ...]
-    nodata: float | None
-    alpha: int | None  # the index of its transparency band, from 1
-    acquired: str  # TIFFTAG_DATETIME is not used: it tells when the file was made
-
-    @property
-    def path(self) -> Path:
-        return Path(strip_token(self.href))
-
-    @property
-    def count(self) -> int:
-        return len(self.descriptions)
-
-    @property
-    def geobox(self) -> GeoBox:
-        if self.declared_grid is None:
-            raise SourceError(
-                f"{self.path.name} is not georeferenced. Orthorectify it, or keep its world and .prj files by it."
-            )
-        return self.declared_grid
+def read_headers(hrefs: Sequence[str], settings: Settings) -> list[Header]:
+    with ThreadPoolExecutor(PARALLEL_REQUESTS) as pool:
+        return list(pool.map(lambda href: read_header(href, settings, to_path(href).name), hrefs))
 
 
 def read_header(href: str, settings: Settings, what: str) -> Header:
@@ -72,34 +47,67 @@ def read_header(href: str, settings: Settings, what: str) -> Header:
             if not file.count:
                 raise SourceError(f"{what} holds several rasters. Open NetCDF and SAFE with open_sentinel2.")
             tags = {key.upper(): value for key, value in (file.tags() | file.tags(ns="IMAGERY")).items()}
-            georeferenced = file.crs and not file.transform.is_identity
+            band_tags, has_crs = tuple(map(file.tags, file.indexes)), _is_on_earth(file.crs)
+            crs = file.crs if has_crs else None if is_remote(href) else _find_crs_beside(address, tags)
+            georeferenced = crs and not file.transform.is_identity
             if not georeferenced and is_remote(href):  # as a header is that was cut on its way, so it is read again
                 raise OSError("the file is not georeferenced")
+            names = zip(file.descriptions, band_tags, strict=True)
+            descriptions = tuple(text or own.get("BANDNAME") or own.get("long_name", "") for text, own in names)
             return Header(
                 href,
-                Grid(file.shape, file.transform, file.crs).geobox if georeferenced else None,
+                Grid(file.shape, file.transform, crs).geobox if georeferenced else None,
                 file.dtypes[0],
-                tuple(text or "" for text in file.descriptions),
-                tuple(colour.name for colour in file.colorinterp),
+                descriptions,
                 file.scales,
                 file.offsets,
-                tuple(map(file.tags, file.indexes)),
                 file.nodata,
-                _find_true_alpha(file),
-                next((tags[key] for key in _DATE_TAGS if key in tags), ""),
+                tags,
+                band_tags,
+                tuple(colour.name for colour in file.colorinterp),
+                _find_data_mask(file, descriptions),
+                crs.to_string() if crs and not has_crs else None,
             )
 
     return read_with_retries(read, href, settings, what)
 
 
-def _find_true_alpha(file: Any) -> int | None:
-    """Near infrared is often tagged as alpha. Real alpha is almost all transparent or opaque."""
-    if ColorInterp.alpha not in file.colorinterp:
+def _is_on_earth(crs: CRS | None) -> bool:
+    return bool(crs and (crs.is_projected or crs.is_geographic))
+
+
+def _find_crs_beside(path: str, tags: dict[str, str]) -> CRS | None:
+    """In a .prj file, which GDAL does not look for beside a TIFF or a JPEG, or in the tag that Xee's attribute gives."""
+    for suffix in ("prj", "PRJ"):
+        with suppress(RasterioIOError), rasterio.open(f"vrt://{path}?a_srs={path.rpartition('.')[0]}.{suffix}") as file:
+            return CRS.from_user_input(file.crs.to_string())  # by its EPSG code, if it has one
+    with suppress(KeyError, CRSError):
+        return CRS.from_user_input(tags["CRS"])
+    return None
+
+
+def _find_data_mask(file: Any, descriptions: Sequence[str]) -> int | None:
+    """Near infrared is often tagged as alpha, and Sentinel Hub's second band is its data mask without a tag.
+
+    So the pixels decide: a real mask is almost all transparent or opaque.
+    """
+    if file.mask_flag_enums[0] == [MaskFlags.per_dataset]:
+        return DATASET_MASK
+    if named := [index for index, text in enumerate(descriptions, 1) if text.lower() == "datamask"]:
+        return named[0]
+    if ColorInterp.alpha not in file.colorinterp and (file.count != 2 or any(descriptions)):
         return None
-    index: int = file.colorinterp.index(ColorInterp.alpha) + 1
+    index: int = file.colorinterp.index(ColorInterp.alpha) + 1 if ColorInterp.alpha in file.colorinterp else 2
     sample = file.read(index, out_shape=(min(file.height, 256), min(file.width, 256)))
     visible = sample[sample > 0]
-    return index if not visible.size or (visible.max() >= 255 and np.mean(visible == visible.max()) > 0.8) else None
+    opaque = visible.max(initial=0)
+    return index if not opaque or (opaque in (1, 255, 65535) and np.mean(visible == opaque) > 0.8) else None
+
+
+def address_raster(address: str, asset: Asset, *, band: int | str | None = None) -> str:
+    """For GDAL: a file with the CRS that lies beside it, or one band of it."""
+    options = "&".join(f"{key}={value}" for key, value in (("a_srs", asset.crs), ("bands", band)) if value)
+    return f"vrt://{address}?{options}" if options else address
 
 
 def read_grid(scene: Scene, role: str, settings: Settings) -> GeoBox:
@@ -107,7 +115,7 @@ def read_grid(scene: Scene, role: str, settings: Settings) -> GeoBox:
     asset, what = scene.assets[role], f"{role} of item {scene.id}"
     if scene.engine == "zarr":
         return read_with_retries(lambda url, _: read_eopf_grid(url, scene.crs), asset.reveal_href(), settings, what)
-    if scene.engine == "xarray" and asset.geobox:
+    if asset.geobox and (asset.tiles or asset.group is not None):
         return asset.geobox
     return read_header(asset.reveal_href(), settings, what).geobox
 
@@ -119,27 +127,43 @@ def read_file(
 
     ``grid`` is a part of the file's own, or with ``sample`` any grid, which is filled from the nearest pixels.
     """
-    asset = scene.assets[role]
+    whole = scene.assets[role]
     # A marker past float32's range is masked as a fill value in any case.
-    fill = 0.0 if asset.nodata is None or abs(asset.nodata) > 3e38 else asset.nodata
+    fill = 0.0 if whole.nodata is None or abs(whole.nodata) > 3e38 else whole.nodata
 
-    def read(address: str, context: Any) -> NDArray[np.float32]:
-        if scene.engine in ("odc", "stackstac") and sample:
-            return _read_with_odc(address, context, asset, grid, fill, "nearest")
-        if scene.engine == "odc":
-            return _read_with_odc(address, context, asset, grid, fill, "nearest" if role == SCL else "cubic")
-        if scene.engine == "stackstac":
-            return _read_with_stackstac(address, asset, grid, fill)
+    def read_band(address: str, context: Any, asset: Asset, part: GeoBox, fill: float) -> NDArray[np.float32]:
+        if asset.group is None and scene.engine != "zarr":
+            if scene.engine == "stackstac" and not sample:
+                return _read_with_stackstac(address, asset, part, fill)
+            return _read_with_odc(address, context, asset, part, fill, "nearest" if sample or role == SCL else "cubic")
 
         def read_array(window: Window) -> NDArray[np.float32]:
-            if scene.engine == "xarray":
-                return read_netcdf(address, role, asset.index, window, fill)
+            if asset.group is not None:
+                return read_variable(address, asset, window, fill)
             return np.asarray(zarr.open_array(address, mode="r")[window], np.float32)
 
         own = asset.geobox or read_eopf_grid(address, scene.crs)
-        return resample_onto(grid, own, read_array, np.float32(fill), Resampling.nearest)
+        return resample_onto(part, own, read_array, np.float32(fill), Resampling.nearest)
 
-    return read_with_retries(read, asset.reveal_href(), settings, f"{role} of item {scene.id}")
+    def read_masked(asset: Asset, part: GeoBox) -> NDArray[np.float32]:
+        def read(address: str, context: Any) -> NDArray[np.float32]:
+            values = read_band(address, context, asset, part, fill)
+            if asset.alpha is not None:
+                values[~(read_band(address, context, replace(asset, index=asset.alpha), part, 0) > 0)] = fill
+            return values
+
+        return read_with_retries(read, asset.reveal_href(), settings, f"{role} of item {scene.id}")
+
+    if not whole.tiles:
+        return read_masked(whole, grid)
+    joined = np.full(grid.shape.yx, fill, np.float32)
+    for tile in reversed(whole.tiles):
+        assert tile.geobox is not None
+        extent = find_aligned_window(tile.geobox, grid) or enclose_grid(tile.geobox, grid)
+        if all(shape_of(window := intersect_windows(extent, full_window(joined.shape)))):
+            values = read_masked(tile, grid[window])
+            np.copyto(joined[window], values, where=(values != fill) & ~np.isnan(values))
+    return joined
 
 
 def resample_onto(
@@ -167,12 +191,13 @@ def _read_with_odc(
 ) -> NDArray[np.float32]:
     values = np.full(grid.shape.yx, fill, np.float32)
     how = RasterLoadParams("float32", fill, src_nodata_fallback=fill, resampling=resampling)
-    RioDriver().open(RasterSource(address, band=asset.index or 1), context).read(how, grid, dst=values)
+    address = address_raster(address, asset, band="mask" if asset.index == DATASET_MASK else None)
+    RioDriver().open(RasterSource(address, band=max(asset.index, 1)), context).read(how, grid, dst=values)
     return values
 
 
 def _read_with_stackstac(address: str, asset: Asset, grid: GeoBox, fill: float) -> NDArray[np.float32]:
-    """Through the reader that ``stackstac.stack`` gives each asset."""
+    """Through the reader that ``stackstac.stack`` gives each asset, which takes one band a file."""
     from stackstac.raster_spec import RasterSpec
     from stackstac.rio_env import LayeredEnv
     from stackstac.rio_reader import AutoParallelRioReader
@@ -181,7 +206,7 @@ def _read_with_stackstac(address: str, asset: Asset, grid: GeoBox, fill: float) 
     if not (grid.axis_aligned and pixel.a > 0 > pixel.e):
         raise SourceError("stackstac reads only north-up files. Leave engine= out.")
     reader = AutoParallelRioReader(
-        url=f"vrt://{address}?bands={asset.index}" if asset.index else address,  # it takes one band a file
+        url=address_raster(address, asset, band="mask" if asset.index == DATASET_MASK else asset.index),
         spec=RasterSpec(grid.crs.epsg or str(grid.crs), tuple(grid.boundingbox), (pixel.a, -pixel.e)),  # type: ignore[union-attr]
         resampling=Resampling.nearest,
         dtype=np.dtype(np.float32),

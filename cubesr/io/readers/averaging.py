@@ -21,9 +21,10 @@ from cubesr.blocks.cache import make_shared_cache
 from cubesr.core.grid import Grid, Window, full_window, intersect_windows, relative_window, shape_of
 from cubesr.core.nodata import find_nodata
 from cubesr.io.readers.access import read_with_retries
+from cubesr.io.readers.assets import address_raster
 from cubesr.io.readers.grids import enclose_grid
 from cubesr.io.readers.mosaic import Mosaic
-from cubesr.io.readers.scene import Asset, Scene
+from cubesr.io.readers.scene import DATASET_MASK, Asset, Scene
 
 # Source pixels along an output pixel that are kept for the warp. Finer ones are averaged first.
 _OVERSAMPLING = 3
@@ -82,6 +83,7 @@ def _average_file(
         window = enclose_grid(cell, Grid(file.shape, file.transform, file.crs).geobox, margin=0)
         return window, min(inside / size for inside, size in zip(shape_of(window), cell.shape.yx, strict=True))
 
+    address = address_raster(address, assets[0])
     with ExitStack() as opened:
         file = opened.enter_context(rasterio.open(address))
         wanted, fineness = locate(file)
@@ -136,7 +138,7 @@ def _read_valid(
     valid = ~find_nodata(stored, marker)
     if marker is None and len(assets) < 3:  # a file of one band has a black border too
         valid &= stored.any(0)
-    if first.alpha is not None:
+    if first.alpha not in (None, DATASET_MASK):
         valid &= file.read(first.alpha, window=window) > 0
     elif file.mask_flag_enums[first.index - 1] == [MaskFlags.per_dataset]:
         valid &= file.read_masks(first.index, window=window) > 0

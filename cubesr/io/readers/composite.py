@@ -6,6 +6,7 @@ import threading
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from datetime import date, timedelta
 from functools import cached_property, partial
@@ -26,22 +27,31 @@ from cubesr.core.area import LON_LAT
 from cubesr.core.bands import SCL
 from cubesr.core.grid import Window, shape_of
 from cubesr.core.provenance import ITEMS
-from cubesr.core.radiometry import decode_band
+from cubesr.core.radiometry import HIGHEST_REFLECTANCE, decode_band
 from cubesr.core.scl import shows_ground
 from cubesr.errors import InputError, ReadError, SourceError
-from cubesr.io.readers.access import MissingFileError, Settings
-from cubesr.io.readers.assets import read_file, read_grid, resample_onto
+from cubesr.io.readers.access import LostFileError, Settings
+from cubesr.io.readers.assets import read_file, read_grid, read_header, resample_onto
 from cubesr.io.readers.grids import choose_native_grid, find_aligned_window
 from cubesr.io.readers.mosaic import Mosaic
 from cubesr.io.readers.offset import OffsetJudge, UnknownOffsetError
-from cubesr.io.readers.scene import SATURATION, Scene, describe_wrong_pixel, measure_pixel_m
-from cubesr.io.readers.search import Source, describe_source
+from cubesr.io.readers.scene import (
+    SATURATION,
+    NotSentinel2Error,
+    Scene,
+    describe_wrong_pixel,
+    measure_pixel_m,
+    with_packing,
+)
+from cubesr.io.readers.search import PARALLEL_REQUESTS, Source, describe_source
 from cubesr.sensors import RGBN, SENTINEL2
 
 _OWNING_BAND = "red"  # a pixel takes all its bands and its class from the first scene that has this one
 _DEFECTIVE = 1  # the SCL's class of saturated or defective pixels
 _CACHE_BYTES = 64 * 2**20  # of stored windows that another band's read will want
 _CACHED_FACTS = 4096  # about files and scenes
+# A window whose values pass the first bounds, or all stay below the last, has its scene's units checked.
+_PLAUSIBLE, _NEAR_BLACK = (-0.04, HIGHEST_REFLECTANCE), 0.001
 _WITNESSES = 3  # scenes of other days that are tried, to tell one missing file from a missing source
 
 _log = logging.getLogger(__name__)  # not warnings, which are lost among threads
@@ -64,7 +74,7 @@ def skip_unusable(scenes: Sequence[Scene], roles: Sequence[str]) -> tuple[list[S
     if defects:
         scene, defect = next(iter(defects.items()))
         if len(defects) == len(scenes):
-            raise SourceError(f"{scene.id} {defect}")
+            raise NotSentinel2Error(f"{scene.id} {defect}")
         warnings.warn(
             f"{len(defects)} scene(s) are left out (see attrs['skipped_items']). {scene.id} {defect}",
             stacklevel=3,
@@ -78,7 +88,8 @@ def _find_defect(scene: Scene, roles: Sequence[str]) -> str | None:
             f"lacks the band(s) {missing}: it has no usable asset, file or layer named {missing[0]} or "
             f"{scene.sensor.get_band(missing[0]).name}. Add them or rename them."
         )
-    return describe_wrong_pixel(measure_pixel_m(scene.geobox) if scene.geobox else scene.declared_pixel_m, scene.sensor)
+    sizes = [measure_pixel_m(grid) for role in RGBN if role in roles and (grid := scene.assets[role].geobox)]
+    return describe_wrong_pixel(max(sizes, default=scene.declared_pixel_m), scene.sensor)  # type: ignore[type-var]
 
 
 def build_reflectance_cube(
@@ -93,14 +104,18 @@ def build_reflectance_cube(
     engine: str,
     chunks: int,
     has_offset: bool | None = None,
+    verify: bool = False,
 ) -> xr.Dataset:
     """The lazy cube of one sensor's usable scenes. ``skipped`` says by id why others were left out."""
     if engine == "stackstac":
-        if any(scene.engine != "odc" for scene in scenes):
+        if any(scene.engine != "odc" or scene.assets[_OWNING_BAND].group is not None for scene in scenes):
             raise InputError("stackstac does not read NetCDF or Zarr. Leave engine= out.")
         scenes = [replace(scene, engine=engine) for scene in scenes]
     grid = choose_native_grid(scenes, area, crs)
     days = group_by_solar_day(scenes, grid)
+    if verify and (faults := ReflectanceMosaic(days, roles, grid, settings, has_offset).find_faults()):
+        days = [kept for day in days if (kept := [scene for scene in day if scene not in faults])]
+        skipped = {**skipped, **{scene.id: str(error) for scene, error in faults.items()}}
     roles = [*roles, SCL] if any(SCL in scene.assets for scene in scenes) else roles
     times = [min(scene.time for scene in day).replace(nanosecond=0) for day in days]
     cube = ReflectanceMosaic(days, roles, grid, settings, has_offset).build_cube(times, chunks)
@@ -159,15 +174,36 @@ class ReflectanceMosaic(Mosaic):
                 break
         return composite
 
+    def find_faults(self) -> dict[Scene, Exception]:
+        """The scenes that reading would leave out, by opening all their files and judging their offsets."""
+
+        def find_fault(scene: Scene) -> Exception | None:
+            try:
+                for role in scene.assets:
+                    self._read_grid((scene, role))
+                if scene.is_doubtful:
+                    self._judge.find_radiometry(self._confirm(scene))
+            except (LostFileError, UnknownOffsetError) as error:
+                return error if all(map(find_fault, scene.twins)) else None
+            return None
+
+        scenes = list(chain.from_iterable(self.days))
+        with ThreadPoolExecutor(PARALLEL_REQUESTS) as pool:
+            faults = {scene: error for scene, error in zip(scenes, pool.map(find_fault, scenes), strict=True) if error}
+        for scene, error in faults.items():
+            if len(faults) == len(scenes) or not self._can_leave_out(scene, error):
+                raise error
+        return faults
+
     def _read_pass(self, scene: Scene, role: str, window: Window, keep: bool = False) -> NDArray[Any]:
-        """From the scene or else a twin. A scene that is gone, or whose offset nothing tells, is left out."""
+        """From the scene or else a twin. A scene that is gone or corrupt, or whose offset nothing tells, is left out."""
         versions: Iterable[Scene] = (scene, *scene.twins)
         if scene.twins and role != SCL:  # all bands from one, since processings differ by up to a pixel in position
             versions = chain(filter(self._is_intact, versions), filterfalse(self._is_intact, versions))
         errors: list[Exception] = []
         for version in versions if (scene, role) not in self._left_out else ():
             try:
-                return self._read_scene(version, role, window, keep)
+                return self._read_scene(version if role == SCL else self._confirm(version), role, window, keep)
             except (ReadError, UnknownOffsetError) as error:
                 errors.append(error)
         for problem in errors:
@@ -180,13 +216,13 @@ class ReflectanceMosaic(Mosaic):
 
     def _can_leave_out(self, scene: Scene, problem: Exception) -> bool:
         """Only for a lasting fault of this scene alone. An outage must never become a hole."""
-        if isinstance(problem, MissingFileError):
+        if isinstance(problem, LostFileError):
             return any(map(self._can_open, self._list_neighbours(scene)[:_WITNESSES]))
         return isinstance(problem, UnknownOffsetError) and any(self._judge.find_references(scene))
 
     def _read_scene(self, scene: Scene, role: str, window: Window, keep: bool) -> NDArray[Any]:
         if role not in scene.assets:  # no SCL, so nothing is known against the pixels
-            has_data = _has_data(self._read_scene(scene, _OWNING_BAND, window, keep=True))
+            has_data = _has_data(self._read_scene(self._confirm(scene), _OWNING_BAND, window, keep=True))
             return has_data * np.uint8(SENTINEL2.mask.unclassified)
         if self.grid.crs != scene.crs:
             return self.join_cells(
@@ -231,9 +267,30 @@ class ReflectanceMosaic(Mosaic):
         if scale is None or offset is None:
             if not (stored > 0).any() and not any((other > 0).any() for other in read_others()):
                 return np.full_like(stored, np.nan)  # an empty scene cannot be judged
-            judged = self._judge.find_radiometry(scene)
-            scale, offset = scale or judged[0], judged[1] if offset is None else offset
-        return decode_band(stored, scale, offset, asset.nodata, read_others, roles=[role, *others])
+            scale, offset = self._judge.find_radiometry(scene)
+        values = decode_band(stored, scale, offset, asset.nodata, read_others, roles=[role, *others])
+        if scene.sensor is SENTINEL2 and (scene.is_overridden or _looks_implausible(values[::4, ::4])):
+            self._judge.check_units(scene, scale, offset)
+        return values
+
+    def _confirm_item(self, scene: Scene) -> Scene:
+        """An item's scene, as the header of its red file corrects it. That of ESA's JPEG 2000 adds nothing."""
+        red = scene.assets[_OWNING_BAND]
+        if not scene.is_item or scene.engine == "zarr" or red.href.endswith(".jp2"):
+            return scene
+        header = read_header(red.reveal_href(), self.settings, f"{_OWNING_BAND} of item {scene.id}")
+        if defect := describe_wrong_pixel(measure_pixel_m(header.geobox), scene.sensor):
+            raise SourceError(f"{scene.id} {defect}")
+        scale, offset = header.get_packing(0)
+        if (scale, offset) == (1, 0) and red.scale == SENTINEL2.scale:
+            scale, offset = red.scale, red.offset or 0.0
+        own = with_packing(red, scene.id, header.dtype, scale, offset, None)
+        own_offset = red.offset if scene.is_overridden else own.offset or (0.0 if red.offset == 0 else None)
+        bands = {
+            role: replace(asset, scale=own.scale, offset=own_offset, alpha=header.alpha, crs=header.crs)
+            for role, asset in scene.bands.items()
+        }
+        return scene if bands == scene.bands else replace(scene, assets={**scene.assets, **bands})
 
     def _read_stored(self, scene: Scene, role: str, grid: GeoBox, keep: bool) -> NDArray[np.float32]:
         """A window with a zero is kept too, since the other bands will ask for it if they have one."""
@@ -265,6 +322,10 @@ class ReflectanceMosaic(Mosaic):
             return False
 
     @cached_property
+    def _confirm(self) -> Callable[[Scene], Scene]:
+        return make_shared_cache(self._confirm_item, _CACHED_FACTS)
+
+    @cached_property
     def _is_intact(self) -> Callable[[Scene], bool]:
         return make_shared_cache(self._can_open, _CACHED_FACTS)
 
@@ -284,6 +345,11 @@ class ReflectanceMosaic(Mosaic):
     @cached_property
     def _left_out(self) -> set[tuple[Scene, str]]:
         return set()
+
+
+def _looks_implausible(values: NDArray[np.float32]) -> bool:
+    lowest, highest = np.fmin.reduce(values, None), np.fmax.reduce(values, None)
+    return bool(lowest < _PLAUSIBLE[0] or highest > _PLAUSIBLE[1] or highest < _NEAR_BLACK)
 
 
 def _get_fill(role: str) -> Any:

@@ -3,6 +3,9 @@
 import glob
 import os
 import re
+import tarfile
+import warnings
+import zipfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import islice
 from pathlib import Path
@@ -12,24 +15,32 @@ import pandas as pd
 
 from cubesr.core.secrets import redact
 from cubesr.core.times import Date, parse_date
-from cubesr.errors import SourceError
-from cubesr.io.readers.access import is_remote, strip_token
+from cubesr.errors import InputError, SourceError
+from cubesr.io.readers.access import is_remote, to_path
 from cubesr.io.readers.search import PROVIDERS, ROOTS, Query
+from cubesr.io.writers.storage import JOURNAL
 
 MAX_FILES = 20_000
 IMAGES = (".tif", ".tiff", ".jp2")
-# Read only where they are named, since in a folder they are previews or copies.
+BUNDLES = (".zip", ".tar", ".tgz")
+ZARR_DOCUMENTS = (".zgroup", "zarr.json")
+# Read only where they are named or alone, since beside other rasters they are previews or copies.
 _ON_REQUEST = (".vrt", ".img", ".jpg", ".jpeg", ".png")
 _DAY = re.compile(
     r"(?<!\d)((?:19|20)\d\d)([-_.]?)(0[1-9]|1[0-2])\2([0-3]\d)(?:T([01]\d|2[0-3]):?([0-5]\d):?([0-5]\d)|\d{6,7})?(?!\d)"
 )
+_DAY_OF_YEAR = re.compile(r"(?:(?<=doy)|(?<!\d)(?=\d{7}T\d{6}))((?:19|20)\d\d[0-3]\d\d)")  # NASA's
+_DAY_IN_FOLDERS = re.compile(r"/(?:year=)?((?:19|20)\d\d)[/-](?:month=)?([01]?\d)/(?:day=)?([0-3]?\d)(?:/[^/]+){0,2}$")
 _YEAR = re.compile(r"(?<!\d)(19[3-9]\d|20\d\d)(?!\d)")
 BandOrder = Sequence[str | None]  # a file's bands from first to last; None for one that is not wanted
-Dates = Date | int | Mapping[Any, Date | int]
+Dates = Date | int | Sequence[Date] | Mapping[Any, Date | int | Sequence[Date]]
 
 
 def find_files(source: Any, kinds: tuple[str, ...] = IMAGES) -> list[str] | None:
-    """The files of a path, pattern, folder or list; None for a STAC source. A SAFE folder counts as a ``.zip``."""
+    """The files of a path, pattern, folder or list; None for a STAC source.
+
+    SAFE folders and Zarr stores count as files if ``kinds`` has ``.safe`` and ``.zarr``.
+    """
     places = source if isinstance(source, list | tuple) else [source]
     if not places or not all(isinstance(place, str | os.PathLike) for place in places):
         return None
@@ -37,7 +48,7 @@ def find_files(source: Any, kinds: tuple[str, ...] = IMAGES) -> list[str] | None
     for place in map(os.fspath, places):
         path = Path(place).expanduser()
         if is_remote(place):
-            if not redact(place).lower().endswith(IMAGES + _ON_REQUEST):
+            if not redact(place).lower().rstrip("/").endswith((*IMAGES, *_ON_REQUEST, *{".zarr"} & set(kinds))):
                 return None
             files.append(place)
         elif place in PROVIDERS or _is_stac(path):
@@ -65,31 +76,75 @@ def _is_json(path: Path) -> bool:
         return file.read(64).lstrip().startswith((b"{", b"["))
 
 
+def is_zarr(href: str) -> bool:
+    if is_remote(href):
+        return to_path(href).suffix.lower() == ".zarr"
+    if href.lower().endswith(".zip"):
+        return any(Path(name).name in ZARR_DOCUMENTS for name in list_members(href))
+    return any(Path(href, name).is_file() for name in ZARR_DOCUMENTS)
+
+
 def _match_files(path: Path, kinds: tuple[str, ...]) -> Iterator[Path]:
     def is_wanted(entry: Path, suffixes: tuple[str, ...]) -> bool:
         if entry.is_dir():
-            return ".zip" in kinds and (entry / "GRANULE").is_dir()
+            is_product = ".safe" in suffixes and (entry / "GRANULE").is_dir()
+            return is_product or (".zarr" in suffixes and is_zarr(str(entry)) and not _is_side_file(entry))
         return entry.suffix.lower() in suffixes and not entry.name.startswith(".") and not _is_side_file(entry)
 
-    def search_folder(folder: Path) -> Iterator[Path]:
+    def search_folder(folder: Path, suffixes: tuple[str, ...]) -> Iterator[Path]:
         for entry in folder.iterdir():
-            if is_wanted(entry, kinds):
+            if is_wanted(entry, suffixes):
                 yield entry
-            elif entry.is_dir() and not entry.is_symlink():
-                yield from search_folder(entry)
+            elif entry.is_dir() and not entry.is_symlink() and not is_zarr(str(entry)):
+                yield from search_folder(entry, suffixes)
 
+    if path.suffix == ".dim":  # SNAP keeps a product's bands in a folder beside it
+        path = path.with_suffix(".data")
     if path.is_file() or (path.is_dir() and is_wanted(path, kinds)):
         yield path
     elif path.is_dir():
-        yield from search_folder(path)
+        yield from list(islice(search_folder(path, kinds), MAX_FILES + 1)) or search_folder(path, _ON_REQUEST)
     else:
         matched = [Path(name) for name in glob.iglob(str(path), recursive=True)]  # noqa: PTH207
         named = [entry for entry in matched if is_wanted(entry, kinds + _ON_REQUEST)]
-        yield from named or (file for folder in matched if folder.is_dir() for file in search_folder(folder))
+        yield from named or (file for folder in matched if folder.is_dir() for file in _match_files(folder, kinds))
+
+
+def list_members(bundle: str) -> list[str]:
+    """The names of the files in a zip or a tar."""
+    try:
+        if bundle.lower().endswith(".zip"):
+            with zipfile.ZipFile(bundle) as zipped:
+                return zipped.namelist()
+        with tarfile.open(bundle) as tarred:
+            return [name.removeprefix("./") for name in tarred.getnames()]
+    except (zipfile.BadZipFile, tarfile.TarError, EOFError) as error:
+        raise SourceError(
+            f"{Path(bundle).name} is damaged ({str(error).splitlines()[0]}). Download it again, or leave it out with "
+            "exclude=."
+        ) from None
+
+
+def unpack_bundles(files: Sequence[str]) -> list[str]:
+    """With GDAL's addresses of the rasters in each zip or tar in its place."""
+    rasters = []
+    for href in files:
+        if is_remote(href) or not href.lower().endswith((*BUNDLES, ".tar.gz")):
+            rasters.append(href)
+            continue
+        names = [name for name in sorted(list_members(href)) if not Path(name).name.startswith(".")]
+        wanted = [name for name in names if name.lower().endswith(IMAGES) and not _is_side_file(Path(name))]
+        for name in wanted or [name for name in names if name.lower().endswith(_ON_REQUEST)]:
+            rasters.append(f"/vsi{'zip' if href.lower().endswith('.zip') else 'tar'}/{{{href}}}/{name}")
+        if len(rasters) > MAX_FILES:
+            raise SourceError(f"With those in {Path(href).name}, more than {MAX_FILES} files match. Unpack fewer.")
+    return rasters
 
 
 def _is_side_file(path: Path) -> bool:
-    """The quality layers beside a COG of ours, or a file that is still being written."""
+    """The quality layers beside a COG of ours, or a file or store that is still being written."""
+    if path.is_dir():
+        return (path / JOURNAL).exists()
     return path.name.endswith(".quality.tif") or any(folder.suffix == ".cubesr-partial" for folder in path.parents)
 
 
@@ -99,33 +154,59 @@ def parse_day(text: str) -> pd.Timestamp | None:
         moment = f"{year}-{month}-{day} {':'.join(part or '00' for part in clock)}"
         if pd.notna(date := pd.to_datetime(moment, format="%Y-%m-%d %H:%M:%S", errors="coerce")):
             return date
+    if match := _DAY_OF_YEAR.search(text):
+        return date if pd.notna(date := pd.to_datetime(match[1], format="%Y%j", errors="coerce")) else None
     return None
 
 
 def parse_day_or_year(text: str) -> pd.Timestamp | None:
-    """The first date in ``text``; else 1 July of its only year."""
-    years = set(_YEAR.findall(text))
-    return parse_day(text) or (pd.Timestamp(int(years.pop()), 7, 1) if len(years) == 1 else None)
+    """The first date in ``text``; else 1 July of its only year. A later number, such as EPSG's 2056, is none."""
+    years = {year for year in map(int, _YEAR.findall(text)) if year <= pd.Timestamp.now().year}
+    return parse_day(text) or (pd.Timestamp(years.pop(), 7, 1) if len(years) == 1 else None)
 
 
-def make_date_lookup(dates: Dates | None, *, years: bool = False) -> Callable[[str], pd.Timestamp | None]:
+def parse_folder_day(path: Path, *, years: bool = False) -> pd.Timestamp | None:
+    """The date in the name of one of the two folders above a file, or in folders such as ``2023/6/15``."""
+    found = [parse_day(folder.name) for folder in path.parents[:2]]
+    if match := _DAY_IN_FOLDERS.search(path.parent.as_posix()):
+        found.append(parse_day("{}-{:0>2}-{:0>2}".format(*match.groups())))
+    if years:
+        found += [parse_day_or_year(folder.name) for folder in path.parents[:2]]
+    return next(filter(None, found), None)
+
+
+def make_date_lookup(dates: Dates | None, *, years: bool = False) -> Callable[..., pd.Timestamp | None]:
     """A function for the date that the user gave a file, by its path or else its name. ``years`` allows a year."""
     given = dict(dates) if isinstance(dates, Mapping) else {}
     by_name = {Path(key).name: date for key, date in given.items()}
     by_path = {os.path.abspath(Path(key).expanduser()): date for key, date in given.items()}  # noqa: PTH100
 
-    def look_up(href: str) -> pd.Timestamp | None:
-        date = by_path.get(href, by_name.get(Path(strip_token(href)).name)) if isinstance(dates, Mapping) else dates
-        if years and re.fullmatch(r"\d{4}", str(date).strip()):
-            return pd.Timestamp(int(str(date)), 7, 1)
-        return None if date is None else pd.Timestamp(parse_date(str(date)))
+    def look_up(href: str, step: int = 0, steps: int = 1) -> pd.Timestamp | None:
+        path = to_path(href)
+        if (date := by_path.get(str(path), by_name.get(path.name)) if isinstance(dates, Mapping) else dates) is None:
+            return None
+        listed: list[Any] = list(date) if pd.api.types.is_list_like(date) else [date]  # type: ignore[arg-type]
+        if len(listed) != steps:
+            raise InputError(
+                f"dates= gives {len(listed)} date(s) for {path.name}, which holds {steps} image(s). Give one for each, "
+                "or leave it out."
+            )
+        if years and re.fullmatch(r"\d{4}", text := str(listed[step]).strip()):
+            return pd.Timestamp(int(text), 7, 1)
+        return pd.Timestamp(parse_date(str(listed[step])))
 
     return look_up
 
 
+def warn_of_unused_dates(dates: Dates | None, files: Sequence[str]) -> None:
+    names = {to_path(href).name for href in files}
+    if isinstance(dates, Mapping) and (unused := [key for key in dates if Path(key).name not in names]):
+        warnings.warn(f"dates= names {unused}, and no file that needs a date has such a name.", stacklevel=4)
+
+
 def exclude_files(files: Sequence[str], query: Query) -> list[str]:
     """Without those that the query excludes by name, which may be too damaged to open."""
-    paths = {href: Path(strip_token(href)) for href in files}
+    paths = {href: to_path(href) for href in files}
     return [href for href, path in paths.items() if not query.excludes(path.name, f"{path.parent.name}/{path.name}")]
 
 

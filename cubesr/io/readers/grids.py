@@ -2,7 +2,8 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import replace
 
 import numpy as np
 import shapely
@@ -10,7 +11,7 @@ from affine import Affine
 from odc.geo import CRS, CRSError, Geometry
 from odc.geo.geobox import GeoBox
 
-from cubesr.core.area import LON_LAT, check_area_size, reproject_outline
+from cubesr.core.area import LON_LAT, check_area_size, crosses_antimeridian, reproject_outline, wrap_longitudes
 from cubesr.core.grid import Grid, Window, shape_of
 from cubesr.errors import InputError, SourceError
 from cubesr.io.readers.scene import Scene
@@ -24,7 +25,10 @@ def choose_native_grid(scenes: Sequence[Scene], bbox: Geometry | None, crs: str 
     """The pixels that cover the area, on the grid of the scenes that see most of it."""
     sensor = scenes[0].sensor
     pixel_m = sensor.pixel_m
-    area = reproject_outline(bbox, LON_LAT).geom if bbox else shapely.union_all([scene.footprint for scene in scenes])
+    footprints = [scene.footprint for scene in scenes]
+    if not bbox and crosses_antimeridian(footprints):
+        footprints = [wrap_longitudes(footprint, 180) for footprint in footprints]
+    area = reproject_outline(bbox, LON_LAT).geom if bbox else shapely.union_all(footprints)
     by_crs: dict[CRS, list[Scene]] = defaultdict(list)
     for scene in scenes:
         if scene.crs:
@@ -40,7 +44,7 @@ def choose_native_grid(scenes: Sequence[Scene], bbox: Geometry | None, crs: str 
     chosen = max(by_crs, key=rank_crs) if crs is None else _parse_crs(crs)
     if crs is None and not _is_metric(chosen):
         longitude, latitude = area.centroid.coords[0]
-        chosen = CRS.utm(longitude, latitude if sensor.uses_southern_zones else abs(latitude))
+        chosen = CRS.utm((longitude + 180) % 360 - 180, latitude if sensor.uses_southern_zones else abs(latitude))
     if chosen.units[0] != "metre":
         raise InputError(f"The CRS {chosen} is not in metres, so it has no {pixel_m:g} m grid. Pass crs= a UTM zone.")
     if bbox is None and all(scene.geobox for scene in scenes):
@@ -90,7 +94,10 @@ def nest_grid(coarse: Grid, pixel_m: float | None) -> GeoBox:
 
 def enclose_grid(other: GeoBox, grid: GeoBox, margin: int = 2) -> Window:
     """The pixels of ``grid`` around the ground of ``other``. They may lie beyond the grid's edge."""
-    left, top, right, bottom = grid.project(other.extent.segmented(other.extent.boundary.length / 64)).boundingbox
+    outline = other.extent.segmented(other.extent.boundary.length / 64)
+    if grid.crs and grid.crs.geographic:  # its longitudes may run on past 180
+        outline = Geometry(wrap_longitudes(outline.to_crs(grid.crs).geom, grid.transform.c), grid.crs)
+    left, top, right, bottom = grid.project(outline).boundingbox
     return _round_outwards(top, bottom, margin), _round_outwards(left, right, margin)
 
 
@@ -102,6 +109,42 @@ def find_aligned_window(other: GeoBox, grid: GeoBox) -> Window | None:
     if error_px.max() < 0.01 and grid.crs == other.crs:
         return np.s_[row : row + other.height, column : column + other.width]
     return None
+
+
+def join_tiles(scenes: Sequence[Scene], get_product: Callable[[Scene], Hashable]) -> list[Scene]:
+    """With the tiles that one image was cut into as one scene, so that a warp leaves no seam between them."""
+    kinds: dict[Hashable, list[list[Scene]]] = defaultdict(list)
+    for scene in scenes:
+        units = [(role, a.scale, a.offset, str(a.nodata), a.to_classes) for role, a in scene.assets.items()]
+        images = kinds[scene.time, get_product(scene), *units]
+        if (tiles := next((tiles for tiles in images if _share_pixels(scene, tiles[0])), None)) is None:
+            images.append(tiles := [])
+        tiles.append(scene)
+    return [scene for images in kinds.values() for tiles in images for scene in _join_image(tiles)]
+
+
+def _share_pixels(scene: Scene, other: Scene) -> bool:
+    pairs = zip(scene.assets.values(), other.assets.values(), strict=True)
+    return all(a.geobox and b.geobox and find_aligned_window(a.geobox, b.geobox) for a, b in pairs)
+
+
+def _join_image(tiles: list[Scene]) -> list[Scene]:
+    """Images that mostly overlap, or lie far apart, are no tiles and stay as they are."""
+    if len(tiles) == 1:
+        return tiles
+    assets = {}
+    for role, first in tiles[0].assets.items():
+        parts, lattice = tuple(tile.assets[role] for tile in tiles), first.geobox
+        assert lattice is not None
+        windows = [find_aligned_window(part.geobox, lattice) for part in parts]  # type: ignore[arg-type]
+        boxes = [shapely.box(xs.start, ys.start, xs.stop, ys.stop) for ys, xs in filter(None, windows)]
+        union = shapely.union_all(boxes)
+        if shapely.area(boxes).sum() > 1.5 * union.area or union.area < 0.25 * union.envelope.area:
+            return tiles
+        left, top, right, bottom = map(int, union.bounds)
+        whole = GeoBox((bottom - top, right - left), lattice.transform * Affine.translation(left, top), lattice.crs)
+        assets[role] = replace(first, geobox=whole, tiles=parts)
+    return [replace(tiles[0], assets=assets)]
 
 
 def _list_grids(scenes: Iterable[Scene]) -> list[GeoBox]:

@@ -77,5 +77,9 @@ class Mosaic(ABC):
 
 
 def _identify_scene(scene: Scene) -> list[object]:
-    assets = [[role, fingerprint_file(a.href), a.index, a.scale, a.offset] for role, a in scene.assets.items()]
+    assets = [
+        [role, fingerprint_file(each.href), each.index, each.step, each.crs, asset.scale, asset.offset]
+        for role, asset in scene.assets.items()
+        for each in asset.tiles or [asset]
+    ]
     return [scene.id, scene.engine, assets, *map(_identify_scene, scene.twins)]

@@ -13,8 +13,8 @@ from odc.geo.geobox import GeoBox
 from cubesr.blocks.cache import make_shared_cache
 from cubesr.core.bands import SCL
 from cubesr.core.nodata import find_nodata
-from cubesr.core.radiometry import HIGHEST_REFLECTANCE, guess_white
-from cubesr.errors import ReadError, SourceError
+from cubesr.core.radiometry import HIGHEST_REFLECTANCE, check_reflectance, guess_white
+from cubesr.errors import InputError, ReadError, SourceError
 from cubesr.io.readers.scene import Scene
 from cubesr.sensors import SENTINEL2
 
@@ -48,6 +48,7 @@ class OffsetJudge:
         self._has_offset = has_offset
         self._judge_alone = make_shared_cache(self._judge_by_own_pixels, _CACHED_SCENES)
         self._judge = make_shared_cache(self._judge_by_all_evidence, _CACHED_SCENES)
+        self.check_units = make_shared_cache(self._check_units, _CACHED_SCENES)
 
     def find_radiometry(self, scene: Scene) -> tuple[float, float]:
         """The scale and the offset: by the scene's own pixels, else its neighbours', else the user's word."""
@@ -72,10 +73,26 @@ class OffsetJudge:
                 if offset is not None:
                     yield other, scale, offset
 
+    def _check_units(self, scene: Scene, scale: float, offset: float) -> None:
+        """Refuse a scene that this scale and offset do not turn into reflectance."""
+        stored, classes = self._sample_scene(scene, self._choose_sample_grid(scene))
+        try:
+            check_reflectance(np.where(stored == 0, np.nan, stored * scale + offset))
+        except InputError as error:
+            raise SourceError(
+                f"{scene.id} is no reflectance with a scale of {scale:g} and an offset of {offset:g}. "
+                f"{str(error).partition('. ')[0]}. Leave out a wrong scale= or has_offset=, or overrule the metadata "
+                f"with scale=1 or has_offset={{{scene.id!r}: False}}, or leave the scene out with exclude=."
+            ) from None
+        if scene.is_overridden and not offset and _judge_sample(stored, classes, scale):
+            _log.warning("has_offset= says that %s has no offset, and its vegetation shows one.", scene.id)
+
     def _judge_by_all_evidence(self, scene: Scene) -> tuple[float, float | None]:
         scale, offset = self._judge_alone(scene)
         if offset is None:
             offset = self._judge_by_neighbours(scene, scale)
+        if offset is None and scale == 1 and self._has_offset is None:  # reflectance, as it would be in memory
+            return scale, 0.0
         if self._has_offset is None or not scene.is_doubtful:
             return scale, offset
         if offset is not None and bool(offset) != self._has_offset:
@@ -86,14 +103,14 @@ class OffsetJudge:
         scale, offset = scene.assets["red"].scale, None if scene.is_doubtful else scene.assets["red"].offset
         if scale is not None and offset is not None:
             return scale, offset
-        (red, blue, nir), classes = self._sample_scene(scene, self._choose_sample_grid(scene))
-        seen = (red != 0) & (nir != 0) & ~np.isnan(red)
-        scale = scale or _guess_scale(np.maximum(red, nir)[seen], scene)
-        if offset is not None:
-            return scale, offset
-        plants = np.minimum(red, blue)[seen & (classes == SENTINEL2.mask.vegetation)]
-        present = carries_offset(red[seen] * scale, nir[seen] * scale, plants * scale)
-        return scale, None if present is None else SENTINEL2.offset * present
+        stored, classes = self._sample_scene(scene, self._choose_sample_grid(scene))
+        if scale is None:
+            scale = _guess_scale(stored[:, (stored[0] != 0) & ~np.isnan(stored[0])].max(0), scene)
+            if scale == 1 and offset and not scene.is_overridden:  # it was declared for numbers that are scaled since
+                offset = None
+        if offset is None and (present := _judge_sample(stored, classes, scale)) is not None:
+            offset = SENTINEL2.offset * present
+        return scale, offset
 
     def _judge_by_neighbours(self, scene: Scene, scale: float) -> float | None:
         if (first := next(references := self.find_references(scene), None)) is None:
@@ -119,6 +136,12 @@ class OffsetJudge:
         if SCL not in scene.assets:
             return stored, np.full(grid.shape.yx, SENTINEL2.mask.unclassified, np.uint8)
         return stored, scene.assets[SCL].to_classes(self._read_sample(scene, SCL, grid))
+
+
+def _judge_sample(stored: NDArray[np.float32], classes: NDArray[np.uint8], scale: float) -> bool | None:
+    red, blue, nir = stored * scale
+    seen = (red != 0) & (nir != 0) & ~np.isnan(red)
+    return carries_offset(red[seen], nir[seen], np.minimum(red, blue)[seen & (classes == SENTINEL2.mask.vegetation)])
 
 
 def carries_offset(red: NDArray[Any], nir: NDArray[Any], plants: NDArray[Any]) -> bool | None:

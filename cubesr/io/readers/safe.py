@@ -4,6 +4,8 @@ import re
 import zipfile
 import zlib
 from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import lru_cache
 from pathlib import Path, PurePosixPath
 from typing import IO
 from xml.etree import ElementTree
@@ -15,9 +17,10 @@ import shapely
 from cubesr.core.bands import SCL
 from cubesr.core.radiometry import infer_radiometry, parse_baseline
 from cubesr.errors import SourceError
-from cubesr.io.readers.access import Settings
+from cubesr.io.readers.access import Settings, fingerprint_file
 from cubesr.io.readers.assets import read_header
-from cubesr.io.readers.scene import Asset, Scene, make_level_1c_error
+from cubesr.io.readers.files import list_members, parse_day
+from cubesr.io.readers.scene import Asset, Header, Scene, make_level_1c_error
 from cubesr.sensors import SENTINEL2
 
 _METADATA = "MTD_MSIL2A.xml"
@@ -31,11 +34,32 @@ _BAND_IDS = ("B01", "B02", "B03", "B04", "B05", "B06", "B07", "B08", "B8A", "B09
 
 def is_product(href: str) -> bool:
     path = Path(href)
-    return path.is_dir() or path.suffix.lower() == ".zip" or path.name.startswith("MTD_MSI")
+    if path.suffix.lower() == ".zip":
+        return any(re.search("(^|/)(GRANULE/|MTD_MSI)", name) for name in list_members(href))
+    return (path / "GRANULE").is_dir() or path.name.startswith("MTD_MSI")
+
+
+def with_product_tags(header: Header) -> Header:
+    """One of ESA's JPEG 2000 files, with what its product's metadata says, if that lies in a folder above it."""
+    path = header.path
+    for folder in path.parents[:5] if path.suffix == ".jp2" else ():
+        if (document := folder / _METADATA).is_file():
+            tags = _read_product_tags(document, fingerprint_file(str(document)))
+            own, start = parse_day(path.name), parse_day(tags.get("PRODUCT_START_TIME", ""))
+            if start and (own is None or own.date() == start.date()):
+                return replace(header, tags={**header.tags, **tags})
+    return header
+
+
+@lru_cache(64)
+def _read_product_tags(document: Path, _state: object) -> dict[str, str]:
+    with document.open(encoding="utf-8", errors="replace") as file:
+        text = file.read(_MAX_METADATA_BYTES)
+    return dict(re.findall(r"<(PRODUCT_START_TIME|PROCESSING_BASELINE|BOA_ADD_OFFSET)\b[^<>]*>([^<]+)", text))
 
 
 def parse_product(href: str, settings: Settings) -> list[Scene]:
-    """One scene a granule. A zip that holds no product gives none."""
+    """One scene a granule."""
     path = Path(href).parent if href.endswith(".xml") else Path(href)
     try:
         if path.is_dir():
@@ -64,7 +88,7 @@ def _parse_contents(
     if "_MSIL1C_" in path.name or any(name.endswith("MTD_MSIL1C.xml") for name in hrefs):
         raise make_level_1c_error(path.name)
     documents = [name for name in hrefs if PurePosixPath(name).name == _METADATA]
-    if not documents and (path.is_dir() or any("GRANULE/" in name for name in hrefs)):
+    if not documents:
         raise SourceError(f"{path.name} lacks {_METADATA}, which gives its scale and offset. Download it whole.")
     if len(documents) > _MAX_PRODUCTS:
         raise SourceError(f"{path.name} holds {len(documents)} products, and the limit is {_MAX_PRODUCTS}. Unzip it.")

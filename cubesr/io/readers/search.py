@@ -84,6 +84,8 @@ class Query:
     def select_scenes(self, scenes: Sequence[Scene], source: Source) -> list[Scene]:
         """The admitted scenes, or an error that says why there are none."""
         if admitted := list(filter(self.admits, scenes)):
+            if self.max_cloud_cover is not None and all(scene.cloud_cover is None for scene in scenes):
+                raise InputError("max_cloud_cover= cannot be applied: no scene tells its cloud cover. Leave it out.")
             if unused := [pattern for pattern in self._patterns if pattern not in self._matched]:
                 warnings.warn(f"exclude={unused} matches no item or file.", stacklevel=3)
             return admitted

@@ -3,26 +3,37 @@
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import xarray as xr
 
 from cubesr.core.area import Area, get_lonlat_bounds, read_bounding_box
-from cubesr.core.bands import find_bands
+from cubesr.core.bands import match_bands
 from cubesr.core.times import Period
 from cubesr.errors import InputError, SourceError
-from cubesr.io.readers import netcdf
-from cubesr.io.readers.access import Settings, capture_settings, strip_token
+from cubesr.io.readers.access import Settings, capture_settings, to_path
+from cubesr.io.readers.assets import read_headers
 from cubesr.io.readers.composite import build_reflectance_cube, check_reading, skip_unusable
-from cubesr.io.readers.files import IMAGES, BandOrder, Dates, exclude_files, find_files, make_date_lookup
-from cubesr.io.readers.rasters import parse_sentinel2_rasters, read_headers
-from cubesr.io.readers.safe import is_product, parse_product
-from cubesr.io.readers.scene import Scene
+from cubesr.io.readers.datasets import NETCDF, is_dataset, read_dataset_headers
+from cubesr.io.readers.files import (
+    BUNDLES,
+    IMAGES,
+    BandOrder,
+    Dates,
+    exclude_files,
+    find_files,
+    make_undated_error,
+    unpack_bundles,
+    warn_of_unused_dates,
+)
+from cubesr.io.readers.layers import UNDATED, parse_sentinel2_files
+from cubesr.io.readers.safe import is_product, parse_product, with_product_tags
+from cubesr.io.readers.scene import NotSentinel2Error, Scene
 from cubesr.io.readers.search import Query, Source, find_item_scenes, matches_pattern
 from cubesr.io.readers.stac import parse_sentinel2_item
 from cubesr.sensors import SENTINEL2
 
+_KINDS = (*IMAGES, *NETCDF, *BUNDLES, ".safe", ".zarr")
 _COLLECTIONS = {
     "earth-search": ["sentinel-2-c1-l2a", "sentinel-2-l2a"],  # Collection 1 has gaps, which the older one fills
     "planetary-computer": ["sentinel-2-l2a"],
@@ -44,6 +55,7 @@ def open_sentinel2(
     bands: BandOrder | None = None,
     dates: Dates | None = None,
     scale: float | None = None,
+    verify: bool = False,
     engine: Literal["odc", "stackstac"] = "odc",
     chunks: int = 2048,
 ) -> xr.Dataset:
@@ -53,8 +65,8 @@ def open_sentinel2(
     ----------
     source : str, path, list or pystac object
         ``"earth-search"``, ``"planetary-computer"`` or ``"copernicus"``; the URL of a STAC API; a static
-        catalog or a file of items; pystac objects; or GeoTIFFs, SAFE products and NetCDF files, as a path,
-        a pattern, a folder or a list.
+        catalog or a file of items; pystac objects; or rasters, zips of them, SAFE products, NetCDF files and Zarr
+        stores, as a path, a pattern, a folder or a list.
     bbox : tuple, path or geometry, optional
         (west, south, east, north) in degrees; or polygons in any CRS, as a GeoJSON or GeoPackage file, shapely or
         a GeoDataFrame, whose bounds are taken. An API needs it; otherwise the default is all the items cover.
@@ -73,10 +85,14 @@ def open_sentinel2(
         settle. A dict by item id, which may hold wildcards, overrides both.
     bands : list of str or None, optional
         All the bands of multi-band files in their order, where they do not say: ``["B02", "B03", "B04", "B08"]``.
-    dates : date or dict of str to date, optional
-        When the files were taken, where their metadata and names do not say. A dict goes by file name.
+    dates : date, list of dates or dict, optional
+        When the files were taken, where their metadata and names do not say. A list is for the images in one
+        file, and a dict goes by file name.
     scale : float, optional
         What turns the files' numbers into reflectance, if it is not declared, 1 or 1 / 10000.
+    verify : bool, default False
+        Open every file and settle every offset now, so that ``skipped_items`` also records the scenes that reading
+        would leave out.
     engine : {"odc", "stackstac"}, default "odc"
         The library that reads the pixels. Both give the same. ``"stackstac"`` must be installed.
     chunks : int, default 2048
@@ -87,7 +103,7 @@ def open_sentinel2(
     xarray.Dataset
         ``red``, ``green``, ``blue`` and ``nir`` as float32 reflectance with NaN for no data, and ``scl``, as
         (time, y, x) on the native 10 m grid, with one step a solar day. If items or files were unusable, the
-        attribute ``skipped_items`` gives the reason for each, as JSON.
+        attribute ``skipped_items`` gives the reason for each, as JSON. One image without a date is (y, x).
 
     Raises
     ------
@@ -112,43 +128,59 @@ def open_sentinel2(
     query = Query(
         get_lonlat_bounds(area) if area else None, datetime, collection, exclude, max_cloud_cover, _COLLECTIONS
     )
-    if (files := find_files(source, (*IMAGES, *netcdf.SUFFIXES, ".zip"))) is not None:
-        scenes = query.select_scenes(_parse_files(exclude_files(files, query), bands, dates, scale, settings), source)
+    if (files := find_files(source, _KINDS)) is not None:
+        if collection is not None:
+            raise InputError("collection= selects among STAC items, and the source is files. Leave it out.")
+        scenes = _parse_files(exclude_files(files, query), query, bands, dates, scale, settings)
+        if datetime is not None and scenes and scenes[0].time == UNDATED:
+            raise InputError(f"datetime= selects by date, and {scenes[0].id} tells none. Leave it out, or pass dates=.")
+        scenes = query.select_scenes(scenes, source)
     elif any(option is not None for option in (bands, dates, scale)):
         raise InputError("bands=, dates= and scale= describe files. STAC items tell these themselves: leave them out.")
     else:
         scenes = _keep_level_2a(find_item_scenes(source, query, parse_sentinel2_item))
     scenes, skipped = skip_unusable(scenes, SENTINEL2.roles)
     scenes, blanket = _apply_has_offset(scenes, has_offset)
-    return build_reflectance_cube(
-        scenes, SENTINEL2.roles, source, skipped, area, crs, settings, engine=engine, chunks=chunks, has_offset=blanket
-    )
+    reading: dict[str, Any] = {"engine": engine, "chunks": chunks, "has_offset": blanket, "verify": verify}
+    cube = build_reflectance_cube(scenes, SENTINEL2.roles, source, skipped, area, crs, settings, **reading)
+    return cube.isel(time=0).drop_vars("time") if scenes[0].time == UNDATED else cube
 
 
 def _check_band_order(bands: BandOrder | None) -> None:
-    if bands is not None and not (all(isinstance(name, str | None) for name in bands) and find_bands(bands)):
+    if bands is not None and not (all(isinstance(name, str | None) for name in bands) and match_bands(bands)):
         raise InputError(f"bands={bands!r} must name the files' bands in order, as in ['B02', 'B03', 'B04', 'B08'].")
 
 
 def _parse_files(
-    files: Sequence[str], bands: BandOrder | None, dates: Dates | None, scale: float | None, settings: Settings
+    files: Sequence[str],
+    query: Query,
+    bands: BandOrder | None,
+    dates: Dates | None,
+    scale: float | None,
+    settings: Settings,
 ) -> list[Scene]:
-    scenes, rasters, get_date = [], [], make_date_lookup(dates)
+    scenes, headers, others = [], [], []
     for href in files:
-        if is_product(href):
+        if is_dataset(href):
+            headers += read_dataset_headers(href)
+        elif is_product(href):
             scenes += parse_product(href, settings)
-        elif href.lower().endswith(netcdf.SUFFIXES):
-            scenes += netcdf.parse_netcdf(href, get_date(href), scale)
         else:
-            rasters.append(href)
-    scenes += parse_sentinel2_rasters(read_headers(rasters, settings), bands, dates, scale)
-    if files and not scenes:
-        raise SourceError(
-            f"None of the {len(files)} file(s), such as {Path(strip_token(files[0])).name}, is a SAFE product or holds "
-            "Sentinel-2's bands. Unzip other archives, and put the band, such as B04, in the name of a one-band "
+            others.append(href)
+    headers += map(with_product_tags, read_headers(exclude_files(unpack_bundles(others), query), settings))
+    if scenes and not headers and any(option is not None for option in (bands, dates, scale)):
+        raise InputError("bands=, dates= and scale= describe rasters. SAFE products tell these: leave them out.")
+    warn_of_unused_dates(dates, [header.href for header in headers])
+    loose = parse_sentinel2_files(headers, bands, dates, scale)
+    if scenes and loose and loose[0].time == UNDATED:
+        raise make_undated_error(loose[0].id.rpartition("/")[2])
+    if files and not scenes + loose:
+        raise NotSentinel2Error(
+            f"None of the {len(files)} file(s), such as {to_path(files[0]).name}, is a SAFE product or holds "
+            "Sentinel-2's bands. Unpack nested archives, and put the band, such as B04, in the name of a one-band "
             "file. Open aerial and other 8-bit imagery with open_archive."
         )
-    return scenes
+    return scenes + loose
 
 
 def _keep_level_2a(scenes: Sequence[Scene]) -> list[Scene]:
@@ -185,4 +217,5 @@ def _override_offset(scene: Scene, has_offset: Mapping[str, bool]) -> Scene:
     if (present := has_offset.get(scene.id, next(matching, None))) is None:
         return scene
     offset = SENTINEL2.offset * bool(present)
-    return replace(scene, assets={role: replace(asset, offset=offset) for role, asset in scene.assets.items()})
+    assets = {role: replace(asset, offset=offset) for role, asset in scene.assets.items()}
+    return replace(scene, assets=assets, is_overridden=True)

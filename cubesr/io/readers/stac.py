@@ -10,13 +10,15 @@ import pystac
 from affine import Affine
 from odc.geo.geobox import GeoBox
 
-from cubesr.core.bands import SCL, find_bands, get_band_role
+from cubesr.core.bands import SCL, find_bands
 from cubesr.core.radiometry import get_raster_fields, infer_radiometry, parse_baseline
 from cubesr.errors import SourceError
 from cubesr.io.readers.access import Settings
 from cubesr.io.readers.assets import read_header
 from cubesr.io.readers.files import BandOrder
-from cubesr.io.readers.rasters import is_superseded_band, list_image_assets
+from cubesr.io.readers.layers import is_superseded_band
+from cubesr.io.readers.masks import CLASSIFIERS, find_mask_kind
+from cubesr.io.readers.rasters import list_image_assets, name_image_bands
 from cubesr.io.readers.scene import Asset, Scene
 from cubesr.io.readers.search import matches_pattern
 from cubesr.sensors import RGBN, SENTINEL2
@@ -30,6 +32,9 @@ def parse_sentinel2_item(item: pystac.Item, outline: Scene) -> Scene:
     """Level-1C and other sensors give a scene without bands."""
     properties, assets = item.properties, {}
     keys = find_bands(key for key in item.assets if not is_superseded_band(key, item.assets))
+    masks = {kind: key for key in sorted(item.assets, reverse=True) if (kind := find_mask_kind(key, item.id))}
+    if kind := next((kind for kind in CLASSIFIERS if kind in masks and SCL not in keys), None):
+        keys[SCL] = masks[kind]
     if "L1C" in f"{item.id} {item.collection_id} {properties.get('s2:product_uri')}".upper():
         keys = {}
     found = {role: item.assets[keys[role]] for role in (*SENTINEL2.roles, SCL) if role in keys}
@@ -41,6 +46,8 @@ def parse_sentinel2_item(item: pystac.Item, outline: Scene) -> Scene:
         fields = {key: value for key, value in properties.items() if role != SCL or key != "proj:transform"}
         geobox, nodata = parse_geobox(fields | asset.extra_fields), get_raster_fields(asset.extra_fields).get("nodata")
         assets[role] = Asset(get_href(asset), geobox, scale=scale, offset=offset, nodata=_parse_nodata(nodata))
+    if kind and SCL in assets:
+        assets[SCL] = replace(assets[SCL], to_classes=CLASSIFIERS[kind])
     first = next(iter(found.values()), pystac.Asset(""))
     tile = properties.get("grid:code") or properties.get("s2:mgrs_tile")
     return replace(
@@ -52,6 +59,7 @@ def parse_sentinel2_item(item: pystac.Item, outline: Scene) -> Scene:
         baseline=parse_baseline(properties, item.id),
         generated=str(properties.get("s2:generation_time") or properties.get("processing:datetime") or ""),
         engine="zarr" if "zarr" in (first.media_type or "") else "odc",
+        is_item=True,
     )
 
 
@@ -99,10 +107,10 @@ def _list_bands(key: str, asset: pystac.Asset, item: pystac.Item, order: BandOrd
     """From where STAC 1.0 or 1.1 keeps band names, scales and offsets."""
     fields, assets = asset.extra_fields, dict[str, Asset]()
     spectral = fields.get("eo:bands") or fields.get("bands") or [{"name": key} if key in RGBN else {}]
-    names = (band.get("common_name") or band.get("eo:common_name") or band.get("name") for band in spectral)
+    names = [band.get("common_name") or band.get("eo:common_name") or band.get("name") or "" for band in spectral]
     numeric = fields.get("raster:bands") or fields.get("bands") or []
-    for index, role in enumerate(order or [get_band_role(name, sentinel2=False) for name in names]):
-        if role and role not in assets:
+    for index, role in enumerate(order or name_image_bands(names, f"item {item.id}")):
+        if role:
             declared = get_raster_fields(fields | {"bands": [], "raster:bands": numeric[index:]})
             geobox = parse_geobox(item.properties | fields)
             assets[role] = Asset(

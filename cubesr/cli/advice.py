@@ -62,7 +62,10 @@ def _translate(match: re.Match[str], flags: Collection[str]) -> str | None:
     names = (f"--{prefix}{each}" for each in (name, _OTHER_NAMES.get(name)))
     if (flag := next((each for each in names if each in flags), None)) is None:
         return None
-    return f"no {flag}" if value == "None" else " ".join([flag, *_split_value(value)])
+    if value == "None":
+        return f"no {flag}"
+    words = _split_value(value)
+    return " ".join([flag, *([",".join(words)] if flag == "--dates" and words else words)])
 
 
 def _split_value(value: str) -> list[str]:

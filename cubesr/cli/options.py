@@ -3,7 +3,7 @@
 import os
 import re
 from argparse import ArgumentParser, ArgumentTypeError, BooleanOptionalAction, Namespace
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -18,13 +18,16 @@ from cubesr.errors import InputError
 _FILE_SUFFIX = re.compile(r"(?<=[^/\\])\.[a-zA-Z][a-zA-Z0-9]{1,7}$")  # not the ".5m" of "hanoi-2.5m"
 _TIFF = (".tif", ".tiff")
 _ANSWERS = {"true": True, "yes": True, "false": False, "no": False}
+SENTINEL2_OPTIONS = ("has_offset", "scene_has_offset", "sentinel2_bands", "reflectance_scale", "verify")
 OUTPUT_HELP = "a Zarr store's path or URL; a .tif path for a COG; or with --cog, a folder for one COG a date"
 
 
-def add_common(parser: ArgumentParser) -> None:
+def add_common(parser: ArgumentParser, *, masks_area: bool = False) -> None:
+    """Where ``--area`` does not mask, it only says what to load, as ``--bbox`` does."""
     add = parser.add_argument
-    add("--bbox", nargs=4, type=float, metavar=("WEST", "SOUTH", "EAST", "NORTH"), help="in degrees")
-    add("--area", metavar="FILE", help="polygons in any CRS: GeoJSON, a GeoPackage or a shapefile; or W,S,E,N")
+    place = add if masks_area else parser.add_mutually_exclusive_group().add_argument
+    place("--bbox", nargs=4, type=float, metavar=("WEST", "SOUTH", "EAST", "NORTH"), help="in degrees")
+    place("--area", metavar="FILE", help="polygons in any CRS: GeoJSON, a GeoPackage or a shapefile; or W,S,E,N")
     add("--exclude", nargs="+", default=(), metavar="ID", help="items or files to leave out; wildcards work")
     add("--device", help="a torch device (default: cuda, else mps, else cpu)")
     add("--quiet", action="store_true", help="print nothing but errors")
@@ -101,10 +104,18 @@ def add_sentinel2(parser: ArgumentParser) -> None:
     group = parser.add_argument_group("what the Sentinel-2 source does not say")
     add, one_of = group.add_argument, group.add_mutually_exclusive_group().add_argument
     one_of("--has-offset", action=BooleanOptionalAction, help="whether the scenes in doubt carry +1000")
-    meaning = "whether these scenes do, whatever their metadata says; '*=no' is for all"
+    meaning = "whether these scenes do, whatever their metadata says; an ID of '*' stands for all"
     one_of("--scene-has-offset", nargs="+", type=_parse_answer, metavar="ID=yes|no", help=meaning)
     add("--sentinel2-bands", nargs="+", metavar="BAND", help="the files' bands in order, such as B02 B03 B04 B08")
     add("--reflectance-scale", type=float, metavar="FACTOR", help="what turns the files' numbers into reflectance")
+    meaning = "how an exporter warped the files (default: auto, which tells it from the pixels)"
+    add("--export-resampling", choices=["auto", "nearest", "bilinear", "cubic", "none"], help=meaning)
+    add("--verify", action="store_true", default=None, help="check every scene first, and record those left out")
+
+
+def list_given(args: Namespace, names: Iterable[str]) -> list[str]:
+    """The flags among these that the user gave."""
+    return [f"--{name.replace('_', '-')}" for name in names if getattr(args, name) not in (None, ())]
 
 
 def _parse_answer(word: str) -> tuple[str, bool]:
@@ -117,6 +128,7 @@ def _parse_answer(word: str) -> tuple[str, bool]:
 def load_sentinel2(source: str | list[str], args: Namespace, **options: Any) -> xr.Dataset:
     options["has_offset"] = dict(args.scene_has_offset) if args.scene_has_offset else args.has_offset
     options |= {"bands": parse_bands(args.sentinel2_bands), "scale": args.reflectance_scale}
+    options |= {"export_resampling": args.export_resampling or "auto", "verify": bool(args.verify)}
     with rename_keywords(bands="sentinel2_bands", scale="reflectance_scale"):
         return cubesr.open_sentinel2(source, exclude=args.exclude, **options)
 

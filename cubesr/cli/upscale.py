@@ -14,6 +14,7 @@ import cubesr
 from cubesr.cli.advice import rename_keywords
 from cubesr.cli.options import (
     OUTPUT_HELP,
+    SENTINEL2_OPTIONS,
     add_archive,
     add_common,
     add_model_check,
@@ -22,6 +23,7 @@ from cubesr.cli.options import (
     choose_writer,
     get_archive_options,
     get_extent,
+    list_given,
     load_sentinel2,
     load_under_archive,
     parse_bands,
@@ -51,8 +53,8 @@ def separate_targets(words: Sequence[str]) -> Iterator[str]:
 
 def configure_upscale(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    sources = "earth-search, planetary-computer, copernicus, a STAC API, catalog or item; or GeoTIFF, SAFE or NetCDF"
-    add("source", nargs="+", help=f"{sources} files, a folder or a pattern")
+    sources = "earth-search, planetary-computer, copernicus, a STAC API, catalog or item; or rasters, SAFE, NetCDF"
+    add("source", nargs="+", help=f"{sources}, Zarr or zips, as files, a folder or a pattern")
     add("output", help=OUTPUT_HELP)
     add("--datetime", help="the period to load, such as 2023 or 2023-04-01/2023-08-31")
     periods = "days or periods to show, such as 2023-06-15, 2023-06 or 2023-06/2023-08"
@@ -66,21 +68,40 @@ def configure_upscale(parser: argparse.ArgumentParser) -> None:
     add("--collection", help="the STAC collection (default: the source's Level-2A)")
     add("--max-cloud-cover", type=float, metavar="PERCENT", help="leave out cloudier items")
     add("--crs", help="the output CRS (default: the items' UTM zone)")
-    add("--dates", metavar="DAY", help="when the files were taken, if they do not say")
-    add("--engine", choices=["odc", "stackstac"], default="odc", help="the library that reads (default: odc)")
+    meaning = "when the files were taken, if they do not say; for a file of several images, days joined by commas"
+    add("--dates", metavar="DAY", type=lambda text: text.split(","), help=meaning)
+    add("--engine", choices=["odc", "stackstac"], help="the library that reads (default: odc)")
     add("--precision", choices=["auto", "float32"], default="auto")
     add("--dry-run", action="store_true", help="tell the area, reads, size and time, and stop")
     add_model_check(parser)
-    add_common(parser)
+    add_common(parser, masks_area=True)
     add_sentinel2(parser)
     add_output(parser)
+
+
+def _load_cube(args: argparse.Namespace) -> xr.Dataset:
+    """Sentinel-2; or a saved cube of other imagery as it is, which is for the model to take or refuse."""
+    from cubesr.io.readers.datasets import is_dataset, open_groups
+    from cubesr.io.readers.scene import NotSentinel2Error
+
+    source = parse_source(args.source)
+    loading = {name: value for name in _LOADING if (value := getattr(args, name)) is not None}
+    try:
+        return load_sentinel2(source, args, bbox=get_extent(args), **loading)
+    except NotSentinel2Error:
+        is_saved = isinstance(source, str) and is_dataset(source)
+        if not is_saved or list_given(args, (*_LOADING, *SENTINEL2_OPTIONS, "bbox", "exclude")):
+            raise
+        cube = next(iter(open_groups(str(source), mask_and_scale=True).values()), None)
+        if cube is None:
+            raise
+    return cube.assign_attrs(export_resampling=args.export_resampling) if args.export_resampling else cube
 
 
 def run_upscale(args: argparse.Namespace) -> None:
     """Upscale an area from STAC or files to Zarr or COGs. Run it again to resume."""
     write = choose_writer(args.output, args)
-    loading = {name: getattr(args, name) for name in _LOADING}
-    cube = load_sentinel2(parse_source(args.source), args, bbox=get_extent(args), **loading)
+    cube = _load_cube(args)
     target = args.target[0] if args.target and len(args.target) == 1 else args.target
     options = {name: value for name in (*_UPSCALING, "every", "max_days") if (value := getattr(args, name)) is not None}
     options["target"] = target
@@ -90,8 +111,9 @@ def run_upscale(args: argparse.Namespace) -> None:
     fine = cubesr.upscale(cube, **options)
     write(fine)
     if not args.quiet:
-        print(f"Wrote {fine.sizes['x']} x {fine.sizes['y']} pixels in {fine.rio.crs}, from {cube.sizes['time']} dates.")
-        for tags in _read_date_tags(args, fine.sizes.get("time", 1)):
+        dates = f", from {cube.sizes['time']} dates" if "time" in cube.dims else ""
+        print(f"Wrote {fine.sizes['x']} x {fine.sizes['y']} pixels in {fine.rio.crs}{dates}.")
+        for tags in _read_date_tags(args, fine.sizes.get("time", 1)) if "time" in fine.coords else ():
             filled = f"{float(tags['filled_share']):.1%} filled from outside the target"
             shown = f"shows {tags['dates'].replace(',', ', ')}; {filled}" if tags["dates"] else "no data"
             print(f"{tags['time'][:10]}: {shown}.")
@@ -155,13 +177,19 @@ def run_fill_gaps(args: argparse.Namespace) -> None:
     """Write one sharp image a year, from coarse images and an archive with gaps. Run it again to resume."""
     if bool(args.coarse) == bool(args.sentinel2 or args.landsat):
         raise InputError("Where are the coarse images? Give --sentinel2, --landsat or both, or else --coarse alone.")
+    for source, names in (("sentinel2", (*SENTINEL2_OPTIONS, "export_resampling")), ("coarse", ("coarse_bands",))):
+        if not getattr(args, source) and (unused := list_given(args, names)):
+            raise InputError(f"{unused[0]} describes the images of --{source}, which is not given. Leave it out.")
     write = choose_writer(args.out, args)
     native = cubesr.open_archive(bbox=get_extent(args), **get_archive_options(args))
     years = args.years and range(args.years[0], args.years[1] + 1)
     if args.coarse:
         with rename_keywords(bands="coarse_bands"):
             cube = cubesr.open_archive(
-                parse_source(args.coarse), bbox=get_extent(args), bands=parse_bands(args.coarse_bands)
+                parse_source(args.coarse),
+                bbox=get_extent(args),
+                bands=parse_bands(args.coarse_bands),
+                exclude=args.exclude,
             )
         args.white = _guess_white(cube) if args.white is None else args.white
         others = []

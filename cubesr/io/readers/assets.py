@@ -77,7 +77,7 @@ def _is_on_earth(crs: CRS | None) -> bool:
 
 
 def _find_crs_beside(path: str, tags: dict[str, str]) -> CRS | None:
-    """In a .prj file, which GDAL does not look for beside a TIFF or a JPEG, or in the tag that Xee's attribute gives."""
+    """In a .prj file, which GDAL does not look for beside a TIFF or a JPEG, or in a tag, as from Xee."""
     for suffix in ("prj", "PRJ"):
         with suppress(RasterioIOError), rasterio.open(f"vrt://{path}?a_srs={path.rpartition('.')[0]}.{suffix}") as file:
             return CRS.from_user_input(file.crs.to_string())  # by its EPSG code, if it has one

@@ -25,11 +25,13 @@ from rasterio.enums import Resampling
 from cubesr.blocks.cache import make_shared_cache
 from cubesr.core.area import LON_LAT
 from cubesr.core.bands import SCL
+from cubesr.core.cube import EXPORT_KERNEL
 from cubesr.core.grid import Window, shape_of
 from cubesr.core.provenance import ITEMS
 from cubesr.core.radiometry import HIGHEST_REFLECTANCE, decode_band
 from cubesr.core.scl import shows_ground
 from cubesr.errors import InputError, ReadError, SourceError
+from cubesr.io import exports
 from cubesr.io.readers.access import LostFileError, Settings
 from cubesr.io.readers.assets import read_file, read_grid, read_header, resample_onto
 from cubesr.io.readers.grids import choose_native_grid, find_aligned_window
@@ -104,6 +106,7 @@ def build_reflectance_cube(
     engine: str,
     chunks: int,
     has_offset: bool | None = None,
+    export_resampling: exports.Resampling = "auto",
     verify: bool = False,
 ) -> xr.Dataset:
     """The lazy cube of one sensor's usable scenes. ``skipped`` says by id why others were left out."""
@@ -118,10 +121,12 @@ def build_reflectance_cube(
         skipped = {**skipped, **{scene.id: str(error) for scene, error in faults.items()}}
     roles = [*roles, SCL] if any(SCL in scene.assets for scene in scenes) else roles
     times = [min(scene.time for scene in day).replace(nanosecond=0) for day in days]
-    cube = ReflectanceMosaic(days, roles, grid, settings, has_offset).build_cube(times, chunks)
+    mosaic = ReflectanceMosaic(days, roles, grid, settings, has_offset, export_resampling)
+    layers = [EXPORT_KERNEL] * any(map(mosaic.find_export, scenes))
+    cube = replace(mosaic, roles=[*roles, *layers]).build_cube(times, chunks).set_coords(layers)
     cube.coords[ITEMS] = "time", np.array([json.dumps([scene.id for scene in day]) for day in days])
     cube.attrs = {"source": describe_source(source)} | ({"skipped_items": json.dumps(skipped)} if skipped else {})
-    return cube
+    return cube if export_resampling == "auto" else cube.assign_attrs(export_resampling=export_resampling)
 
 
 def group_by_solar_day(scenes: Sequence[Scene], grid: GeoBox) -> list[list[Scene]]:
@@ -156,6 +161,7 @@ class ReflectanceMosaic(Mosaic):
     """Bands as float32 reflectance with NaN for no data, and the SCL as uint8 with 0."""
 
     has_offset: bool | None  # of the scenes that nothing else settles
+    export_resampling: exports.Resampling = "auto"
 
     def read(self, name: str, step: int, window: Window) -> NDArray[Any]:
         scenes = self.find_scenes(step, window)
@@ -196,7 +202,7 @@ class ReflectanceMosaic(Mosaic):
         return faults
 
     def _read_pass(self, scene: Scene, role: str, window: Window, keep: bool = False) -> NDArray[Any]:
-        """From the scene or else a twin. A scene that is gone or corrupt, or whose offset nothing tells, is left out."""
+        """From the scene or else a twin. One that is gone or corrupt, or whose offset nothing tells, is left out."""
         versions: Iterable[Scene] = (scene, *scene.twins)
         if scene.twins and role != SCL:  # all bands from one, since processings differ by up to a pixel in position
             versions = chain(filter(self._is_intact, versions), filterfalse(self._is_intact, versions))
@@ -221,6 +227,9 @@ class ReflectanceMosaic(Mosaic):
         return isinstance(problem, UnknownOffsetError) and any(self._judge.find_references(scene))
 
     def _read_scene(self, scene: Scene, role: str, window: Window, keep: bool) -> NDArray[Any]:
+        if role == EXPORT_KERNEL or (role != SCL and self.find_export(scene, role)):
+            read_cell = partial(self._read_export, scene, role, keep=keep)
+            return self.join_cells(window, lambda cell: read_cell(self.grid[cell]), _get_fill(role).dtype)
         if role not in scene.assets:  # no SCL, so nothing is known against the pixels
             has_data = _has_data(self._read_scene(self._confirm(scene), _OWNING_BAND, window, keep=True))
             return has_data * np.uint8(SENTINEL2.mask.unclassified)
@@ -237,14 +246,33 @@ class ReflectanceMosaic(Mosaic):
         columns = ((wanted.coords["x"].values - around.transform.c) / around.transform.a).astype(int)
         return self._resample(scene, role, around, keep).take(columns, 1).take(rows, 0)
 
-    def _resample(self, scene: Scene, role: str, grid: GeoBox, keep: bool) -> NDArray[Any]:
+    def find_export(self, scene: Scene, role: str = _OWNING_BAND) -> exports.Export | None:
+        """If a band may have been warped off Sentinel-2's grid, onto another than the cube's."""
+        own = scene.assets[_OWNING_BAND].geobox
+        if own is None or role not in scene.assets or scene.assets[role].geobox != own:
+            return None
+        export = exports.find_file_export(own, self.export_resampling)
+        return None if export is None or find_aligned_window(self.grid, own) else export
+
+    def _read_export(self, scene: Scene, role: str, cell: GeoBox, keep: bool) -> NDArray[Any]:
+        read_guide = partial(self._decode, scene, _OWNING_BAND, keep=True)
+        patch, finding = exports.judge_cell(self.find_export(scene), cell, read_guide)
+        if role == EXPORT_KERNEL:
+            return np.full(cell.shape.yx, finding.code, np.uint8)
+        if patch is None or not finding.is_nearest:
+            return self._resample(scene, role, cell, keep, Resampling.lanczos)
+        return patch.restore_values(self._decode(scene, role, patch.grid.geobox, keep), finding)
+
+    def _resample(
+        self, scene: Scene, role: str, grid: GeoBox, keep: bool, kernel: Resampling = Resampling.cubic
+    ) -> NDArray[Any]:
         """No-data is found on the file's own pixels, before any warp."""
         own = scene.assets[role].geobox
         if own is None or not find_aligned_window(grid, own):
             own = self._read_grid((scene, role))
             if role in RGBN and (defect := describe_wrong_pixel(measure_pixel_m(own), scene.sensor)):
                 raise SourceError(f"{scene.id} {defect}")
-        resampling = Resampling.nearest if role == SCL else Resampling.cubic
+        resampling = Resampling.nearest if role == SCL else kernel
         return resample_onto(
             grid, own, lambda part: self._decode(scene, role, own[part], keep), _get_fill(role), resampling
         )
@@ -281,16 +309,18 @@ class ReflectanceMosaic(Mosaic):
         header = read_header(red.reveal_href(), self.settings, f"{_OWNING_BAND} of item {scene.id}")
         if defect := describe_wrong_pixel(measure_pixel_m(header.geobox), scene.sensor):
             raise SourceError(f"{scene.id} {defect}")
-        scale, offset = header.get_packing(0)
-        if (scale, offset) == (1, 0) and red.scale == SENTINEL2.scale:
-            scale, offset = red.scale, red.offset or 0.0
-        own = with_packing(red, scene.id, header.dtype, scale, offset, None)
-        own_offset = red.offset if scene.is_overridden else own.offset or (0.0 if red.offset == 0 else None)
-        bands = {
-            role: replace(asset, scale=own.scale, offset=own_offset, alpha=header.alpha, crs=header.crs)
-            for role, asset in scene.bands.items()
-        }
-        return scene if bands == scene.bands else replace(scene, assets={**scene.assets, **bands})
+        changes: dict[str, Any] = {"alpha": header.alpha, "crs": header.crs}
+        declared = header.get_packing(0)
+        if declared != (1, 0) or red.scale == SENTINEL2.scale:
+            packing = (SENTINEL2.scale, red.offset or 0.0) if declared == (1, 0) else declared
+            own = with_packing(red, scene.id, header.dtype, *packing, None)
+            # A header may give a scale and be silent on the offset, so only the pixels can rule the item's out.
+            offset = red.offset if scene.is_overridden or red.offset == own.offset else own.offset or None
+            changes |= {"scale": own.scale, "offset": offset}
+        if all(getattr(red, key) == value for key, value in changes.items()):
+            return scene
+        bands = {role: replace(asset, **changes) for role, asset in scene.bands.items()}
+        return replace(scene, assets={**scene.assets, **bands})
 
     def _read_stored(self, scene: Scene, role: str, grid: GeoBox, keep: bool) -> NDArray[np.float32]:
         """A window with a zero is kept too, since the other bands will ask for it if they have one."""
@@ -353,7 +383,7 @@ def _looks_implausible(values: NDArray[np.float32]) -> bool:
 
 
 def _get_fill(role: str) -> Any:
-    return np.uint8(0) if role == SCL else np.float32(np.nan)
+    return np.uint8(0) if role in (SCL, EXPORT_KERNEL) else np.float32(np.nan)
 
 
 def _has_data(values: NDArray[Any]) -> NDArray[np.bool_]:

@@ -171,7 +171,8 @@ def parse_folder_day(path: Path, *, years: bool = False) -> pd.Timestamp | None:
     if match := _DAY_IN_FOLDERS.search(path.parent.as_posix()):
         found.append(parse_day("{}-{:0>2}-{:0>2}".format(*match.groups())))
     if years:
-        found += [parse_day_or_year(folder.name) for folder in path.parents[:2]]
+        above = path.parent.parent.name  # further up, a year among other words is more likely a project's
+        found += [parse_day_or_year(path.parent.name), parse_day_or_year(above) if above.isdigit() else None]
     return next(filter(None, found), None)
 
 

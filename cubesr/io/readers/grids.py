@@ -51,7 +51,10 @@ def choose_native_grid(scenes: Sequence[Scene], bbox: Geometry | None, crs: str 
         outlines = [grid.extent for grid in _list_grids(scenes)]
     else:
         outlines = [bbox or Geometry(area, LON_LAT)]
-    origin = next((grid.transform for grid in _list_grids(by_crs[chosen])), _find_pixel_corner(sensor, chosen))
+    transforms = (grid.transform for grid in _list_grids(by_crs[chosen]))
+    origin = next(
+        (each for each in transforms if math.isclose(each.a, pixel_m, rel_tol=1e-4)), _find_pixel_corner(sensor, chosen)
+    )
     grid = _cover_outlines(outlines, origin, pixel_m, chosen)
     if bbox is None:
         check_area_size(max(grid.shape) * pixel_m / 1000)

@@ -154,9 +154,9 @@ def _split_images(
     if len(order) not in (count, count - (header.alpha == count)):
         raise SourceError(f"bands= names {len(order)} bands, and {name} has {count}. Name all, in its order.")
     ordered = _index_images([text or "" for text in order], None, "bands=", strict=True)
-    if len(described) == 1 and set(own := described[0][1]) >= set(RGBN):
-        if any(own.get(role, index) != index for _, bands in ordered for role, index in bands.items()):
-            raise SourceError(f"bands={list(order)} is at odds with the names in {name}: {descriptions}. Leave it out.")
+    own = described[0][1] if len(described) == 1 else {}
+    if set(own) >= set(RGBN) and any(own.get(role, at) != at for _, bands in ordered for role, at in bands.items()):
+        raise SourceError(f"bands={list(order)} is at odds with the names in {name}: {descriptions}. Leave it out.")
     return ordered
 
 
@@ -241,11 +241,10 @@ def _choose_layers(layers: list[_Layer]) -> dict[str, _Layer]:
         by_size[f"{abs(layer.header.geobox.transform.determinant):.1e}"].append(layer)
     found: dict[str, list[_Layer]] = {}
     for size in sorted(by_size, key=float, reverse=True):
-        matches = match_bands([layer.name for layer in by_size[size]])
-        matches |= {
-            kind: [kind] for each in by_size[size] if (kind := find_mask_kind(each.name, each.header.path.name))
-        }
-        found |= {role: [each for each in by_size[size] if each.name in names] for role, names in matches.items()}
+        peers = by_size[size]
+        matches = match_bands([layer.name for layer in peers])
+        matches |= {kind: [kind] for layer in peers if (kind := find_mask_kind(layer.name, layer.header.path.name))}
+        found |= {role: [layer for layer in peers if layer.name in names] for role, names in matches.items()}
     if kind := next((kind for kind in (SCL, *CLASSIFIERS) if kind in found), None):
         found[SCL] = found[kind]
     for role in (roles := [role for role in (*SENTINEL2.roles, SCL) if role in found]):

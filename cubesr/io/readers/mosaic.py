@@ -15,6 +15,7 @@ from odc.geo.geobox import GeoBox
 
 from cubesr.blocks.sources import make_lazy_arrays
 from cubesr.core.bands import SCL
+from cubesr.core.cube import EXPORT_KERNEL, EXPORT_KERNEL_ATTRS
 from cubesr.core.grid import Grid, Window, intersect_windows, iter_blocks_under, relative_window, shape_of
 from cubesr.io.readers.access import Settings, fingerprint_file
 from cubesr.io.readers.grids import enclose_grid
@@ -42,10 +43,14 @@ class Mosaic(ABC):
         options = [getattr(self, option.name) for option in fields(self)[len(fields(Mosaic)) :]]
         scenes = json.dumps([[_identify_scene(scene) for scene in day] for day in self.days])
         token = tokenize(scenes, self.grid, chunk_px, options)
-        dtypes = {role: np.uint8 if role == SCL else np.float32 for role in self.roles}
+        dtypes = {role: np.uint8 if role in (SCL, EXPORT_KERNEL) else np.float32 for role in self.roles}
         arrays = make_lazy_arrays(self, dtypes, (len(self.days), *self.grid.shape.yx), chunk_px=chunk_px, token=token)
         variables = {
-            role: (("time", "y", "x"), array, {} if role == SCL else {"nodata": np.nan})
+            role: (
+                ("time", "y", "x"),
+                array,
+                {SCL: {}, EXPORT_KERNEL: EXPORT_KERNEL_ATTRS}.get(role, {"nodata": np.nan}),
+            )
             for role, array in arrays.items()
         }
         return Grid.from_geobox(self.grid).label(xr.Dataset(variables, {"time": np.array(times, "M8[ns]")}))

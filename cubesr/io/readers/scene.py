@@ -172,8 +172,9 @@ def _outline_grid(grid: GeoBox) -> shapely.Geometry:
 
 @lru_cache(256)
 def measure_pixel_m(grid: GeoBox) -> float:
-    """The longer side of a pixel on the ground."""
-    return max(Grid.from_geobox(grid).ground_m)
+    """The longer side of a pixel on the ground, or Sentinel-2's if it is what exporters make of that."""
+    own = Grid.from_geobox(grid)
+    return SENTINEL2.pixel_m if own.resembles(SENTINEL2.pixel_m) else max(own.ground_m)
 
 
 def describe_wrong_pixel(pixel_m: float | None, sensor: Sensor) -> str | None:

@@ -11,6 +11,7 @@ from cubesr.core.area import Area, get_lonlat_bounds, read_bounding_box
 from cubesr.core.bands import match_bands
 from cubesr.core.times import Period
 from cubesr.errors import InputError, SourceError
+from cubesr.io.exports import Resampling, check_resampling
 from cubesr.io.readers.access import Settings, capture_settings, to_path
 from cubesr.io.readers.assets import read_headers
 from cubesr.io.readers.composite import build_reflectance_cube, check_reading, skip_unusable
@@ -55,6 +56,7 @@ def open_sentinel2(
     bands: BandOrder | None = None,
     dates: Dates | None = None,
     scale: float | None = None,
+    export_resampling: Resampling = "auto",
     verify: bool = False,
     engine: Literal["odc", "stackstac"] = "odc",
     chunks: int = 2048,
@@ -124,6 +126,7 @@ def open_sentinel2(
     """
     check_reading(scale, engine, chunks)
     _check_band_order(bands)
+    check_resampling(export_resampling)
     area, settings = None if bbox is None else read_bounding_box(bbox), capture_settings()
     query = Query(
         get_lonlat_bounds(area) if area else None, datetime, collection, exclude, max_cloud_cover, _COLLECTIONS
@@ -141,7 +144,8 @@ def open_sentinel2(
         scenes = _keep_level_2a(find_item_scenes(source, query, parse_sentinel2_item))
     scenes, skipped = skip_unusable(scenes, SENTINEL2.roles)
     scenes, blanket = _apply_has_offset(scenes, has_offset)
-    reading: dict[str, Any] = {"engine": engine, "chunks": chunks, "has_offset": blanket, "verify": verify}
+    reading: dict[str, Any] = {"engine": engine, "chunks": chunks, "verify": verify}
+    reading |= {"has_offset": blanket, "export_resampling": export_resampling}
     cube = build_reflectance_cube(scenes, SENTINEL2.roles, source, skipped, area, crs, settings, **reading)
     return cube.isel(time=0).drop_vars("time") if scenes[0].time == UNDATED else cube
 

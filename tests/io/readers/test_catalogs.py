@@ -118,16 +118,51 @@ def test_a_truncated_file_falls_back_on_its_twin(tmp_path):
     assert shows(cubesr.open_sentinel2([old, new]), DESERT)
 
 
-def test_a_missing_file_leaves_out_its_date_and_a_damaged_one_can_be_excluded(tmp_path, logs):
-    items = [settled(tmp_path, name, day=day) for day, name in enumerate(["target", "gone", "damaged", "good"])]
-    Path(items[1].assets["B08"].href).unlink()
-    Path(items[2].assets["B08"].href).write_text("no raster")
-    with pytest.raises(ReadError, match=r"item damaged.*exclude="):
-        cubesr.open_sentinel2(items).nir[2].compute()
-    with logs("gone is left out"):
-        fine = cubesr.open_sentinel2(items, exclude=["damaged"]).sr.upscale("bicubic", target="2023-06-16").compute()
+@pytest.mark.parametrize("damage", ["missing", "garbage", "truncated"])
+def test_a_lost_file_leaves_out_its_date(tmp_path, logs, damage):
+    items = [settled(tmp_path, name, day=day) for day, name in enumerate(["target", "lost", "good"])]
+    path = Path(items[1].assets["B08"].href)
+    path.write_bytes(path.read_bytes()[:-500] if damage == "truncated" else b"no raster")
+    if damage == "missing":
+        path.unlink()
+    with logs("lost is left out"):
+        fine = cubesr.open_sentinel2(items).sr.upscale("bicubic", target="2023-06-16").compute()
     assert fine.target_hidden.all()
     assert float(fine.nir.mean()) == pytest.approx(DESERT[3].mean(), abs=1e-3)
+    with pytest.raises(ReadError, match=r"item lost.*exclude="):
+        cubesr.open_sentinel2(items[1]).nir.compute()
+
+
+def test_verify_records_the_scenes_that_reading_would_leave_out(tmp_path):
+    items = [settled(tmp_path, name, day=day) for day, name in enumerate(["good", "gone", "damaged"])]
+    items += [doubtful(tmp_path, "odd", True, DESERT + 0.2, day=5), settled(tmp_path, "new", baseline="05.00")]
+    for lost in (items[1], items[4]):
+        Path(lost.assets["B08"].href).unlink()
+    Path(items[2].assets["B02"].href).write_text("no raster")
+    cube = cubesr.open_sentinel2(items, verify=True)
+    assert shows(cube, DESERT)
+    assert cube.sizes["time"] == 1
+    assert set(json.loads(cube.sr.upscale("bicubic").attrs["skipped_items"])) == {"gone", "damaged", "odd"}
+    with pytest.raises(ReadError, match="item gone"):
+        cubesr.open_sentinel2(items[1:3], verify=True)
+
+
+@pytest.mark.parametrize("header", ["offset", "reflectance", "mask"])
+def test_a_header_outranks_its_item(tmp_path, header):
+    scene = settled(tmp_path, "a")
+    for key in ("B02", "B03", "B04", "B08"):
+        with rasterio.open(scene.assets[key].href) as file:
+            values, profile = file.read(), file.meta
+        values = {"offset": values + 1000, "reflectance": values / np.float32(1e4)}.get(header, values)
+        with rasterio.open(scene.assets[key].href, "w", **profile | {"dtype": values.dtype}) as file:
+            file.write(values)
+            if header == "offset":
+                file.scales, file.offsets = [1e-4], [-0.1]
+            if header == "mask":
+                file.write_mask(np.arange(values.shape[2]) >= 4 + np.zeros(values.shape[1:]))
+    cube = cubesr.open_sentinel2(scene).compute()
+    assert shows(cube.isel(x=slice(4, None)), DESERT[..., 4:])
+    assert cube.nir[..., :4].isnull().all() == (header == "mask")
 
 
 def test_a_disk_that_goes_away_during_a_job_is_an_error(tmp_path):
@@ -140,10 +175,11 @@ def test_a_disk_that_goes_away_during_a_job_is_an_error(tmp_path):
         cube.red[2].compute()
 
 
-def test_a_missing_twin_does_not_hide_an_unreadable_scene(tmp_path):
+def test_a_missing_twin_does_not_hide_an_unreadable_scene(tmp_path, server):
     old, new = settled(tmp_path, "old"), settled(tmp_path, "new", baseline="05.00")
     Path(old.assets["B04"].href).unlink()
-    Path(new.assets["B04"].href).write_text("no raster")
+    server.follow(fault=503, match="/new/")
+    new = server.publish(new)
     with pytest.raises(ReadError, match="item new"):
         cubesr.open_sentinel2([old, new, settled(tmp_path, "later", day=5)]).red.compute()
 

@@ -113,8 +113,6 @@ def test_ways_of_storing(tmp_path, kind, engine):
             "Which",
             {"bands": KEYS + [None] * 4},
         ),
-        ("2023.tif", STORED, KEYS, "When was 2023.tif.*dates=", {"dates": {"2023.tif": "2023-06-15"}}),
-        ("05-06-2023.tif", STORED, KEYS, "When was", {"dates": "2023-06-05"}),
         ("S2_N0509_20230615.tif", STORED + 1000, KEYS, "has_offset=", {"has_offset": True}),
         ("20230615_(Raw).tif", STORED * 5, KEYS, "scale=", {"scale": 2e-5}),
         ("20230615.tif", STORED * 8, KEYS, "neither reflectance", {"scale": 1 / 80_000}),

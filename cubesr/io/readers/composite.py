@@ -52,8 +52,7 @@ _OWNING_BAND = "red"  # a pixel takes all its bands and its class from the first
 _DEFECTIVE = 1  # the SCL's class of saturated or defective pixels
 _CACHE_BYTES = 64 * 2**20  # of stored windows that another band's read will want
 _CACHED_FACTS = 4096  # about files and scenes
-# A window whose values pass the first bounds, or all stay below the last, has its scene's units checked.
-_PLAUSIBLE, _NEAR_BLACK = (-0.04, HIGHEST_REFLECTANCE), 0.001
+_FAR_BELOW_BLACK, _NEAR_BLACK = -0.04, 0.001  # in reflectance
 _WITNESSES = 3  # scenes of other days that are tried, to tell one missing file from a missing source
 
 _log = logging.getLogger(__name__)  # not warnings, which are lost among threads
@@ -297,7 +296,7 @@ class ReflectanceMosaic(Mosaic):
                 return np.full_like(stored, np.nan)  # an empty scene cannot be judged
             scale, offset = self._judge.find_radiometry(scene)
         values = decode_band(stored, scale, offset, asset.nodata, read_others, roles=[role, *others])
-        if scene.sensor is SENTINEL2 and (scene.is_overridden or _looks_implausible(values[::4, ::4])):
+        if scene.sensor is SENTINEL2 and _looks_implausible(values[::4, ::4], scene, role, offset):
             self._judge.check_units(scene, scale, offset)
         return values
 
@@ -377,9 +376,12 @@ class ReflectanceMosaic(Mosaic):
         return set()
 
 
-def _looks_implausible(values: NDArray[np.float32]) -> bool:
+def _looks_implausible(values: NDArray[np.float32], scene: Scene, role: str, offset: float) -> bool:
+    """Whether a window gives cause to check the units of its whole scene, which takes more reads."""
     lowest, highest = np.fmin.reduce(values, None), np.fmax.reduce(values, None)
-    return bool(lowest < _PLAUSIBLE[0] or highest > _PLAUSIBLE[1] or highest < _NEAR_BLACK)
+    if scene.is_overridden and not offset and role == "red" and SCL in scene.assets and lowest > -SENTINEL2.offset:
+        return True  # nothing is dark, as if the offset were still there
+    return bool(lowest < _FAR_BELOW_BLACK or highest < _NEAR_BLACK or highest > HIGHEST_REFLECTANCE)
 
 
 def _get_fill(role: str) -> Any:

@@ -11,10 +11,10 @@ from functools import cached_property, lru_cache
 from typing import Any, Literal, NamedTuple, get_args
 
 import numpy as np
+import pyproj
 from affine import Affine
 from numpy.typing import NDArray
 from odc.geo.geobox import GeoBox
-from pyproj import Transformer
 from rasterio.crs import CRS
 
 from cubesr.core.cube import AS_GIVEN, INTERPOLATED, NEAREST, NEAREST_ASSUMED
@@ -28,11 +28,13 @@ from cubesr.sensors import SENTINEL2
 
 Resampling = Literal["auto", "nearest", "bilinear", "cubic", "none"]
 _PIXEL_M = SENTINEL2.pixel_m
+_PIXEL_RANGE_M = 4, 15  # of an export
 _TILE_OVERHANG_KM = 130  # how far Sentinel-2's tiles reach beyond their zone
 _MOST_TURN = 0.6  # tangent of the angle between an export's rows and the source's
 _GDAL_TOLERANCE_PX, _LEAST_DEVIATION_PX = 0.125, 0.005
 # Log odds at which seams prove a source, and at which their absence rules out the likeliest one.
 _PROVEN, _REFUTED = 14, -4
+_FOREIGN_ODDS = 5  # against a zone that the place is not in
 _LEAST_SIDE_PX, _TELLING_SIDE_PX = 16, 96
 # Interpolated Sentinel-2 has up to 4% of its gradient's power beyond what its own pixels can hold.
 _FINER_DETAIL = 0.05
@@ -56,8 +58,8 @@ def check_resampling(resampling: str) -> None:
 
 
 @lru_cache(64)
-def _make_transformer(source: str, target: str) -> Transformer:
-    return Transformer.from_crs(source, target, always_xy=True)
+def _make_transformer(source: str, target: str) -> pyproj.Transformer:
+    return pyproj.Transformer.from_crs(source, target, always_xy=True)
 
 
 @lru_cache(64)
@@ -92,6 +94,8 @@ def enclose_pixels(grid: Grid, other: Grid, margin: int = 0) -> Window:
 
 def _list_zones(grid: Grid) -> list[int]:
     """The UTM zones whose tiles may reach the middle of a grid, its own first."""
+    if not (grid.crs.is_projected or grid.crs.is_geographic):
+        return []
     middle = grid.transform * (grid.shape[1] / 2, grid.shape[0] / 2)
     longitude, latitude = _make_transformer(grid.crs.wkt, "EPSG:4326").transform(*middle)
     if not abs(latitude) < 84:
@@ -99,6 +103,16 @@ def _list_zones(grid: Grid) -> list[int]:
     reach = 3 + _TILE_OVERHANG_KM / (111 * math.cos(math.radians(latitude)))
     distances = np.abs((longitude - (6 * np.arange(1, 61) - 183) + 180) % 360 - 180)
     return [int(index) + 1 for index in np.argsort(distances)[:3] if distances[index] < reach]
+
+
+def _find_round_zone(grid: Grid) -> int | None:
+    """The zone of a UTM grid of 10 m whose corners or centres are at multiples of it, wherever that grid lies.
+
+    Such coordinates are more likely made up, or those of corners, than an exporter's.
+    """
+    zone, (width, _, left, _, height, top) = pyproj.CRS(grid.crs.wkt).utm_zone, grid.transform[:6]
+    is_round = np.allclose(np.abs([width, height]), _PIXEL_M) and not np.any(np.round([left, top], 3) % (_PIXEL_M / 2))
+    return int(zone[:-1]) if zone and is_round else None
 
 
 @dataclass(frozen=True)
@@ -114,21 +128,17 @@ class Export:
     def of(cls, grid: Grid, resampling: Resampling = "auto") -> "Export | None":
         """None if there can be nothing to undo."""
         check_resampling(resampling)
-        if (
-            resampling == "none"
-            or min(grid.shape) < _LEAST_SIDE_PX
-            or not (grid.crs.is_projected or grid.crs.is_geographic)
-        ):
+        if resampling == "none" or min(grid.shape) < _LEAST_SIDE_PX or not (zones := _list_zones(grid)):
             return None
-        if not (grid.resembles(_PIXEL_M) or 0.4 < max(grid.ground_m) / _PIXEL_M < 1.5) or not (
-            zones := _list_zones(grid)
-        ):
+        if not (grid.resembles(_PIXEL_M) or _PIXEL_RANGE_M[0] < max(grid.ground_m) < _PIXEL_RANGE_M[1]):
             return None
         maps = {zone: map_pixels(grid, _make_lattice(zone)) for zone in zones}
         (down, across), (sideways, along) = np.abs(maps[zones[0]].jacobian)
         if not (across < _MOST_TURN * along and sideways < _MOST_TURN * down):
             return None
         own = next((zone for zone, pixels in maps.items() if pixels.is_aligned), None)
+        if own is None and resampling != "nearest":
+            own = _find_round_zone(grid)
         return None if zones == [own] else cls(grid, resampling, own, float(1 / min(down, along)))
 
     def cover(self, zone: int) -> Grid:
@@ -193,18 +203,20 @@ class Patch:
             return Finding(NEAREST, *best)
         if self._export.own_zone or not (resampling == "nearest" or _is_quantised(plane)):
             return Finding()
-        likeliest = max((source for source in odds if source[0] == home), key=odds.__getitem__)
-        if odds[likeliest] > _REFUTED:
-            samples = self._maps[home].locate(*(np.linspace(0, size - 1, 9).round() for size in plane.shape))
-            offsets = np.abs(samples - np.rint(samples)).mean((1, 2))
-            # Interpolation smooths only along an axis on which it falls well between the source's pixels.
-            if resampling == "nearest" or not any(is_smoothed(plane, axis) for axis in (0, 1) if offsets[axis] > 0.2):
-                # Exactly half a pixel off, coordinates are more likely those of corners.
-                is_tie = resampling == "auto" and offsets.max() > 0.499
-                return Finding() if is_tie else Finding(NEAREST_ASSUMED, *likeliest)
+        odds = {source: value - _FOREIGN_ODDS * (source[0] != home) for source, value in odds.items()}
+        if odds[best := max(odds, key=odds.__getitem__)] > _REFUTED and (
+            resampling == "nearest" or not self._is_smoothed(plane, best[0])
+        ):
+            return Finding(NEAREST_ASSUMED, *best)
         steps = np.abs(np.diag(self._maps[home].jacobian))
         is_finer = any(measure_detail_above(plane, axis, 0.55 * steps[axis]) > _FINER_DETAIL for axis in (0, 1))
         return Finding() if is_finer else Finding(INTERPOLATED, home)
+
+    def _is_smoothed(self, plane: Plane, zone: int) -> bool:
+        """Interpolation smooths only along an axis on which it falls well between the source's pixels."""
+        samples = self._maps[zone].locate(*(np.linspace(0, size - 1, 9).round() for size in plane.shape))
+        offsets = np.abs(samples - np.rint(samples)).mean((1, 2))
+        return any(is_smoothed(plane, axis) for axis in (0, 1) if offsets[axis] > 0.2)
 
     def restore(self, image: Image, valid: Mask, finding: Finding) -> Image:
         """The (band, y, x) ``image`` of the window on the target grid, continued into its no-data.

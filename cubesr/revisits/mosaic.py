@@ -38,7 +38,7 @@ _UNSEEN: dict[str, Any] = {
     "days_from_target": np.nan,
     EXPORT_KERNEL: AS_GIVEN,
 }
-_DTYPES = {name: dtype for name, (dtype, _) in QUALITY.items()} | {EXPORT_KERNEL: np.uint8}
+LAYER_DTYPES = {name: dtype for name, (dtype, _) in QUALITY.items()} | {EXPORT_KERNEL: np.uint8}
 
 
 class NativeStack(NamedTuple):
@@ -66,7 +66,7 @@ class Stack:
         """A stack of nothing, which takes no memory."""
         shape = shape_of(window)
         quality: dict[str, NDArray[Any]] = {
-            name: np.broadcast_to(np.array(_UNSEEN[name], dtype), shape) for name, dtype in _DTYPES.items()
+            name: np.broadcast_to(np.array(_UNSEEN[name], dtype), shape) for name, dtype in LAYER_DTYPES.items()
         }
         return cls(window, np.broadcast_to(np.float32(np.nan), (revisits, bands, *shape)), quality)
 
@@ -167,7 +167,7 @@ class Selector:
     def compose_frames(self, frames: Frames, region: Window, target: Target, area: shapely.Geometry | None) -> Stack:
         block, distances, shape = frames.block, self.distances(target), shape_of(region)
         images = np.full((self.n, len(self.layers.bands), *shape), 0, np.float32)  # np.zeros gets no huge pages
-        quality: dict[str, NDArray[Any]] = {name: np.zeros(shape, dtype) for name, dtype in _DTYPES.items()}
+        quality: dict[str, NDArray[Any]] = {name: np.zeros(shape, dtype) for name, dtype in LAYER_DTYPES.items()}
         stack, missing_weight = Stack(region, images, quality, area=area), np.zeros(shape, np.float32)
         for index, core, window in self.list_tiles(region):
             if area is not None and clip_to_window(area, window, self.halo + 1).is_empty:

@@ -21,7 +21,7 @@ from cubesr.errors import InputError
 from cubesr.io.exports import Export, Resampling
 from cubesr.revisits.clouds import CloudDetector
 from cubesr.revisits.frames import Frames, Layers
-from cubesr.revisits.mosaic import MARGIN_PX, Selector, Stack
+from cubesr.revisits.mosaic import LAYER_DTYPES, MARGIN_PX, Selector, Stack
 from cubesr.revisits.native import compose_native, measure_reach
 from cubesr.revisits.ranking import find_clearest
 from cubesr.revisits.targets import (
@@ -177,12 +177,9 @@ def plan_selection(
     }
     stacks, time = graph.add("select", calls), xr.Variable("time", values)
     # A cube on a native grid gives the same layers wherever it lies, unless the user speaks of an export.
-    has_kernel = layers.has_export_kernel or (
-        export is not None and (not export.own_zone or export_resampling != "auto")
-    )
-    return Plan(
-        graph, grid, pixels.block_px, stacks, time, polygon, selector, has_dates or bool(wanted), wanted, has_kernel
-    )
+    is_export = export is not None and (not export.own_zone or export_resampling != "auto")
+    has_kernel, has_dates = is_export or layers.has_export_kernel, has_dates or bool(wanted)
+    return Plan(graph, grid, pixels.block_px, stacks, time, polygon, selector, has_dates, wanted, has_kernel)
 
 
 def _find_anchor_day(geometry: Date | None, targets: Sequence[Target], times: np.ndarray) -> np.datetime64 | None:
@@ -254,24 +251,33 @@ def plan_selected(selection: xr.Dataset, bands: Sequence[str], *, area: Area, ha
     if missing := [name for name in QUALITY if name not in selection.variables]:
         raise InputError(f"The selection lacks {missing}. Pass it with all that `select_revisits` gave.")
     grid = Grid.of(selection)
-    pixels = plan_reads(selection, [*bands, *QUALITY], "revisit", halo)
+    layers = [name for name in LAYER_DTYPES if name in selection.variables]
+    pixels = plan_reads(selection, [*bands, *layers], "revisit", halo)
     polygon, revisits = None if area is None else project_to_pixels(area, grid), selection.sizes["revisit"]
     graph = Graph(pixels, grid.shape, halo, polygon and polygon.wkb, key)
     calls: dict[tuple[int, ...], Call] = {
-        (0, *index): (_gather, pixels.task(region), region, bands, revisits, part)
+        (0, *index): (_gather, pixels.task(region), region, bands, layers, revisits, part)
         if part is None or part.area
         else (Stack.unseen, region, revisits, len(bands))
         for index, _, region, part in _regions(grid, pixels.block_px, halo, polygon)
     }
     has_dates = "time" in selection.variables
     times = selection["time"].variable.set_dims("time") if has_dates else xr.Variable("time", [_NO_DATE])
-    return Plan(graph, grid, pixels.block_px, graph.add("gather", calls), times, polygon, has_dates=has_dates)
+    stacks, has_kernel = graph.add("gather", calls), EXPORT_KERNEL in layers
+    return Plan(graph, grid, pixels.block_px, stacks, times, polygon, has_dates=has_dates, has_export_kernel=has_kernel)
 
 
-def _gather(read: Read, region: Window, bands: Sequence[str], revisits: int, area: shapely.Geometry | None) -> Stack:
+def _gather(
+    read: Read,
+    region: Window,
+    bands: Sequence[str],
+    layers: Sequence[str],
+    revisits: int,
+    area: shapely.Geometry | None,
+) -> Stack:
     images = np.array([[read(band, revisit) for band in bands] for revisit in range(revisits)], np.float32)
     check_reflectance(images)
-    quality: dict[str, np.ndarray] = {name: read(name, 0).astype(dtype) for name, (dtype, _) in QUALITY.items()}
+    quality: dict[str, np.ndarray] = {name: read(name, 0).astype(LAYER_DTYPES[name]) for name in layers}
     stack = Stack(region, images, quality, area=area)
     stack.mark_unseen(~valid_pixels(images[0]))
     return stack

@@ -153,6 +153,21 @@ def test_other_imagery_stays_where_it_is(frames, epsg, resolution, offset):
     assert np.array_equal(pixels(upscale(cube)), pixels(upscale(cube, export_resampling="none")))
 
 
+def test_made_up_coordinates_far_from_their_zone_are_no_export():
+    """At the equator, the next zone would leave no seams in so small a cube."""
+    for corner in (0, -5):
+        cube = label(observe(), Grid((96, 96), Affine(10, 0, corner, 0, -10, -corner), native_grid().crs))
+        xr.testing.assert_equal(upscale(cube), upscale(cube, export_resampling="none"))
+
+
+def test_any_form_of_cube_and_a_series_of_targets():
+    cube = make_export(4326, DEGREE)
+    array = cube.to_dataarray("band").isel(y=slice(None, None, -1)).rename(y="lat", x="lon")
+    series = upscale(array, target=[TARGET, "2023-06-20"], geometry="own")
+    assert np.array_equal(series.isel(time=0).values[:, ::-1], pixels(upscale(cube)), equal_nan=True)
+    assert list_findings(series) == list_findings(upscale(cube.sr.select_revisits(target=TARGET))) == [NEAREST]
+
+
 def test_the_user_settles_what_the_pixels_cannot():
     grid = export_grid(native_grid(), 32632, 10)
     unrounded = upscale(label(observe() * np.float32(1.001), grid), export_resampling="nearest")

@@ -13,6 +13,7 @@ from cubesr.errors import InputError
 
 MAX_YEARS = 100
 _SPARE_YEARS = 3
+_SEASON = np.timedelta64(45, "D")  # a finer sensor is preferred unless its nearest date is further off than this
 
 
 class CoarseDates(NamedTuple):
@@ -30,22 +31,33 @@ class YearPlan(NamedTuple):
     has_coarse: bool
     # The year's own, then the nearest years', which give observed pixels a radiometry where its own have no data.
     coarse: list[CoarseDates]
+    gap: np.timedelta64  # from the day that is wanted to the nearest coarse date that can serve it
+
+
+def choose_years(coarse: pd.DatetimeIndex, fine: pd.DatetimeIndex, years: Sequence[int] | int | None) -> list[int]:
+    """By default the span of the coarse dates, and the archive's years beyond it. One image gives one year."""
+    if years is None:
+        years = sorted({*range(coarse.year.min(), coarse.year.max() + 1), *(fine.year if len(coarse) > 1 else ())})
+    listed: Any = years if isinstance(years, range) else np.atleast_1d(years)
+    if not 0 < len(listed) <= MAX_YEARS or not all(isinstance(y, Integral) and 1900 <= int(y) <= 2200 for y in listed):
+        raise InputError(f"The years are {listed}. Give 1 to {MAX_YEARS} whole years, such as years=[2019, 2021].")
+    return sorted({int(year) for year in listed})
 
 
 def plan_years(
-    coarse: pd.DatetimeIndex,
-    with_data: set[int],
-    fine: pd.DatetimeIndex,
-    years: Sequence[int] | int | None,
-    day: str | None,
+    coarse: pd.DatetimeIndex, with_data: set[int], fine: pd.DatetimeIndex, years: Sequence[int], day: str | None
 ) -> list[YearPlan]:
     """``with_data`` is the years of ``coarse`` that are not known to be empty."""
-    listed: Any = range(coarse.year.min(), coarse.year.max() + 1) if years is None else years
-    listed = listed if isinstance(listed, range) else np.atleast_1d(listed)
-    if not 0 < len(listed) <= MAX_YEARS or not all(isinstance(y, Integral) and 1900 <= int(y) <= 2200 for y in listed):
-        raise InputError(f"The years are {listed}. Give 1 to {MAX_YEARS} whole years, such as years=[2019, 2021].")
     season = _find_usual_day(fine) if day is None else _parse_month_day(day)
-    return [_plan_year(int(year), season, coarse, with_data, fine) for year in sorted(set(listed))]
+    return [_plan_year(year, season, coarse, with_data, fine) for year in years]
+
+
+def rank_cubes(plans: Sequence[YearPlan]) -> list[int]:
+    """Which cubes serve a year, best first, by the plan of each. The cubes are in order, from the finest."""
+    seen = [number for number, plan in enumerate(plans) if plan.has_coarse]
+    if not seen:  # the nearest in time gives observed pixels their radiometry
+        return [min(range(len(plans)), key=lambda number: plans[number].gap)]
+    return sorted(seen, key=lambda number: max(plans[number].gap, _SEASON))
 
 
 def _parse_month_day(day: str) -> pd.Timestamp:
@@ -87,4 +99,6 @@ def _plan_year(
     images = [select_coarse(near[0])] if own or near[0] == year else []
     if own and len(near) > 1:
         images.append(select_coarse(*near[1 : 1 + _SPARE_YEARS], near[0]))
-    return YearPlan(images[0].day if images and not own else day.to_datetime64(), own, others, near[0] == year, images)
+    shown = images[0].day if images and not own else day.to_datetime64()
+    gap = abs(coarse[coarse.year == near[0]] - day).min()
+    return YearPlan(shown, own, others, near[0] == year, images, gap.to_timedelta64())

@@ -36,11 +36,13 @@ def compose_year(
     scale: int,
     runner: Runner,
     on_archive: bool,
+    offset_px: tuple[float, float],
 ) -> tuple[NDArray[np.float32], NDArray[np.uint16]]:
     """The bands and the source of ``core``.
 
     ``coarse`` covers ``region``, as does each date of the archive that ``read`` gives. ``upscale`` runs the base model
-    on a window of it. With ``on_archive``, inferred pixels take the archive's geometry.
+    on a window of it. With ``on_archive``, inferred pixels take the archive's geometry. ``offset_px`` is the flow
+    that comes only from the two grids' corners.
     """
     (target, clear), inner = inpaint_to_tensor(coarse), relative_window(core, region)
     work = pad_window(inner, _HALO_PX, shape_of(region))
@@ -74,8 +76,8 @@ def compose_year(
         ]
         base = None if upscale is None else upscale(work)
         inferred, main = borrow_detail(runner, target[:, *work], blur[work], references, base, scale)
-        if anchors := matches if on_archive else matches[: len(own)]:
-            inferred = _warp_onto(inferred, anchors)
+        if (anchors := matches if on_archive else matches[: len(own)]) or any(offset_px):
+            inferred = _warp_onto(inferred, anchors, torch.tensor(offset_px)[:, None, None].expand(2, *shape_of(work)))
         if own:
             step = resize((image - inferred).nan_to_num_(), shape_of(work))
             observed = torch.stack([found.known[work] for found in own]).amax(0)
@@ -104,13 +106,13 @@ def _read_nearest(
             count = count + found.known
 
 
-def _warp_onto(image: Tensor, anchors: Sequence[MatchedImage]) -> Tensor:
-    """Move ``image`` to where the first of ``anchors`` with data shows the ground."""
-    offset, weight = torch.zeros_like(anchors[0].flow), torch.zeros_like(anchors[0].known)
+def _warp_onto(image: Tensor, anchors: Sequence[MatchedImage], default: Tensor) -> Tensor:
+    """Move ``image`` to where the first of ``anchors`` with data shows the ground, and elsewhere by ``default``."""
+    offset, weight = torch.zeros_like(default), torch.zeros_like(default[0])
     for anchor in anchors:
         share = anchor.known * (1 - weight)
-        offset, weight = offset + anchor.flow * share, weight + share
-    return warp(image, -_feather(offset, weight, 3.0))
+        offset, weight = offset + (anchor.flow - default) * share, weight + share
+    return warp(image, -default - _feather(offset, weight, 3.0))
 
 
 def _feather(values: Tensor, weight: Tensor, sigma: float) -> Tensor:

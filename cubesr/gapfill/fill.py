@@ -2,37 +2,38 @@
 
 from __future__ import annotations
 
+import json
 import operator
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
-from typing import TYPE_CHECKING, Any, Literal
+from functools import partial, reduce
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import dask.array as da
 import numpy as np
+import pandas as pd
 import xarray as xr
 from dask.task_spec import List
 
 from cubesr.blocks.graph import Call, Graph
 from cubesr.blocks.images import Markers, get_markers, read_image
 from cubesr.blocks.windows import Pixels, Read, plan_reads
-from cubesr.core.axes import Cube, get_directions, orient
+from cubesr.core.axes import get_directions, orient
 from cubesr.core.bands import with_scl
 from cubesr.core.cube import (
     INFERRED,
     MISSING,
     OBSERVED,
+    SENSOR,
     SOURCE,
     normalise_cube,
     prepare_display_series,
     restore_form,
-    suggest_band_names,
 )
 from cubesr.core.grid import (
     Grid,
     Window,
-    find_nesting,
     full_window,
     intersect_windows,
     iter_blocks,
@@ -45,24 +46,29 @@ from cubesr.core.grid import (
 from cubesr.core.nodata import find_nodata
 from cubesr.core.provenance import build_provenance
 from cubesr.core.times import require_dates
-from cubesr.core.variables import is_in_memory
-from cubesr.errors import InputError, ModelError
-from cubesr.gapfill.calendar import YearPlan, plan_years
+from cubesr.errors import InputError
+from cubesr.gapfill.calendar import YearPlan, choose_years, plan_years, rank_cubes
+from cubesr.gapfill.harmonise import fill_missing, harmonise_layers, plan_gains
+from cubesr.gapfill.inputs import (
+    Cubes,
+    choose_models,
+    find_shared_bands,
+    find_years_with_data,
+    nest_cube,
+    snap_to_pixel,
+    sort_cubes,
+)
 from cubesr.imaging import Image
 from cubesr.imaging.nodes import MARGIN_PX
 from cubesr.inference.tiling import run_tiled
-from cubesr.inference.upscale import check_pixels
 from cubesr.models import Model
 from cubesr.models.checkpoint import SHIPPED, Checkpoint, read_checkpoint
-from cubesr.models.registry import resolve_upscaler
 from cubesr.revisits.mosaic import Stack
 from cubesr.revisits.plan import plan_selection
-from cubesr.sensors import RGBN
 
 if TYPE_CHECKING:
     from cubesr.models.registry import ModelLike
 
-MAX_SCALE, MAX_DATES = 40, 256
 _SOURCES = f"{MISSING}: missing; {OBSERVED}: observed; {INFERRED}: inferred; otherwise the year that lent the detail"
 
 
@@ -75,7 +81,7 @@ class FillJob:
     markers: Markers
     shape: tuple[int, int]  # of the cube
     scale: int
-    corner: tuple[int, int]  # the archive's pixel at the cube's corner
+    corner: tuple[float, float]  # the cube's, in the archive's pixels
     archive_shape: tuple[int, int]
     white: float
     on_archive: bool
@@ -90,18 +96,44 @@ class FillJob:
     def block_px(self) -> int:
         return 256 if self.scale <= 3 else 128 if self.scale <= 10 else 64
 
+    @property
+    def chunk_px(self) -> int:
+        """A block's side in the archive's pixels."""
+        return self.scale * self.block_px
+
+    @property
+    def offset_px(self) -> tuple[float, float]:
+        """How far south and east of ``to_archive`` the cube's pixels truly lie, in those pixels."""
+        dy, dx = ((at - snap_to_pixel(at)) / self.scale for at in self.corner)
+        return dy, dx
+
+    @property
+    def covered(self) -> Window:
+        """The archive's pixels that the cube covers."""
+        return self.clip_to_archive(full_window(self.shape))
+
     def to_archive(self, window: Window) -> Window:
         """The archive's pixels under coarse ones. They may lie beyond its edges."""
-        return shift_window(scale_window(window, self.scale), *self.corner)
+        return shift_window(scale_window(window, self.scale), *map(snap_to_pixel, self.corner))
 
     def clip_to_archive(self, window: Window) -> Window:
         return intersect_windows(self.to_archive(window), full_window(self.archive_shape))
 
 
+class _Source(NamedTuple):
+    """One coarse cube, prepared and cut to the archive."""
+
+    name: str  # of its sensor
+    cube: xr.Dataset
+    years_with_data: set[int]
+    job: FillJob
+
+
 def fill_gaps(
-    cube: Any,
+    cube: Cubes,
     archive: xr.Dataset | xr.DataArray,
     *,
+    others: Cubes | None = None,
     model: ModelLike | Literal["auto"] | None = "auto",
     years: Sequence[int] | int | None = None,
     day: str | None = None,
@@ -109,7 +141,7 @@ def fill_gaps(
     white: float | None = None,
     device: str | None = None,
     check_resolution: bool = True,
-) -> Cube:
+) -> xr.Dataset | xr.DataArray:
     """Make one high-resolution image a year, from coarse images of every year and high-resolution ones of some.
 
     Where a year has high-resolution pixels, they are brought to the cube's radiometry. Elsewhere, its coarse image is
@@ -117,15 +149,21 @@ def fill_gaps(
 
     Parameters
     ----------
-    cube : xarray.Dataset or xarray.DataArray
+    cube : xarray.Dataset, xarray.DataArray, or list or dict of them
         Coarse images (time, y, x), one a year or many. A year's result never shows another year's coarse image.
+        Of several sensors' cubes, each year uses the finest that saw its season, and the next for what is still
+        missing. All take the tone of the finest. A dict's keys name the sensors.
     archive : xarray.Dataset or xarray.DataArray
         High-resolution images in any unit, on a grid nested in the cube's: ``open_archive(..., like=cube)``.
+        Landsat need not nest in it, nor need any of several cubes.
+    others : xarray.Dataset, xarray.DataArray, or list or dict of them, optional
+        More coarse cubes, as in ``sentinel2.sr.fill_gaps(archive, others=landsat)``. Their order does not matter.
     model : str, path, torch.nn.Module or None, default "auto"
         What upscales the ground that no year of the archive fits: anything that ``upscale`` takes, or None for the
         built-in network. By default ``"sen4x"`` for red, green, blue and nir at 10 m, and otherwise None.
     years : int or sequence of int, optional
-        By default, all from the cube's first to its last.
+        By default, all from the cube's first to its last, and the archive's before and after. A cube of one image
+        gives that image's year.
     day : str, optional
         The month and day to show of a year that the archive lacks, such as ``"07-15"``. By default the archive's
         usual one.
@@ -145,7 +183,9 @@ def fill_gaps(
         Lazy: those of red, green, blue and nir that both have, as (time, y, x) on the archive's grid, as far as the
         cube covers it. The layer ``source`` is 1 where a pixel was observed, the lending year where it was borrowed, 2
         where it was inferred, and 0 where it is missing. A year with no coarse image has only what was observed, and
-        is False in the coordinate ``has_coarse_image``.
+        is False in the coordinate ``has_coarse_image``. With several cubes, the coordinate ``preferred_sensor``
+        names each year's first choice, and the layer ``sensor`` numbers the cube behind each pixel, from 1 for the
+        finest.
 
     Raises
     ------
@@ -164,79 +204,88 @@ def fill_gaps(
     >>> series.source.shape
     (1, 256, 256)
     """
-    (cube,) = cube if isinstance(cube, list) else [cube]
     if geometry not in ("cube", "archive"):
         raise InputError(f"geometry={geometry!r} is unknown. Use 'cube' or 'archive'.")
-    dataset: xr.Dataset = normalise_cube(cube, rescale=white is None)
+    given = sort_cubes(cube, others, rescale=white is None)
+    datasets: list[xr.Dataset] = [each.dataset for each in given]
     photos: xr.Dataset = require_dates(normalise_cube(archive))
-    bands: list[str] = [band for band in RGBN if band in dataset and band in photos]
-    if not bands:
-        remedy = suggest_band_names(photos if set(RGBN) & set(dataset) else dataset)
-        raise InputError(f"The cube has {list(dataset)} and the archive {list(photos)}: no bands in common. {remedy}")
-    if photos.sizes["time"] > MAX_DATES:
-        raise InputError(f"The archive has {photos.sizes['time']} dates, and the limit is {MAX_DATES}. Select some.")
-    markers = get_markers(photos[with_scl(bands, photos)])
-    if flat := [band for band in bands if band not in markers]:
-        raise InputError(f"The archive's {flat} must have the dimensions (time, y, x).")
-    coarse, fine = Grid.of(dataset), Grid.of(photos)
-    scale, corner = find_nesting(coarse, fine)
-    if scale > MAX_SCALE:
-        raise InputError(f"The archive is {scale} times as fine as the cube, and the limit is {MAX_SCALE}.")
-    if isinstance(model, str) and model == "auto":
-        model = "sen4x" if coarse.is_sentinel2 and set(RGBN) <= set(dataset) else None
-    base = None if model is None else resolve_upscaler(model)
-    if base and (lacking := [band for band in bands if band not in base.spec.bands]):
-        raise ModelError(f"{base.name} does not upscale {lacking}. Drop them from the archive, or use another model.")
-    if base and check_resolution:
-        check_pixels(base, coarse)
-    read_bands: list[str] = base.spec.bands if base else bands
-    dataset, white = prepare_display_series(dataset, read_bands, white)
+    bands, fine = find_shared_bands(datasets, photos), Grid.of(photos)
+    markers, borrower = get_markers(photos[with_scl(bands, photos)]), read_checkpoint(SHIPPED / "borrow.safetensors")
+    sources = []
+    for each, base in zip(given, choose_models(model, datasets, bands, check_resolution), strict=True):
+        read_bands: list[str] = base.spec.bands if base else bands
+        dataset, own_white = prepare_display_series(each.dataset, read_bands, white)
+        with_data = find_years_with_data(dataset, read_bands)
+        dataset, scale, corner = nest_cube(dataset, read_bands, fine, is_alone=len(given) == 1)
+        layout = Grid.of(dataset).shape, scale, corner, fine.shape
+        job = FillJob(bands, read_bands, markers, *layout, own_white, geometry == "archive", device, borrower, base)
+        sources.append(_Source(each.name, dataset, with_data, job))
+    if len({source.job.white for source in sources}) > 1:
+        raise InputError("Some of the cubes hold bytes and others reflectance. Give them all the same unit.")
 
-    ys, xs = (slice(-at // scale, -((at - size) // scale)) for at, size in zip(corner, fine.shape, strict=True))
-    covered = intersect_windows((ys, xs), full_window(coarse.shape))
-    corner = corner[0] + scale * covered[0].start, corner[1] + scale * covered[1].start
-    borrower = read_checkpoint(SHIPPED / "borrow.safetensors")
-    layout = shape_of(covered), scale, corner, fine.shape
-    job = FillJob(bands, read_bands, markers, *layout, white, geometry == "archive", device, borrower, base)
-    pixels = plan_reads(photos, list(markers), "time", scale * MARGIN_PX, block_px=scale * job.block_px)
-    with_data = _find_years_with_data(dataset, read_bands)
-    plans = plan_years(dataset.indexes["time"], with_data, photos.indexes["time"], years, day)
-    steps = [_plan_layers(dataset, covered, pixels, year, job) for year in plans]
+    result = _plan_series(sources, photos, years, day)
+    result.attrs = _describe_series(sources, result["time"].values, day, geometry)
+    if absent := result.indexes["time"].year[~result["has_coarse_image"].values].tolist():
+        warnings.warn(f"The cube has no image of {absent}, so only observed pixels are filled in.", stacklevel=3)
+    return orient(restore_form(result, given[0].original, bands), get_directions(archive))  # type: ignore[no-any-return]
 
-    days = np.array([year.day for year in plans], "M8[ns]")
+
+def _plan_series(
+    sources: Sequence[_Source], archive: xr.Dataset, years: Sequence[int] | int | None, day: str | None
+) -> xr.Dataset:
+    """Every year from its best cube, and what that leaves missing from the next."""
+    finest, sharp_dates = sources[0], archive.indexes["time"]
+    listed = choose_years(pd.DatetimeIndex(np.concatenate([s.cube["time"] for s in sources])), sharp_dates, years)
+    plans = [plan_years(s.cube.indexes["time"], s.years_with_data, sharp_dates, listed, day) for s in sources]
+    ranks = [rank_cubes(choices) for choices in zip(*plans, strict=True)]
+    best = [plans[ranked[0]][step] for step, ranked in enumerate(ranks)]
+    ys, xs = shown = _enclose_windows([source.job.covered for source in sources])
+
+    candidates: dict[tuple[int, int], list[da.Array]] = {}  # by year and cube
+    for number, (_, cube, _, job) in enumerate(sources):
+        pixels = plan_reads(archive, list(job.markers), "time", job.scale * MARGIN_PX, job.chunk_px)
+        gains = plan_gains(cube, finest.cube, job.bands) if number else None
+        for step in (step for step, ranked in enumerate(ranks) if number in ranked):
+            layers = _plan_layers(cube, pixels, plans[number][step], job)
+            if len(sources) > 1:
+                layers = harmonise_layers(layers, gains, number + 1, job.covered, shown, finest.job.chunk_px)
+            candidates[step, number] = layers
+    steps = [reduce(fill_missing, [candidates[step, n] for n in ranked]) for step, ranked in enumerate(ranks)]
+
+    days, has_coarse = np.array([year.day for year in best], "M8[ns]"), [year.has_coarse for year in best]
+    result = xr.Dataset({}, {"time": days, "has_coarse_image": ("time", has_coarse)})
+    meanings = {band: band for band in finest.job.bands} | {SOURCE: _SOURCES}
+    if len(sources) > 1:
+        result.coords["preferred_sensor"] = "time", [sources[ranked[0]].name for ranked in ranks]
+        meanings[SENSOR] = "; ".join(f"{n}: {name}" for n, name in enumerate(["missing", *(s.name for s in sources)]))
+    for (name, meaning), parts in zip(meanings.items(), zip(*steps, strict=True), strict=True):
+        result[name] = ("time", "y", "x"), da.concatenate(parts), {"long_name": meaning}
+    result = Grid.of(archive).part(shown).label(result)
+    return result.assign_coords({d: result[d].copy(data=archive[d].values[s]) for d, s in [("y", ys), ("x", xs)]})
+
+
+def _enclose_windows(windows: Sequence[Window]) -> Window:
+    ys, xs = (slice(min(s.start for s in spans), max(s.stop for s in spans)) for spans in zip(*windows, strict=True))
+    return ys, xs
+
+
+def _describe_series(sources: Sequence[_Source], days: np.ndarray, day: str | None, geometry: str) -> dict[str, Any]:
+    """The finest cube's provenance, with the items of all."""
+    base, white = next((s.job.model for s in sources if s.job.model), None), sources[0].job.white
     targets = np.datetime_as_string(days, "D").tolist()
     options: dict[str, object] = {"model": base and base.name, "day": day, "geometry": geometry, "target": targets}
     options |= {"white": white} if white != 1 else {}
-    attrs = build_provenance(
-        dataset, options, model="borrow", model_sha256=borrower.sha256 + (f"+{base.sha256}" if base else "")
-    )
-    result = xr.Dataset({}, {"time": days, "has_coarse_image": ("time", [year.has_coarse for year in plans])}, attrs)
-    for number, name in enumerate([*bands, SOURCE]):
-        meaning = {"long_name": _SOURCES if name == SOURCE else name}
-        result[name] = ("time", "y", "x"), da.concatenate([layers[number] for layers in steps]), meaning
-    if absent := [year.day.astype("M8[Y]").item().year for year in plans if not year.has_coarse]:
-        warnings.warn(f"The cube has no image of {absent}, so only observed pixels are filled in.", stacklevel=3)
-    ys, xs = shown = job.clip_to_archive(full_window(job.shape))
-    result = fine.part(shown).label(result)
-    result = result.assign_coords({d: result[d].copy(data=photos[d].values[s]) for d, s in [("y", ys), ("x", xs)]})
-    return orient(restore_form(result, cube, bands), get_directions(archive))
+    weights = sources[0].job.borrower.sha256 + (f"+{base.sha256}" if base else "")
+    attrs, *others = (build_provenance(s.cube, options, model="borrow", model_sha256=weights) for s in sources)
+    for other in others:
+        for key, empty in {"source_items": "[]", "skipped_items": "{}"}.items():
+            if key in other:
+                first, second = json.loads(attrs.get(key, empty)), json.loads(other[key])
+                attrs[key] = json.dumps(first + second if isinstance(first, list) else first | second)
+    return attrs
 
 
-def _find_years_with_data(cube: xr.Dataset, bands: Sequence[str]) -> set[int]:
-    """The years that have a date. Of a cube in memory, a year without one pixel of data is left out."""
-    years = cube.indexes["time"].year.tolist()
-    if not all(is_in_memory(cube.variables[band]) for band in bands):
-        return set(years)
-    seen = set()
-    for step, year in enumerate(years):
-        if year not in seen and any(np.nan_to_num(cube.variables[band].values[step]).any() for band in bands):
-            seen.add(year)
-    if not seen:
-        raise InputError("The cube holds no data: every pixel is NaN or 0. Check its area and its dates.")
-    return seen
-
-
-def _plan_layers(cube: xr.Dataset, covered: Window, archive: Pixels, year: YearPlan, job: FillJob) -> list[da.Array]:
+def _plan_layers(cube: xr.Dataset, archive: Pixels, year: YearPlan, job: FillJob) -> list[da.Array]:
     """The bands and the source of one year, each (1, y, x)."""
     cores = dict(iter_blocks(job.shape, job.block_px))
     chunks = [
@@ -252,7 +301,7 @@ def _plan_layers(cube: xr.Dataset, covered: Window, archive: Pixels, year: YearP
     graph, stacks = Graph(archive), []
     for number, (steps, day) in enumerate(year.coarse):
         n = job.model.spec.revisits if job.model and year.has_coarse and not number else 1
-        part = cube.isel(time=steps, y=covered[0], x=covered[1])
+        part = cube.isel(time=steps)
         # In a lone image of another sensor, which may be an aerial mosaic, a white roof cannot be told from cloud.
         detect = job.white == 1 and (len(steps) > 1 or Grid.of(cube).is_sentinel2)
         options: dict[str, Any] = {"targets": [day], "detect_clouds": detect, "halo": MARGIN_PX, "key": (year, job)}
@@ -300,7 +349,7 @@ def fill_block(
     with limit_threads(tasks):
         runner = get_runner(job.borrower, job.device, "auto")
         compose = partial(compose_year, read=read_fine, bands=job.bands, region=region, core=core, scale=job.scale)
-        compose = partial(compose, runner=runner, on_archive=job.on_archive)
+        compose = partial(compose, runner=runner, on_archive=job.on_archive, offset_px=job.offset_px)
         image, source = compose(images[0, order], year, None if job.model is None else partial(upscale, job.model))
         if spare and not np.isfinite(images[0, 0]).all() and (lost := source == MISSING).any():
             observed = compose(spare[0][0, order], year._replace(has_coarse=False), None)

@@ -79,7 +79,7 @@ def test_detail_follows_ground_that_is_displaced_locally():
 
 def test_years_before_and_after_take_turns():
     fine = pd.to_datetime([f"{year}-07-01" for year in (2010, 2016, 2017, 2018, 2023, 2024)])
-    (plan,) = plan_years(pd.to_datetime(["2019-05-01", "2019-09-01"]), {2019}, fine, None, None)
+    (plan,) = plan_years(pd.to_datetime(["2019-05-01", "2019-09-01"]), {2019}, fine, [2019], None)
     assert [year for _, year in plan.other_dates] == [2018, 2023, 2017, 2024, 2016, 2010]
     assert plan.day == np.datetime64("2019-07-01")
 

@@ -255,7 +255,7 @@ def test_a_cloud_that_no_mask_flags_is_filled_from_the_same_year():
         sharp_cube(images, [2023] * 3, 10).assign_coords(time=pd.date_range("2023-06-26", periods=3, freq="5D"))
         for images in (frames, cloudy)
     )
-    clear, filled = (values(cube.sr.fill_gaps(archive, model=None)) for cube in (clear, filled))
+    clear, filled = (values(cube.sr.fill_gaps(archive, model=None, years=2023)) for cube in (clear, filled))
     assert np.abs(filled - clear).mean() < 0.001
 
 

@@ -2,6 +2,7 @@
 
 import re
 import tarfile
+import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -173,6 +174,11 @@ def open_landsat(
             "No item or file is Landsat surface reflectance, with bands named as SR_B4 or red. Pass collection= a "
             "Level-2 collection, or put the band in the name of each one-band file."
         )
+    if refused:
+        name, defect = next(iter(refused.items()))
+        warnings.warn(
+            f"{len(refused)} scene(s) are left out (see attrs['skipped_items']). {name} {defect}", stacklevel=2
+        )
     scenes = scenes if files is None else query.select_scenes(scenes, source)
     roles = _choose_roles(bands, scenes)
     scenes, skipped = skip_unusable([_select_assets(scene, roles) for scene in scenes], roles)
@@ -184,7 +190,7 @@ def open_landsat(
 
 def classify_qa_pixel(flags: NDArray[Any]) -> NDArray[np.uint8]:
     """QA_PIXEL as the classes of the SCL. Every seen pixel has some bit set, so 0 is one that an export masked."""
-    bits, classes = np.nan_to_num(flags).clip(0, 2**16 - 1).astype(np.uint16), LANDSAT_OLI.mask
+    bits, classes = _to_bits(flags), LANDSAT_OLI.mask
     cases = [(bits == 0) | (bits & _FILL > 0), bits & _CLOUD > 0, bits & _SHADOW > 0, bits & _SNOW > 0]
     return np.select(cases, [0, classes.cloud[0], classes.shadow[0], classes.snow], classes.unclassified).astype(
         np.uint8
@@ -192,7 +198,12 @@ def classify_qa_pixel(flags: NDArray[Any]) -> NDArray[np.uint8]:
 
 
 def _test_bits(flags: NDArray[Any], bits: int) -> NDArray[np.uint8]:
-    return (np.nan_to_num(flags).clip(0, 2**16 - 1).astype(np.uint16) & bits > 0).astype(np.uint8)
+    return (_to_bits(flags) & bits > 0).astype(np.uint8)
+
+
+def _to_bits(flags: NDArray[Any]) -> NDArray[np.uint16]:
+    """Files are read as floats, and an export's no-data may be NaN or negative."""
+    return np.asarray(np.nan_to_num(flags).clip(0, 2**16 - 1), np.uint16)
 
 
 def _check_bands(bands: BandOrder | str | None) -> BandOrder | None:
@@ -231,7 +242,7 @@ def _select_assets(scene: Scene, roles: Sequence[str]) -> Scene:
     if SCL in scene.assets:
         assets[SCL] = replace(scene.assets[SCL], to_classes=classify_qa_pixel)
     if SATURATION in scene.assets:
-        saturated = sum(1 << int(scene.sensor.get_band(role).name[-1]) - 1 for role in roles)
+        saturated = sum(1 << (int(scene.sensor.get_band(role).name[-1]) - 1) for role in roles)
         assets[SATURATION] = replace(scene.assets[SATURATION], to_classes=partial(_test_bits, bits=saturated | _UNSEEN))
     return replace(scene, assets=assets)
 
@@ -327,17 +338,25 @@ def _parse_headers(
     """One scene for the files whose paths differ only in the band."""
     groups: dict[tuple[Path, str], dict[str, tuple[Header, int]]] = defaultdict(dict)
     for header in headers:
-        stem, names = _name_bands(header, order)
-        if defect := _describe_wrong_product(stem, list(filter(None, names))):
-            refused[stem] = defect
+        names = _name_bands(header, order)
+        if defect := _describe_wrong_product(header.path.stem, names):
+            refused[header.path.stem] = defect
             continue
         for index, name in enumerate(names):
-            if name and groups[header.path.parent, stem].setdefault(name, (header, index)) != (header, index):
-                raise SourceError(f"{header.path.name} gives {stem} a second {name}. Keep one date in each file.")
+            rest, band = _split_band(name)
+            # Earth Engine's toBands() puts each image's id, with its date, before its bands.
+            stem = rest if parse_day(rest) or name == header.path.stem else header.path.stem
+            if band and groups[header.path.parent, stem].setdefault(band, (header, index)) != (header, index):
+                raise SourceError(f"{header.path.name} gives {stem} a second {band}. Put a date in each band's name.")
     get_date = make_date_lookup(dates)
     for (folder, stem), bands in groups.items():
         first = next(iter(bands.values()))[0]
-        told = _find_mission(stem) or mission or _infer_mission(list(bands)) or _find_mission(folder.name)
+        told = (
+            _find_mission(stem)
+            or mission
+            or _infer_mission([*bands, *first.descriptions])
+            or _find_mission(folder.name)
+        )
         if told is None and any(name.lower().startswith("sr_b") for name in bands):
             raise SourceError(
                 f"Which Landsat took {first.path.name}? Red is SR_B3 on Landsat 4, 5 and 7, and SR_B4 on 8 and 9. "
@@ -350,25 +369,31 @@ def _parse_headers(
         assets = {
             role: _make_asset(*bands[name], role, scale) for name in bands if (role := _find_role(name, scene.sensor))
         }
+        if told is None:  # the bits of saturation go by band number
+            assets.pop(SATURATION, None)
         yield replace(scene, assets=assets)
 
 
-def _name_bands(header: Header, order: BandOrder | None) -> tuple[str, BandOrder]:
-    """A file's name less its band's, and the names of its bands."""
-    stem = header.path.stem
-    if header.count == 1 and (found := list(_BAND.finditer(stem))):
-        return (stem[: found[-1].start()].rstrip("_.- ") + stem[found[-1].end() :]).strip("_.- "), [found[-1][0]]
-    if header.count == 1 or header.dtype == "uint8" or any(map(_BAND.search, header.descriptions)):
-        # Earth Engine may put the image's id before each name.
-        return stem, [found[0] if (found := _BAND.search(text)) else text for text in header.descriptions]
-    if _describe_wrong_product(stem, header.descriptions):
-        return stem, header.descriptions
+def _split_band(name: str) -> tuple[str, str | None]:
+    """A name without the last band in it, and that band."""
+    if not (found := list(_BAND.finditer(name))):
+        return name, None
+    return (name[: found[-1].start()].rstrip("_.- ") + name[found[-1].end() :]).strip("_.- "), found[-1][0]
+
+
+def _name_bands(header: Header, order: BandOrder | None) -> Sequence[str]:
+    """By the file's name, its descriptions or ``order``. A picture or another product needs no names."""
+    stem, described = header.path.stem, header.descriptions
+    if header.count == 1:
+        return [stem] if _BAND.search(stem) else described
+    if header.dtype == "uint8" or any(map(_BAND.search, described)) or _describe_wrong_product(stem, described):
+        return described
     if order is None or len(order) != header.count:
         raise SourceError(
             f"Which of the {header.count} bands of {header.path.name} are red, green, blue and nir? The file does not "
             "say. Name all of them in its order, with None for any other, as in bands=['blue', 'green', 'red', 'nir']."
         )
-    return stem, order
+    return [name or "" for name in order]
 
 
 def _infer_mission(bands: Sequence[str]) -> int | None:

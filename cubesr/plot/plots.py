@@ -32,6 +32,7 @@ from cubesr.plot.view import (
     find_step,
     find_window_covering,
     format_day,
+    label_with_day_shown,
     pick_series_steps,
     read_view,
     sample_evenly,
@@ -411,14 +412,15 @@ def _read_pair(
     sizes = [Grid.of(cube).ground_m[0] for cube in cubes]
     coarse, fine = cubes[::-1] if sizes[0] < 0.99 * sizes[1] else cubes
     fine = select_date(fine, _get_single_date(coarse) if time is None and _is_dated(fine) else time, viewport)
-    coarse = select_date(coarse, (_get_single_date(fine) or time) if _is_dated(coarse) else None, viewport)
     extent = choose_extent(fine, bands, viewport, _WINDOW_PX, full_resolution=True)
+    shown = label_with_day_shown(fine, extent)
+    coarse = select_date(coarse, (_get_single_date(shown) or time) if _is_dated(coarse) else None, viewport)
     views, note = [read_view(cube, bands, extent) for cube in (coarse, fine)], extent.note
     if len({guess_full_scale(view.values) for view in views} - {None}) > 1 and stretch is None:
         stretches = [fit_stretch(view.values) for view in views]
         note = "\n".join(filter(None, [note, "The units differ, so each image has its own stretch"]))
     else:
         stretches = [_resolve_stretch(stretch, *(view.values for view in views))] * 2
-    labels = [_caption(cube, bands) for cube in (coarse, fine)] if labels is None else labels
+    labels = [_caption(cube, bands) for cube in (coarse, shown)] if labels is None else labels
     sides = zip(views, stretches, labels, strict=True)
     return [Panel(to_rgba(view.values[0], own), view.grid, str(label)) for view, own, label in sides], extent.grid, note

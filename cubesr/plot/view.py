@@ -1,5 +1,6 @@
 """Which pixels of a cube a picture shows, within a compute budget: its dates, its extent and its resolution."""
 
+import json
 import math
 from collections.abc import Sequence
 from contextlib import suppress
@@ -257,6 +258,19 @@ def choose_extent(
         windows = [find_window_around(array, grid, viewport.centre, (side_px >> halved,) * 2) for halved in range(6)]
         window = next((window for window in windows if estimate_cost(array[:, *window]) <= 1), windows[0])
     return Extent(grid.part(window), describe_part(grid, window, viewport), viewport)
+
+
+def label_with_day_shown(image: xr.Dataset, extent: Extent) -> xr.Dataset:
+    """A result for a period, with the day that most pixels in the middle of ``extent`` show as its one time."""
+    targets = json.loads(image.attrs.get("cubesr_options", "{}")).get("target")
+    if "/" not in str(targets) or not {"days_from_target", "clear_revisits"} <= set(image):
+        return image
+    height, width = (min(size, PANEL_PX) for size in extent.grid.shape)
+    ys, xs = find_window_around(image["days_from_target"], Grid.of(image), extent.viewport.centre, (height, width))
+    sample = image[["days_from_target", "clear_revisits"]].isel(y=ys, x=xs).compute()
+    days, counts = np.unique(sample["days_from_target"].values[sample["clear_revisits"].values > 0], return_counts=True)
+    offset = np.timedelta64(int(days[counts.argmax()]) if days.size else 0, "D")
+    return image.assign_coords(time=image["time"].values + offset)
 
 
 def read_view(

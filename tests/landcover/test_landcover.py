@@ -23,7 +23,7 @@ from cubesr.landcover.labels import make_map
 from cubesr.landcover.tiles import LabelledTile, TileSplit
 
 LEFT, TOP = 400_000, 5_000_000
-QUICK = {"epochs": 2, "epoch_steps": 2, "batch": 1, "progress": False}
+QUICK = {"epochs": 1, "epoch_steps": 4, "batch": 1, "patch_px": 64, "progress": False}
 
 
 def sharp(values):
@@ -349,19 +349,7 @@ def test_compare_refuses_before_it_trains(survey, options, message, monkeypatch)
 def test_one_command_does_the_same(town, survey, tmp_path, capsys):
     image, labels = survey[3]
     classes = [f"{number}={name}" for number, name in enumerate(["built", "built", "wet", "green", "green", "", ""])]
-    quick = [
-        "--seeds",
-        "1",
-        "--epochs",
-        "1",
-        "--epoch-steps",
-        "2",
-        "--batch",
-        "1",
-        "--controls",
-        "--model",
-        "sen4x-lite",
-    ]
+    quick = ["--seeds=1", "--epochs=1", "--epoch-steps=2", "--batch=1", "--controls", "--model", "sen4x-lite"]
     split = [image, "--sentinel2", town, "--labels", labels, "--out", tmp_path / "r.html"]
     command = ["compare", *map(str, split), "--classes", *classes, *quick]
     assert cli.main(command) == 0

@@ -210,6 +210,7 @@ def test_only_a_few_of_many_blocks_are_in_memory_at_once():
     assert 1 <= max(held) / (2 * 4 * 48 * 48) <= 4
 
 
-def test_benchmark(capsys):
+def test_benchmark(capsys, monkeypatch):
+    monkeypatch.setattr(passes, "BLOCK_PX", 1024)  # tracing allocations makes each task slow
     benchmark.main(["--side", "48"])
     assert "x as fast" in capsys.readouterr().out

@@ -281,3 +281,9 @@ def test_a_long_series_shows_a_date_a_year():
 def test_refusals(cube, call, message):
     with pytest.raises(InputError, match=message):
         call(cube)
+
+
+def test_a_period_is_compared_with_the_day_that_it_shows():
+    cube = as_cube(0.4 * revisits(2, 16, 16), days=[-15, 5])
+    fine = cube.sr.upscale("bicubic", target="2023-06")
+    assert titles(Plots(fine).compare(cube)) == ["2023-06-20, 10 m", "bicubic, 2023-06-20, 2.5 m"]

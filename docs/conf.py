@@ -3,7 +3,6 @@
 from pathlib import Path
 
 import nbformat
-from jupyter_client import KernelManager
 
 project = html_title = "cubesr"
 extensions = ["myst_nb", "sphinx.ext.autodoc", "sphinx.ext.napoleon", "sphinxarg.ext"]
@@ -31,7 +30,6 @@ nb_execution_raise_on_error = True
 nb_execution_timeout = 300
 nb_merge_streams = True
 nb_output_stderr = "remove"  # progress bars
-KernelManager.transport.default_value = "ipc"  # so that the kernel opens no port
 
 
 def append_check(app, page, source):

@@ -1,7 +1,6 @@
 """``open_landsat``: Landsat 4 to 9 Collection 2 Level-2, from STAC items, USGS's files or Earth Engine's exports."""
 
 import re
-import tarfile
 import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -21,9 +20,10 @@ from cubesr.core.radiometry import BRIGHTEST_GROUND, get_raster_fields
 from cubesr.core.times import Period
 from cubesr.errors import InputError, SourceError
 from cubesr.io.readers.access import Settings, capture_settings, strip_token
-from cubesr.io.readers.assets import Header, read_file
+from cubesr.io.readers.assets import read_file, read_headers
 from cubesr.io.readers.composite import build_reflectance_cube, check_reading, skip_unusable
 from cubesr.io.readers.files import (
+    BUNDLES,
     IMAGES,
     BandOrder,
     Dates,
@@ -32,9 +32,11 @@ from cubesr.io.readers.files import (
     make_date_lookup,
     make_undated_error,
     parse_day,
+    parse_folder_day,
+    unpack_bundles,
 )
-from cubesr.io.readers.rasters import read_headers
-from cubesr.io.readers.scene import SATURATION, Asset, Scene, with_packing
+from cubesr.io.readers.grids import join_tiles
+from cubesr.io.readers.scene import SATURATION, Asset, Header, Scene, with_packing
 from cubesr.io.readers.search import Query, Source, find_item_scenes
 from cubesr.io.readers.stac import get_href, parse_geobox, parse_item_crs
 from cubesr.sensors import LANDSAT, LANDSAT_OLI, RGBN, Sensor
@@ -46,7 +48,6 @@ _COLLECTIONS = {
     None: ["landsat-c2-l2", "landsat-c2l2-sr", "ls5_sr", "ls7_sr", "ls8_sr", "ls9_sr"],
 }
 _USGS_LOGIN = "https://landsatlook.usgs.gov/data/"  # these addresses answer with a login page
-_BUNDLES = (".tar", ".tar.gz", ".tgz")
 _MASKS = {"qa_pixel": SCL, "qa_radsat": SATURATION}
 _SAMPLE_PX = 64
 
@@ -60,6 +61,7 @@ _BAND = re.compile(
 )
 _COLLECTION_1_BAND = re.compile(r"sr_band\d|pixel_qa|(?<![a-z])bqa", re.IGNORECASE)
 _OTHER_LAYER = re.compile(r"_ST_|_SR_(QA|CLOUD|ATMOS)")
+_EXPORT_TILE = re.compile(r"-\d{10}-\d{10}$")  # as Earth Engine numbers the parts of a large image
 _LEVEL_1_BAND = re.compile(r"b\d\d?", re.IGNORECASE)
 _WANTED = "and open_landsat reads Collection 2 Level-2. Download the product whose id has L2SP or L2SR, and _02_."
 
@@ -154,13 +156,12 @@ def open_landsat(
     )
     location = _USGS if isinstance(source, str) and source == "usgs" else source
     refused: dict[str, str] = {}
-    if (files := find_files(location, (*IMAGES, ".tar", ".gz", ".tgz"))) is not None:
+    if (files := find_files(location, (*IMAGES, *BUNDLES, ".gz"))) is not None:
         if max_cloud_cover is not None or collection is not None:
             raise InputError("max_cloud_cover= and collection= select STAC items. For files, use exclude=.")
         headers = read_headers(list(_list_rasters(exclude_files(files, query), query, refused)), settings)
-        scenes = [
-            _with_units(scene, settings) for scene in _parse_headers(headers, order, mission, dates, scale, refused)
-        ]
+        parts = [_with_units(part, settings) for part in _parse_headers(headers, order, mission, dates, scale, refused)]
+        scenes = join_tiles(parts, lambda part: _EXPORT_TILE.sub("", part.id))
     elif any(option is not None for option in (mission, dates, scale)):
         raise InputError(
             "mission=, dates= and scale= describe files. STAC items tell these themselves: leave them out."
@@ -303,28 +304,13 @@ def _parse_item(item: pystac.Item, outline: Scene, refused: dict[str, str]) -> S
 
 def _list_rasters(files: Sequence[str], query: Query, refused: dict[str, str]) -> Iterator[str]:
     """The files to open, those in bundles too. A product's files are judged by their names alone."""
-    for file in files:
-        is_bundle = file.lower().endswith(_BUNDLES)
-        if file.lower().endswith(".gz") and not is_bundle:
-            continue
-        for href in _list_bundle(file) if is_bundle else [file]:
-            name = Path(strip_token(href)).stem
-            product = _PRODUCT.search(name)
-            if defect := _describe_wrong_product(name):
-                refused[product[0] if product else name] = defect
-            elif not product or not (query.excludes(product[0]) or _OTHER_LAYER.search(name)):
-                yield href
-
-
-def _list_bundle(path: str) -> list[str]:
-    try:
-        with tarfile.open(path) as bundle:
-            names = [name.removeprefix("./") for name in bundle.getnames() if not Path(name).name.startswith(".")]
-    except (tarfile.TarError, EOFError, OSError):
-        raise SourceError(
-            f"{Path(path).name} is no whole .tar bundle. Download it again, or leave it out with exclude=."
-        ) from None
-    return [f"/vsitar/{{{path}}}/{name}" for name in names if name.lower().endswith(IMAGES)]
+    for href in unpack_bundles(files):
+        name = Path(strip_token(href)).stem
+        product = _PRODUCT.search(name)
+        if defect := _describe_wrong_product(name):
+            refused[product[0] if product else name] = defect
+        elif not href.endswith(".gz") and not (product and (query.excludes(product[0]) or _OTHER_LAYER.search(name))):
+            yield href
 
 
 def _parse_headers(
@@ -363,7 +349,8 @@ def _parse_headers(
                 "Put it in the file's name, as LT05 or LC08, or pass mission=8 or the like."
             )
         given = [get_date(header.href) for header, _ in bands.values()]
-        if not (time := next(filter(None, [*given, *map(parse_day, (first.acquired, stem, folder.name))]), None)):
+        told_dates = parse_day(first.acquired), parse_day(stem), parse_folder_day(first.path)
+        if not (time := next(filter(None, [*given, *told_dates]), None)):
             raise make_undated_error(first.path.name)
         scene = _label_product(Scene(stem if parse_day(stem) else f"{folder.name}/{stem}", time, {}), stem, told)
         assets = {
@@ -405,7 +392,7 @@ def _infer_mission(bands: Sequence[str]) -> int | None:
 
 
 def _make_asset(header: Header, index: int, role: str, scale: float | None) -> Asset:
-    asset = Asset(header.href, header.geobox, index + (header.count > 1), nodata=header.nodata)
+    asset = header.make_asset(index)
     if role in _MASKS.values():
         return replace(asset, nodata=None)
     asset = with_packing(asset, header.path.name, header.dtype, header.scales[index], header.offsets[index], scale)

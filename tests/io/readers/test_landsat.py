@@ -70,14 +70,13 @@ def make_item(folder, name):
     return pystac.Item(item_id, outline.json, list(outline.boundingbox), time, properties, assets=assets)
 
 
-@pytest.mark.parametrize("engine", ["odc", "stackstac"])
-def test_folders_and_bundles_of_each_mission(tmp_path, engine):
+def test_folders_and_bundles_of_each_mission(tmp_path):
     write_product(tmp_path / "in", OLI)
     for name, ending, mode in [(TM, "tar", "w"), (ETM, "tar.gz", "w:gz")]:
         with tarfile.open(tmp_path / "in" / f"{name}.{ending}", mode) as bundle:
             bundle.add(write_product(tmp_path, name), ".")
     with no_computing():
-        cube = cubesr.open_landsat(tmp_path / "in", bands="all", engine=engine)
+        cube = cubesr.open_landsat(tmp_path / "in", bands="all")
     assert list(cube) == ["red", "green", "blue", "nir", "swir16", "swir22", "scl"]
     assert cube.odc.geobox == GRID
     assert np.datetime_as_string(cube.time, "D").tolist() == ["1995-07-03", "2005-07-06", "2015-07-10"]
@@ -99,9 +98,10 @@ def test_quality_bits_and_stripes(tmp_path):
     assert np.array_equal(cube.red[0].isnull(), red == 0)
 
 
-def test_items_through_a_server(tmp_path, server):
+@pytest.mark.parametrize("engine", ["odc", "stackstac"])
+def test_items_through_a_server(tmp_path, server, engine):
     items = [server.publish(make_item(tmp_path, name)) for name in (TM, OLI)]
-    cube = cubesr.open_landsat(items, bands=["swir22"])
+    cube = cubesr.open_landsat(items, bands=["swir22"], engine=engine)
     assert not server.requests
     assert cube.odc.geobox == GRID
     assert_shows(cube, NUMBERS[TM])
@@ -144,6 +144,15 @@ def test_an_export_tells_its_mission_by_its_bands_and_its_unit_by_its_pixels(tmp
     layers |= {key: values * 2.75e-5 - 0.2 for key, values in layers.items() if scaled and key.startswith("SR_B")}
     cube = cubesr.open_landsat(write_export(tmp_path / "site_2010-07-01.tif", layers, "float64" if scaled else dtype))
     assert_shows(cube, NUMBERS[name])
+    assert (cube.scl == 7).all()
+
+
+def test_an_export_in_tiles(tmp_path):
+    for left in (0, 16):
+        layers = {key: values[:, left : left + 16] for key, values in list_layers(OLI).items()}
+        write_export(tmp_path / f"site_20150710-0000000000-{left:010}.tif", layers, grid=GRID[:, left : left + 16])
+    cube = cubesr.open_landsat(tmp_path)
+    assert_shows(cube, NUMBERS[OLI])
     assert (cube.scl == 7).all()
 
 

@@ -17,7 +17,7 @@ def build_provenance(cube: xr.Dataset, options: dict[str, Any], **facts: str) ->
     }
     if ITEMS in cube.coords:
         attrs["source_items"] = json.dumps([item for day in cube[ITEMS].values.flat for item in json.loads(day)])
-    if not all(each.attrs.get(COMPLETE, True) for each in (cube, *cube.variables.values())):
+    if not all(each.get(COMPLETE, True) for each in (cube.attrs, *(layer.attrs for layer in cube.variables.values()))):
         attrs[COMPLETE] = False  # the holes of an unfinished store stay holes
     options = json.loads(cube.attrs.get("cubesr_options", "{}")) | options
     return attrs | facts | {"cubesr_version": version("cubesr"), "cubesr_options": json.dumps(options)}

@@ -19,9 +19,9 @@ _MOST_SEAM_PAIRS = 1000  # along each axis
 _AT_GAP, _AT_STEP, _AT_REPEAT, _AGREEMENT_VARIANCE = 0.2, 0.45, 0.8, 0.8
 # Log odds of nearest neighbour from a pair that should repeat one pixel, if it does and if it does not.
 _REPEATED, _NOT_REPEATED = 2, -2.5
-# Power of the gradient near Nyquist over that at a third of a cycle a pixel. It is 0.19 to 0.5 in Level-2A, and
-# interpolating halfway between pixels takes it to 0.05.
-_SMOOTHED_RATIO = 0.125
+# Power of the gradient near Nyquist over that at a third of a cycle a pixel. It is 0.15 to 0.5 in Level-2A, and up
+# to 0.75 over water. Interpolating halfway between pixels takes it to 0.05, and block means of finer pixels have 0.9.
+_SMOOTHED_RATIO, _SHARPER_RATIO = 0.125, 0.8
 _BIHARMONIC = np.array([[0, 0, 1, 0, 0], [0, 2, -8, 2, 0], [1, -8, 20, -8, 1], [0, 2, -8, 2, 0], [0, 0, 1, 0, 0]])
 _FILL_STEPS, _FILL_RATE = 16, 0.035
 
@@ -56,8 +56,10 @@ class Seams:
 def _find_pairs(
     displacement: NDArray[np.float32], jacobian: NDArray[np.float64], axis: int
 ) -> tuple[NDArray[Any], ...]:
-    """For pairs along ``axis``: the flat indices of 3 lines of 6 pixels around each; the third difference of the
-    displacement, along and across them; whether it repeats a pixel; and its mean agreement.
+    """The pairs along ``axis`` between which the displacement jumps.
+
+    For each: the flat indices of 3 lines of 6 pixels around it; the displacement's third difference, along and across
+    them; whether it repeats a pixel; and its mean agreement.
     """
     (_, height, width), flat = displacement.shape, displacement.reshape(2, -1)
     along, across = (1, width) if axis else (width, 1)
@@ -76,11 +78,20 @@ def _find_pairs(
 
 def is_smoothed(plane: Plane, axis: int) -> bool:
     """Whether most lines along ``axis`` lack Sentinel-2's finest detail, as after interpolation."""
+    top, middle = _measure_fine_power(plane, axis)
+    return bool(2 * np.count_nonzero(top < _SMOOTHED_RATIO * middle) > np.count_nonzero(middle))
+
+
+def is_sharper(plane: Plane) -> bool:
+    """Whether both axes have more of the finest detail than Sentinel-2's optics pass."""
+    powers = (_measure_fine_power(plane, axis) for axis in (0, 1))
+    return all(top.sum() > _SHARPER_RATIO * middle.sum() for top, middle in powers)
+
+
+def _measure_fine_power(plane: Plane, axis: int) -> tuple[Plane, Plane]:
+    """Of each line's gradient: near Nyquist, and at a third of a cycle a pixel."""
     power, cycles = _compute_gradient_spectra(plane, axis)
-    top, middle = power[:, cycles > 0.45], power[:, (cycles > 0.3) & (cycles < 0.38)]
-    if not (top.size and middle.size):
-        return False
-    return bool(2 * np.sum(top.mean(1) < _SMOOTHED_RATIO * middle.mean(1)) > middle.any(1).sum())
+    return power[:, cycles > 0.45].mean(1), power[:, (cycles > 0.3) & (cycles < 0.38)].mean(1)
 
 
 def measure_detail_above(plane: Plane, axis: int, limit: float) -> float:

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 from scipy import sparse
 
 from cubesr.imaging import Image
-from cubesr.imaging.register import REACH, lanczos
+from cubesr.imaging.resample import REACH, lanczos
 
 Positions = NDArray[np.float64]  # (2, y, x): each pixel's row and column in another grid, whole at pixel centres
 Mask = NDArray[np.bool_]
@@ -34,6 +34,10 @@ class PixelMap:
             for at, size in zip((rows, columns), self.shape, strict=True)
         )
         return along_y.T @ self.knots @ along_x
+
+    def sample(self) -> Positions:
+        """The positions of 9 x 9 pixels, from corner to corner."""
+        return self.locate(*(np.linspace(0, size - 1, 9).round() for size in self.shape))
 
     @property
     def jacobian(self) -> NDArray[np.float64]:

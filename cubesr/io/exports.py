@@ -22,7 +22,7 @@ from cubesr.core.grid import Grid, Window, full_window, intersect_windows, pad_w
 from cubesr.errors import InputError
 from cubesr.imaging import Image
 from cubesr.imaging.inpaint import inpaint
-from cubesr.imaging.nearest import Plane, Seams, Unwarp, is_smoothed, measure_detail_above
+from cubesr.imaging.nearest import Plane, Seams, Unwarp, is_sharper, is_smoothed, measure_detail_above
 from cubesr.imaging.warp import Mask, PixelMap, Positions, Resampler, list_knots, round_positions
 from cubesr.sensors import SENTINEL2
 
@@ -36,6 +36,7 @@ _GDAL_TOLERANCE_PX, _LEAST_DEVIATION_PX = 0.125, 0.005
 _PROVEN, _REFUTED = 14, -4
 _FOREIGN_ODDS = 5  # against a zone that the place is not in
 _LEAST_SIDE_PX, _TELLING_SIDE_PX = 16, 96
+_LEAST_VALUES = 16  # even calm water has more, and a drawn pattern fewer
 # Interpolated Sentinel-2 has up to 4% of its gradient's power beyond what its own pixels can hold.
 _FINER_DETAIL = 0.05
 
@@ -78,7 +79,7 @@ def map_pixels(grid: Grid, other: Grid) -> PixelMap:
     return PixelMap(grid.shape, np.array((~other.transform * (x, y))[::-1]) - 0.5)
 
 
-def enclose_positions(positions: Positions, margin: int = 0) -> Window:
+def _enclose_positions(positions: Positions, margin: int = 0) -> Window:
     """The window of the pixels that hold these positions."""
     ends = round_positions(np.array([positions.min((1, 2)), positions.max((1, 2))])).astype(int).T.tolist()
     ys, xs = (slice(first - margin, last + 1 + margin) for first, last in ends)
@@ -87,17 +88,16 @@ def enclose_positions(positions: Positions, margin: int = 0) -> Window:
 
 def enclose_pixels(grid: Grid, other: Grid, margin: int = 0) -> Window:
     """The pixels of ``other``, also beyond its edges, that hold the pixel centres of ``grid``."""
-    return enclose_positions(
-        map_pixels(grid, other).locate(*(np.linspace(0, size - 1, 9) for size in grid.shape)), margin
-    )
+    return _enclose_positions(map_pixels(grid, other).sample(), margin)
 
 
 def _list_zones(grid: Grid) -> list[int]:
     """The UTM zones whose tiles may reach the middle of a grid, its own first."""
-    if not (grid.crs.is_projected or grid.crs.is_geographic):
-        return []
     middle = grid.transform * (grid.shape[1] / 2, grid.shape[0] / 2)
-    longitude, latitude = _make_transformer(grid.crs.wkt, "EPSG:4326").transform(*middle)
+    try:
+        longitude, latitude = _make_transformer(grid.crs.wkt, "EPSG:4326").transform(*middle)
+    except pyproj.exceptions.ProjError:  # a local system, or another planet's
+        return []
     if not abs(latitude) < 84:
         return []
     reach = 3 + _TILE_OVERHANG_KM / (111 * math.cos(math.radians(latitude)))
@@ -201,7 +201,7 @@ class Patch:
         odds = {source: seams.weigh_evidence(plane) for source, seams in self._seams.items()}
         if odds[best := max(odds, key=odds.__getitem__)] > _PROVEN:
             return Finding(NEAREST, *best)
-        if self._export.own_zone or not (resampling == "nearest" or _is_quantised(plane)):
+        if self._export.own_zone or not (resampling == "nearest" or _may_be_level_2a(plane)):
             return Finding()
         odds = {source: value - _FOREIGN_ODDS * (source[0] != home) for source, value in odds.items()}
         if odds[best := max(odds, key=odds.__getitem__)] > _REFUTED and (
@@ -214,7 +214,7 @@ class Patch:
 
     def _is_smoothed(self, plane: Plane, zone: int) -> bool:
         """Interpolation smooths only along an axis on which it falls well between the source's pixels."""
-        samples = self._maps[zone].locate(*(np.linspace(0, size - 1, 9).round() for size in plane.shape))
+        samples = self._maps[zone].sample()
         offsets = np.abs(samples - np.rint(samples)).mean((1, 2))
         return any(is_smoothed(plane, axis) for axis in (0, 1) if offsets[axis] > 0.2)
 
@@ -246,7 +246,7 @@ class Patch:
         _, zone, variant = finding
         if (zone, variant) not in self._unwarps:
             forward = self._list_variants(zone)[variant]
-            ys, xs = window = enclose_positions(forward, 2)
+            ys, xs = window = _enclose_positions(forward, 2)
             source, corner = _make_lattice(zone).part(window), np.reshape([ys.start, xs.start], (2, 1, 1))
             unwarp = Unwarp(forward - corner, map_pixels(source, self.grid).locate())
             self._unwarps[zone, variant] = unwarp, Resampler(map_pixels(self._target, source), source.shape)
@@ -276,7 +276,9 @@ def _find_file_patch(export: Export, target: Grid) -> Patch:
     return Patch(export, target, full_window(export.grid.shape))
 
 
-def _is_quantised(plane: Plane) -> bool:
-    """Whether the values are whole steps of Level-2A's, or half steps as in a median."""
+def _may_be_level_2a(plane: Plane) -> bool:
+    """Whether the values are many of its steps, or half steps as in a median, and no sharper than it is."""
     steps = plane[np.isfinite(plane)].astype(np.float64) * 2 / SENTINEL2.scale
-    return bool(steps.size and np.mean(np.abs(steps - np.rint(steps)) < 0.02) > 0.9)
+    if len(np.unique(whole := np.rint(steps))) < _LEAST_VALUES or np.mean(np.abs(steps - whole) < 0.02) < 0.9:
+        return False
+    return not is_sharper(plane)

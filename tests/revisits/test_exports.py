@@ -141,6 +141,8 @@ def test_a_native_cube_beside_another_zone_is_untouched():
         (observe() * np.float32(1.001), 32632, 10, (0.37, 0.41)),  # not Level-2A's values
         (observe() * np.float32(1.001), 4326, DEGREE, (0, 0)),
         (quantise(revisits(2, 96, 96)), 32632, 10, (0.37, 0.41)),  # not its optics
+        (quantise(np.random.default_rng(0).uniform(0.1, 0.11, (2, 4, 96, 96))), 32632, 10, (0.37, 0.41)),  # sharper
+        (np.where(observe() > 0.125, *np.float32([0.15, 0.1])), 32632, 10, (0.1, 0.15)),  # drawn
         (observe(), 32632, 10, (0.5, 0.5)),  # corners for centres
         (observe(), 32632, 30, (0.37, 0.41)),
         (observe(), 32632, 12, (0.37, 0.41)),
@@ -158,6 +160,13 @@ def test_made_up_coordinates_far_from_their_zone_are_no_export():
     for corner in (0, -5):
         cube = label(observe(), Grid((96, 96), Affine(10, 0, corner, 0, -10, -corner), native_grid().crs))
         xr.testing.assert_equal(upscale(cube), upscale(cube, export_resampling="none"))
+
+
+def test_a_grid_on_another_planet_is_no_export():
+    cube = label(
+        observe(), Grid((96, 96), Affine(10, 0, 3, 0, -10, 4), rasterio.CRS.from_proj4("+proj=eqc +R=3396190"))
+    )
+    assert "export_kernel" not in upscale(cube)
 
 
 def test_any_form_of_cube_and_a_series_of_targets():
@@ -224,9 +233,11 @@ def test_it_is_lazy_selective_and_alike_in_any_chunks(monkeypatch):
     assert measure_error(result, upscale(label(observe(dates=12), native))) < 0.02
 
 
-def test_stores_take_a_restored_result(tmp_path):
+def test_scores_and_stores_take_a_restored_result(tmp_path):
     cube = make_export(32632, 10)
-    restored = upscale(cube)
+    restored, as_given = (upscale(cube, export_resampling=way) for way in ("auto", "none"))
+    scores = [float(each.sr.evaluate(cube=cube).inconsistency) for each in (restored, as_given)]
+    assert scores[0] < 1.1 * scores[1]
     restored.sr.to_zarr(tmp_path / "fine.zarr")
     assert list_findings(xr.open_zarr(tmp_path / "fine.zarr")) == [NEAREST_ASSUMED]
 

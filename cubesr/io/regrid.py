@@ -8,6 +8,7 @@ import xarray as xr
 from odc.geo import CRS
 from odc.geo.crs import CRSError
 from odc.geo.xr import xr_reproject
+from rasterio.enums import Resampling
 
 from cubesr.core.area import Area, clip_to_window, project_to_pixels, rasterise_outside
 from cubesr.core.axes import Cube
@@ -16,7 +17,7 @@ from cubesr.core.grid import Grid
 from cubesr.core.nodata import get_marker
 from cubesr.core.variables import list_images
 from cubesr.errors import InputError
-from cubesr.io.writers.geotiff import is_categorical
+from cubesr.io.writers.layout import is_categorical
 
 
 def reproject(image: Cube, crs: Any, *, resolution: float | None = None, resampling: str = "nearest") -> Cube:
@@ -42,7 +43,7 @@ def reproject(image: Cube, crs: Any, *, resolution: float | None = None, resampl
     Raises
     ------
     InputError
-        If ``crs`` is unknown, or the image has none.
+        If ``crs`` or ``resampling`` is unknown, or the image has no CRS.
 
     Examples
     --------
@@ -51,6 +52,8 @@ def reproject(image: Cube, crs: Any, *, resolution: float | None = None, resampl
     >>> web.rio.crs.to_epsg(), web.target_hidden.dtype
     (3857, dtype('bool'))
     """
+    if resampling not in Resampling.__members__:
+        raise InputError(f"resampling={resampling!r} is unknown. Use one of {list(Resampling.__members__)}.")
     dataset = scale_cube(image).transpose(..., "y", "x")
     try:
         geobox = Grid.of(dataset).geobox.to_crs(CRS(crs), resolution=resolution or "fit")  # type: ignore[arg-type]

@@ -60,6 +60,8 @@ def test_a_series_as_a_data_array_keeps_its_layers():
         assert np.allclose(result.mean(["y", "x"]), array.mean(["y", "x"]), atol=0.003)
 
 
-def test_an_unknown_crs(fine):
+def test_an_unknown_crs_or_method(fine):
+    with pytest.raises(InputError, match="bilinear"):
+        reproject(fine, 3857, resampling="linear")
     with pytest.raises(InputError, match="EPSG code"):
         reproject(fine, "mercator-ish")

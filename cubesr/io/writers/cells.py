@@ -4,7 +4,6 @@ import math
 import uuid
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from itertools import pairwise, product
 from typing import Any
 
@@ -40,7 +39,7 @@ class StoredImage:
     dims: tuple[str, ...]
     scale: float
     offset: float
-    marker: float | None  # the stored value for no data
+    marker: float | None  # the stored number for no data, other than NaN
 
     def open(self, store: Store) -> Any:
         return zarr.Array.from_dict(StorePath(store, self.path), self.document)
@@ -81,7 +80,7 @@ class StoredImage:
             values = values * (1 / self.scale) - self.offset / self.scale
         if dtype.kind != "f":
             values = self._round(values if dtype.itemsize <= 2 else values.astype(np.float64), dtype)
-        if self.marker is not None and not np.isnan(self.marker):
+        if self.marker is not None:
             values = np.where(np.isnan(values), self.marker, values)
         return values.astype(dtype, copy=False)
 
@@ -107,7 +106,7 @@ class StoredImage:
     def decode(self, stored: np.ndarray) -> np.ndarray:
         """As float32, with NaN for no data."""
         values = stored.astype(np.float32, copy=False)
-        if self.marker is not None and not np.isnan(self.marker):
+        if self.marker is not None:
             values = np.where(stored == self.marker, np.float32(np.nan), values)
         return values if (self.scale, self.offset) == (1, 0) else values * self.scale + self.offset
 
@@ -130,15 +129,10 @@ def find_images(metadata: Metadata, group: str, prefix: str = "") -> dict[str, S
             tuple(map(str, dataset.variables[name].dims)),
             float(dataset.variables[name].attrs.get("scale_factor", 1)),
             float(dataset.variables[name].attrs.get("add_offset", 0)),
-            _find_marker(dataset, name),
+            None if (marker := get_marker(dataset, name)) is None or np.isnan(marker) else marker,
         )
         for name in list_gridded(dataset)
     }
-
-
-def _find_marker(dataset: xr.Dataset, name: str) -> float | None:
-    marker = get_marker(dataset, name)
-    return None if marker is None or np.isnan(marker) else marker
 
 
 def find_common_chunks(images: Mapping[str, StoredImage]) -> dict[str, int]:
@@ -219,9 +213,9 @@ def _write_cell(
     blocks: Sequence[np.ndarray],
 ) -> Any:
     transaction, images = shared
-    return transaction.write_cell(cell, partial(_encode_cell, [images[name] for name in names], region, blocks))
 
+    def encode(storage: Storage) -> Files:
+        parts = (images[name].encode_chunks(region, block, storage) for name, block in zip(names, blocks, strict=True))
+        return {key: content for files in parts for key, content in files.items()}
 
-def _encode_cell(images: list[StoredImage], region: Region, blocks: Sequence[np.ndarray], storage: Storage) -> Files:
-    encoded = (image.encode_chunks(region, values, storage) for image, values in zip(images, blocks, strict=True))
-    return {key: content for files in encoded for key, content in files.items()}
+    return transaction.write_cell(cell, encode)

@@ -3,7 +3,6 @@
 import json
 import os
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +31,7 @@ from cubesr.io.writers.stac import (
 )
 from cubesr.io.writers.staging import Staging, check_overwrite, local
 from cubesr.io.writers.zarr import to_zarr
-from cubesr.sensors import RGB, SENTINEL2
+from cubesr.sensors import RGB
 
 _QUALITY_SUFFIX = ".quality.tif"
 _SAMPLE_PX = 256
@@ -200,17 +199,17 @@ def _find_integer_encoding(given: xr.Dataset, bands: xr.Dataset) -> Encoding | N
     dtype, marker = np.result_type(*(given[name].dtype for name in bands)), get_marker(given, str(next(iter(bands))))
     nodata = int(marker) if marker is not None and np.isfinite(marker) else 0 if any(scaled) else None
     applied = [own if is_scaled else {} for is_scaled, own in zip(scaled, attrs, strict=True)]
-    return Encoding.of("uint8" if dtype.kind == "b" else dtype.name, nodata, applied)
+    return Encoding.from_attrs("uint8" if dtype.kind == "b" else dtype.name, nodata, applied)
 
 
 def _choose_encoding(dates: Sequence[xr.Dataset], true_colour: bool, pack: bool) -> Encoding:
     """For bands that were not given as integers. Packing is that of the store that they were computed into."""
     stored = [band.encoding for band in dates[0].values()]
     if true_colour:
-        return replace(Encoding.of("uint8", None, [{}] * 3), stretch=fit_stretch(*map(_sample_values, dates)))
+        return Encoding("uint8", None, stretch=fit_stretch(*map(_sample_values, dates)))
     if pack and (packed := next((band for band in stored if "scale_factor" in band), None)):
-        return Encoding.of(np.dtype(packed["dtype"]).name, int(packed["_FillValue"]), stored)
-    return Encoding.of("float32", np.nan, [{}] * len(stored))
+        return Encoding.from_attrs(np.dtype(packed["dtype"]).name, int(packed["_FillValue"]), stored)
+    return Encoding("float32", np.nan)
 
 
 def _sample_values(image: xr.Dataset) -> np.ndarray:
@@ -225,12 +224,11 @@ def _write_date(
     tags |= summarise_dates(layers or bands)
     if encoding.stretch is not None:
         tags["stretch"] = json.dumps(encoding.stretch._asdict())
-    roles = {name: role for role, name in find_bands(map(str, bands), SENTINEL2.all_roles).items()}
-    files = {path.name: Raster(bands, roles, encoding)}
+    files = {path.name: Raster(bands, encoding)}
     has_data = write_cog(files[path.name], tags, path)
     if layers:
-        dtype, nodata = ("float32", np.nan) if UNCERTAINTY in layers else ("int16", -32768)
-        files[name := path.stem + _QUALITY_SUFFIX] = Raster(layers, {}, Encoding.of(dtype, nodata, [{}] * len(layers)))
+        encoding = Encoding("float32", np.nan) if UNCERTAINTY in layers else Encoding("int16", -32768)
+        files[name := path.stem + _QUALITY_SUFFIX] = Raster(layers, encoding)
         write_cog(files[name], tags, path.with_name(name))
     if "time" in tags:
         write_item(path.with_name(path.stem + ITEM_SUFFIX), files, tags, collection)

@@ -4,7 +4,7 @@ import errno
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import rasterio
@@ -17,12 +17,12 @@ from rasterio.enums import ColorInterp, MaskFlags
 from rasterio.errors import RasterioError
 from rasterio.windows import Window
 
-from cubesr.core.bands import SCL
-from cubesr.core.cube import LAYERS, UNCERTAINTY
+from cubesr.core.bands import find_bands
 from cubesr.core.grid import Grid, iter_blocks
 from cubesr.core.nodata import get_marker
 from cubesr.imaging.stretch import Stretch, to_rgba
-from cubesr.sensors import RGB
+from cubesr.io.writers.layout import is_categorical
+from cubesr.sensors import RGB, SENTINEL2
 
 BLOCK_PX = 1024
 _COG_OPTIONS = {"compress": "deflate", "level": 1, "predictor": "yes", "bigtiff": "if_safer", "num_threads": "all_cpus"}
@@ -34,12 +34,12 @@ class Encoding:
 
     dtype: str
     nodata: float | None
-    scales: tuple[float, ...]
-    offsets: tuple[float, ...]
+    scales: tuple[float, ...] = (1.0,)  # one for each band, or one for all
+    offsets: tuple[float, ...] = (0.0,)
     stretch: Stretch | None = None  # for 8-bit colour, in which a mask stands for no-data
 
     @classmethod
-    def of(cls, dtype: str, nodata: float | None, bands: Collection[Mapping[Any, Any]]) -> "Encoding":
+    def from_attrs(cls, dtype: str, nodata: float | None, bands: Collection[Mapping[Any, Any]]) -> Self:
         """``bands`` may each hold CF's ``scale_factor`` and ``add_offset``."""
         scales = tuple(float(band.get("scale_factor", 1)) for band in bands)
         return cls(dtype, nodata, scales, tuple(float(band.get("add_offset", 0)) for band in bands))
@@ -63,14 +63,19 @@ class Raster:
     """The content of one file."""
 
     image: xr.Dataset  # one (y, x) variable a band
-    roles: Mapping[str, str]  # by variable, for the spectral bands
     encoding: Encoding
 
+    @property
+    def scalings(self) -> list[list[float]]:
+        """The scale and offset of each band."""
+        return np.broadcast_to(
+            np.transpose([self.encoding.scales, self.encoding.offsets]), (len(self.image), 2)
+        ).tolist()
 
-def is_categorical(layer: xr.DataArray) -> bool:
-    """Whether a mean of its values would be meaningless."""
-    is_class_layer = layer.name in (*LAYERS, SCL) and layer.name != UNCERTAINTY
-    return is_class_layer or layer.dtype == bool or "classes" in layer.attrs
+    @property
+    def roles(self) -> dict[str, str]:
+        """Of the spectral bands, by name."""
+        return {name: role for role, name in find_bands(map(str, self.image), SENTINEL2.all_roles).items()}
 
 
 def read_values(image: xr.Dataset, ys: slice, xs: slice) -> NDArray[np.floating]:
@@ -118,7 +123,7 @@ def _write_tiled(raster: Raster, tags: Mapping[str, Any], path: Path) -> tuple[s
         rasterio.open(path, "w", "GTiff", *grid.shape[::-1], count, **profile, **layout) as file,
     ):
         file.descriptions = tuple(map(str, image))
-        file.scales, file.offsets = encoding.scales, encoding.offsets
+        file.scales, file.offsets = zip(*raster.scalings, strict=True)
         if set(RGB) <= set(raster.roles.values()):
             roles = (raster.roles.get(name) for name in file.descriptions)
             file.colorinterp = [ColorInterp[role if role in RGB else "undefined"] for role in roles]

@@ -12,8 +12,8 @@ import xarray as xr
 import zarr
 from dask.base import tokenize
 
+from cubesr.core.provenance import COMPLETE
 from cubesr.errors import InputError
-from cubesr.io.writers.layout import COMPLETE
 from cubesr.io.writers.metadata import read_root_attrs
 from cubesr.io.writers.storage import describe_file, get_package, open_storage
 

@@ -9,15 +9,16 @@ import numpy as np
 import xarray as xr
 
 from cubesr.core.bands import SCL
-from cubesr.core.cube import LAYERS, QUALITY
+from cubesr.core.cube import LAYERS, UNCERTAINTY
 from cubesr.core.grid import Grid
 from cubesr.core.nodata import MARKER_ATTRS
+from cubesr.core.provenance import COMPLETE
 from cubesr.core.scaling import mask_markers
-from cubesr.core.variables import drop_attrs
+from cubesr.core.variables import drop_attrs, list_images
 
 FORMAT_VERSION = 3
 CHUNK_PX = 1024
-COMPLETE, JOB = "cubesr_complete", "cubesr_job"
+JOB = "cubesr_job"
 OVERVIEW_GROUP = re.compile(r"overviews/\d+")
 # Reflectance from -0.2 to 6.35. The highest number stands for no data.
 _PACKING = {"scale_factor": 1e-4, "add_offset": -0.2, "dtype": "uint16", "_FillValue": 65535}
@@ -31,27 +32,30 @@ _CONVENTIONS = {
 
 
 def list_gridded(dataset: xr.Dataset) -> list[str]:
-    """The variables that lie on the grid, including coordinates."""
+    """As ``list_images``, but with the coordinates that lie on the grid, which are stored in chunks too."""
     return [str(name) for name, variable in dataset.variables.items() if {"y", "x"} <= set(variable.dims)]
 
 
-def find_float_bands(dataset: xr.Dataset) -> list[str]:
-    return [name for name in list_gridded(dataset) if dataset[name].dtype.kind == "f" and name not in QUALITY]
+def is_categorical(layer: xr.DataArray) -> bool:
+    """Whether a mean of its values would be meaningless, as of masks, classes and quality layers."""
+    is_class_layer = layer.name in (*LAYERS, SCL) and layer.name != UNCERTAINTY
+    return is_class_layer or layer.dtype.kind not in "fiu" or bool({"classes", "flag_values"} & set(layer.attrs))
 
 
-def find_overview_bands(dataset: xr.Dataset) -> list[str]:
-    """The images whose mean means something: not masks, classes or quality layers."""
-    integers = [
-        name for name in list_gridded(dataset) if dataset[name].dtype.kind in "iu" and name not in (*LAYERS, SCL)
-    ]
-    counts = [name for name in integers if not {"classes", "flag_values"} & set(dataset[name].attrs)]
-    return find_float_bands(dataset) + counts
+def list_continuous_bands(dataset: xr.Dataset) -> list[str]:
+    """The images that overviews average."""
+    return [name for name in list_images(dataset) if not is_categorical(dataset[name])]
+
+
+def list_float_bands(dataset: xr.Dataset) -> list[str]:
+    """The images that are packed, and that have NaN for no data."""
+    return [name for name in list_continuous_bands(dataset) if dataset[name].dtype.kind == "f"]
 
 
 def encode_dataset(dataset: xr.Dataset, *, pack: bool) -> xr.Dataset:
     """The dataset with the store's encoding, and with its CRS where each reader looks."""
-    grid, bands = Grid.of(dataset), find_float_bands(dataset)
-    dataset = mask_markers(dataset, [name for name in bands if name in dataset.data_vars])
+    grid, bands = Grid.of(dataset), list_float_bands(dataset)
+    dataset = mask_markers(dataset, bands)
     dataset = grid.label(dataset.drop_encoding()).drop_encoding().transpose(..., "y", "x")
     kept = drop_attrs(dataset.attrs, (COMPLETE, JOB, "multiscales", "proj:code", "proj:wkt2"))
     dataset.attrs = kept | _describe_grid(grid) | {"cubesr_format": FORMAT_VERSION}
@@ -101,14 +105,18 @@ def _describe_placement(grid: Grid) -> dict[str, Any]:
     return {"spatial:shape": list(grid.shape), "spatial:transform": [float(value) for value in grid.transform[:6]]}
 
 
+def describe_crs(grid: Grid) -> dict[str, str]:
+    """As both GeoZarr and STAC state it."""
+    authority = grid.crs.to_authority(confidence_threshold=100)
+    return {"proj:code": ":".join(authority)} if authority else {"proj:wkt2": grid.crs.to_wkt(version="WKT2_2019")}
+
+
 def _describe_grid(grid: Grid) -> dict[str, Any]:
     """The attributes of GeoZarr's ``proj`` and ``spatial`` conventions."""
-    authority = grid.crs.to_authority(confidence_threshold=100)
-    crs = {"proj:code": ":".join(authority)} if authority else {"proj:wkt2": grid.crs.to_wkt(version="WKT2_2019")}
     xs, ys = zip(grid.transform * (0, 0), grid.transform * grid.shape[::-1], strict=True)
     extent = {"spatial:dimensions": ["y", "x"], "spatial:bbox": [min(xs), min(ys), max(xs), max(ys)]}
     conventions = {"zarr_conventions": _list_conventions(["proj", "spatial"])}
-    return conventions | crs | extent | _describe_placement(grid) | {"spatial:registration": "pixel"}
+    return conventions | describe_crs(grid) | extent | _describe_placement(grid) | {"spatial:registration": "pixel"}
 
 
 def plan_groups(dataset: xr.Dataset, *, pack: bool, overviews: bool) -> dict[str, xr.Dataset]:
@@ -132,7 +140,7 @@ def plan_groups(dataset: xr.Dataset, *, pack: bool, overviews: bool) -> dict[str
 def _make_overview(dataset: xr.Dataset, grid: Grid, factor: int, pack: bool) -> xr.Dataset:
     """Its axes have names of their own, since a DataTree needs each name to mean one coordinate."""
     overview = xr.Dataset(coords=dataset.drop_dims(["y", "x"]).coords)
-    for name in find_overview_bands(dataset):
+    for name in list_continuous_bands(dataset):
         band = dataset.variables[name]
         dtype = np.float32 if band.dtype.kind == "f" else band.dtype
         overview[name] = band.dims, da.zeros(band.shape[:-2] + grid.shape, dtype=dtype, chunks=-1), band.attrs

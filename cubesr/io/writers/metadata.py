@@ -10,7 +10,8 @@ import zarr
 from zarr.core.buffer import cpu
 from zarr.storage import MemoryStore
 
-from cubesr.io.writers.layout import COMPLETE, OVERVIEW_GROUP, list_gridded, rename_overview_axes
+from cubesr.core.provenance import COMPLETE
+from cubesr.io.writers.layout import OVERVIEW_GROUP, list_gridded, rename_overview_axes
 from cubesr.io.writers.storage import JOURNAL, Files, Storage
 
 ROOT_DOCUMENTS = (".zattrs", ".zgroup", ".zmetadata", "zarr.json")

@@ -13,6 +13,7 @@ import shapely
 from cubesr.core.area import LON_LAT, reproject_outline, split_antimeridian
 from cubesr.core.grid import Grid
 from cubesr.io.writers.geotiff import Raster
+from cubesr.io.writers.layout import describe_crs
 
 COLLECTION_FILE, ITEM_SUFFIX = "collection.json", ".stac.json"
 DATE_TAGS = ("dates", "filled_share")
@@ -29,10 +30,9 @@ def write_item(path: Path, files: Mapping[str, Raster], tags: Mapping[str, Any],
     grid = Grid.of(next(iter(files.values())).image)
     outline = reproject_outline(grid.geobox.extent, LON_LAT).geom
     west, south, east, north = outline.bounds
-    code = grid.crs.to_authority(confidence_threshold=100)
     properties = {
-        "proj:code": code and ":".join(code),
-        **({} if code else {"proj:wkt2": grid.crs.to_wkt(version="WKT2_2019")}),
+        "proj:code": None,
+        **describe_crs(grid),
         "proj:shape": list(grid.shape),
         "proj:transform": [float(value) for value in grid.transform[:6]],
         **{f"cubesr:{key}": str(tags[key]) for key in _PROVENANCE if key in tags},
@@ -61,7 +61,7 @@ def _make_asset(key: str, file_name: str, raster: Raster) -> pystac.Asset:
         if role := raster.roles.get(band["name"]):
             band["common_name"] = "rededge" if role.startswith("rededge") else role
     role = "metadata" if key == "quality" else "data" if encoding.stretch is None else "visual"
-    scaled = [numeric | {"scale": a, "offset": b} for a, b in zip(encoding.scales, encoding.offsets, strict=True)]
+    scaled = [numeric | {"scale": scale, "offset": offset} for scale, offset in raster.scalings]
     fields = {"eo:bands": spectral, "raster:bands": scaled}
     return pystac.Asset(f"./{file_name}", media_type=pystac.MediaType.COG, roles=[role], extra_fields=fields)
 

@@ -308,11 +308,7 @@ def open_storage(place: Any, storage_options: dict[str, Any] | None = None) -> S
             filesystem, path = fsspec.url_to_fs(place, **storage_options or {})
         except ImportError as error:
             raise InputError(f"A package is missing for {place.partition(':')[0]}:// addresses: {error}") from None
-        if isinstance(filesystem, LocalFileSystem):
-            return Folder(path)
-        if "?" in place:  # it would become part of every key, and of the client's errors
-            raise InputError(f"{redact(place)} has a query string. Pass a token in storage_options instead.")
-        place = FsspecStore.from_url(place, storage_options)
+        place = path if isinstance(filesystem, LocalFileSystem) else FsspecStore.from_url(place, storage_options)
     elif get_package(place) == "obstore":
         place = ObjectStore(place)
     if isinstance(place, ObjectStore) and type(place.store).__name__ == "LocalStore" and place.store.prefix:

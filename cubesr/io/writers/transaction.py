@@ -16,8 +16,9 @@ from dataclasses import dataclass
 from typing import Any, Literal, Self
 
 from cubesr.blocks.scheduler import check_workers_reach, uses_cluster
+from cubesr.core.provenance import COMPLETE
 from cubesr.errors import InputError, OutputExistsError
-from cubesr.io.writers.layout import COMPLETE, OVERVIEW_GROUP
+from cubesr.io.writers.layout import OVERVIEW_GROUP
 from cubesr.io.writers.metadata import (
     ROOT_DOCUMENTS,
     Metadata,

@@ -7,6 +7,7 @@ from typing import Any, Literal
 import xarray as xr
 from dask.base import is_dask_collection, tokenize
 from tqdm.auto import tqdm
+from zarr.storage import FsspecStore
 
 from cubesr.core.cube import check_not_empty, scale_cube
 from cubesr.errors import InputError, OutputExistsError
@@ -86,8 +87,10 @@ def to_zarr(
     inputs.check_finished()
     dataset = scale_cube(image)
     check_not_empty(dataset, dataset.dims, "image")
-    if overviews and not layout.find_overview_bands(dataset):
-        raise InputError("overviews are means of bands, and this has no float bands. Leave them out, or use to_cog.")
+    if overviews and not layout.list_continuous_bands(dataset):
+        raise InputError(
+            "overviews are means of bands, and this has only masks or classes. Leave them out, or use to_cog."
+        )
     dataset = layout.encode_dataset(appending.as_series(dataset) if append else dataset, pack=pack)
     token = tokenize(dataset, inputs.token, pack, overviews, zarr_format, layout.FORMAT_VERSION)
     if recovered == token:
@@ -123,6 +126,11 @@ def _open_transaction(place: Any, storage_options: dict[str, Any] | None) -> Tra
     if getattr(place, "read_only", False) or not storage.store.supports_deletes:
         remedy = "Open a new writable session" if get_package(place) == "icechunk" else "Write a folder or a URL"
         raise InputError(f"This {type(place).__name__} does not let its contents change. {remedy}.")
+    if isinstance(storage.store, FsspecStore) and set("*?[") & set(storage.store.path):
+        raise InputError(
+            f"The address {storage} has *, ? or [, which fsspec takes for a pattern when it deletes. Choose another "
+            "name, and pass any token in storage_options."
+        )
     if isinstance(storage, Folder) and storage.root.is_file():
         raise OutputExistsError(f"{storage} is a file, and a store is a folder. Choose another place.")
     return IcechunkTransaction(place.session) if get_package(place) == "icechunk" else Transaction(storage)
@@ -229,7 +237,7 @@ class _Write:
 
     def _check_has_data(self) -> None:
         """Chunks without a valid pixel are not stored, so an empty result has no chunk of any band."""
-        bands, transaction = layout.find_float_bands(self.dataset), self.transaction
+        bands, transaction = layout.list_float_bands(self.dataset), self.transaction
         keys = (key for band in bands for key in transaction.storage.list_keys(join_path(transaction.prefix, band)))
         if not bands or not all(map(is_document, keys)):
             return

@@ -14,6 +14,7 @@ import zarr
 from helpers import BANDS, TARGET, as_cube, files_of, no_computing, pixels, revisits
 
 import cubesr
+from cubesr.cli import main
 from cubesr.errors import InputError, OutputExistsError
 from cubesr.inference.runner import Runner
 from cubesr.io.writers import cells
@@ -31,25 +32,34 @@ def write(image, store, **options):
     image.sr.to_zarr(store, progress=False, **options)
 
 
+class Interrupted(BaseException):
+    pass
+
+
 @pytest.fixture
 def fail_cell(monkeypatch):
-    """Gives a function that makes the cells with these journal entries fail."""
-    failing, original = set(), cells._write_cell
+    """Gives a function that names cells. A write is interrupted once it has written all of their level but those."""
+    failing, skipped, write_cell, run = set(), [], cells._write_cell, cells.run
 
-    def write_cell(targets, entry, *rest):
-        if entry in failing:
-            time.sleep(0.3)
-            raise KeyboardInterrupt
-        original(targets, entry, *rest)
+    def write_or_skip(shared, cell, *rest):
+        return skipped.append(cell) if cell in failing else write_cell(shared, cell, *rest)
 
-    monkeypatch.setattr(cells, "_write_cell", write_cell)
-    return lambda *entries: failing.clear() or failing.update(entries)
+    def run_until_interrupted(*args, **options):
+        skipped.clear()
+        results = run(*args, **options)
+        if skipped:
+            raise Interrupted
+        return results
+
+    monkeypatch.setattr(cells, "_write_cell", write_or_skip)
+    monkeypatch.setattr(cells, "run", run_until_interrupted)
+    return lambda *names: failing.clear() or failing.update(names)
 
 
 @pytest.mark.parametrize("options", [{}, {"zarr_format": 3}, {"pack": True}, {"pack": True, "zarr_format": 3}])
 def test_an_unfinished_store_says_so_and_only_the_rest_is_done(tmp_path, fail_cell, monkeypatch, options):
     fail_cell("1-0-1")
-    with pytest.raises(KeyboardInterrupt):
+    with pytest.raises(Interrupted):
         write(result(), tmp_path, **options)
     stored = xr.open_zarr(tmp_path)
     assert stored.attrs["cubesr_complete"] is False
@@ -71,7 +81,7 @@ def test_an_unfinished_store_says_so_and_only_the_rest_is_done(tmp_path, fail_ce
 
 def test_other_inputs_weights_or_options_are_refused(tmp_path, fail_cell):
     fail_cell("1-0-1")
-    with pytest.raises(KeyboardInterrupt):
+    with pytest.raises(Interrupted):
         write(result(), tmp_path / "a.zarr")
     fail_cell()
     before, edited = files_of(tmp_path), CUBE.copy(deep=True)
@@ -95,21 +105,21 @@ def test_a_source_file_that_changed_is_another_input(town, tmp_path):
 
 
 def test_a_killed_command_goes_on(town, tmp_path):
-    targets = [f"--target=2023-06-{day}" for day in range(10, 26, 2)]
-    command = [sys.executable, "-m", "cubesr", "upscale", "--model=sen4x-lite", "--quiet", *targets, town]
-    with subprocess.Popen([*command, tmp_path / "broken"]) as process:
+    targets = [f"--target=2023-06-{day}" for day in range(10, 26, 4)]
+    command = ["upscale", "--model=sen4x-lite", "--quiet", *targets, str(town)]
+    with subprocess.Popen([sys.executable, "-m", "cubesr", *command, tmp_path / "broken"]) as process:
         while process.poll() is None and not list(tmp_path.glob("broken/.cubesr-journal/done/1-*")):
             time.sleep(0.002)
         process.kill()
     assert xr.open_zarr(tmp_path / "broken").attrs["cubesr_complete"] is False
     for name in ("broken", "whole"):
-        subprocess.run([*command, tmp_path / name], check=True)
+        assert not main([*command, str(tmp_path / name)])
     assert files_of(tmp_path / "broken") == files_of(tmp_path / "whole")
 
 
 def test_chunks_that_were_lost_meanwhile_are_written_again(tmp_path, fail_cell):
     fail_cell("1-0-1")
-    with pytest.raises(KeyboardInterrupt):
+    with pytest.raises(Interrupted):
         write(result(), tmp_path)
     fail_cell()
     (tmp_path / "nir/0.0").unlink()
@@ -120,7 +130,7 @@ def test_chunks_that_were_lost_meanwhile_are_written_again(tmp_path, fail_cell):
 def test_an_overwrite_goes_on(tmp_path, fail_cell):
     write(result(target=DAYS[2]), tmp_path)
     fail_cell("1-0-1")
-    with pytest.raises(KeyboardInterrupt):
+    with pytest.raises(Interrupted):
         write(result(), tmp_path, overwrite=True)
     fail_cell("1-0-0")
     write(result(), tmp_path, overwrite=True)
@@ -129,11 +139,11 @@ def test_an_overwrite_goes_on(tmp_path, fail_cell):
 
 def test_nothing_made_of_an_unfinished_store_is_written(tmp_path, fail_cell):
     fail_cell("1-0-0-1")
-    with pytest.raises(KeyboardInterrupt):
+    with pytest.raises(Interrupted):
         write(CUBE.chunk(), tmp_path / "a.zarr")
     fail_cell()
     stored = xr.open_zarr(tmp_path / "a.zarr")
-    for image in (stored, stored.red.compute(), (2 * stored).drop_attrs(), result(stored)):
+    for image in (stored, stored.red.compute(), (2 * stored).drop_attrs(), result(stored), result(stored.compute())):
         with pytest.raises(InputError, match="unfinished"):
             write(image, tmp_path / "b.zarr")
     assert not (tmp_path / "b.zarr").exists()
@@ -142,11 +152,11 @@ def test_nothing_made_of_an_unfinished_store_is_written(tmp_path, fail_cell):
 def test_no_part_of_an_unfinished_store_is_written(tmp_path, fail_cell):
     """Stores of format 2 mark only their root."""
     fail_cell("2-0-0-0")
-    with pytest.raises(KeyboardInterrupt):
+    with pytest.raises(Interrupted):
         write(CUBE.isel(time=[0]), tmp_path / "3.zarr", overviews=True)
     fail_cell()
     CUBE.assign_attrs(cubesr_complete=False).to_zarr(tmp_path / "2.zarr", zarr_format=2)
-    overview = xr.open_zarr(tmp_path / "3.zarr", group="overviews/2").rename(y_2="y", x_2="x")
+    overview = xr.open_zarr(tmp_path / "3.zarr", group="overviews/2")
     loaded_band = xr.open_zarr(tmp_path / "3.zarr", decode_coords="all").red.compute().drop_attrs(deep=False)
     for image in (overview.compute(), overview.red, loaded_band, 2 * xr.open_zarr(tmp_path / "2.zarr").red):
         with pytest.raises(InputError, match="unfinished"):
@@ -320,7 +330,7 @@ def test_what_does_not_belong_is_not_appended(tmp_path, fail_cell):
     assert files_of(tmp_path) == before
 
     fail_cell("1-0-1-0")
-    with pytest.raises(KeyboardInterrupt):
+    with pytest.raises(Interrupted):
         write(result(target=DAYS[2:]), tmp_path / "series", append=True)
     fail_cell()
     with pytest.raises(OutputExistsError, match="unfinished"):
@@ -339,7 +349,7 @@ def test_dates_on_another_geometry_are_appended_with_a_warning(tmp_path):
 def test_object_storage(s3, fail_cell):
     url, options = "s3://cubes/city.zarr", {"storage_options": s3, "pack": True, "append": True}
     fail_cell("1-0-1-0")
-    with pytest.raises(KeyboardInterrupt):
+    with pytest.raises(Interrupted):
         write(result(), url, **options)
     fail_cell("1-0-0-0")
     write(result(), url, **options)

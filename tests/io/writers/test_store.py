@@ -170,9 +170,10 @@ def test_a_zip_file_is_refused(fine, tmp_path):
         fine.sr.to_zarr(zarr.storage.ZipStore(tmp_path / "a.zip", mode="w"))
 
 
-def test_a_token_in_the_address_is_refused_unseen(fine):
+@pytest.mark.parametrize("name", ["a.zarr?sig=DUMMYTOKEN", "a[1].zarr", "*.zarr"])
+def test_an_address_with_a_token_or_a_pattern_is_refused(fine, name):
     with pytest.raises(InputError, match="storage_options") as caught:
-        fine.sr.to_zarr("memory://cubes/a.zarr?sig=DUMMYTOKEN")
+        fine.sr.to_zarr(f"memory://cubes/{name}")
     assert "DUMMYTOKEN" not in str(caught.value)
 
 
@@ -214,6 +215,23 @@ def test_overviews_are_means_on_grids_that_nest(fine, tmp_path, options):
         assert np.array_equal(overview, opened.red, equal_nan=True)
         assert overview.rio.transform() == Affine(*level["spatial:transform"]) == TRANSFORM * Affine.scale(2**number)
         assert (overview.rio.crs, opened.red.dims) == ("EPSG:32631", ("y", "x"))
+
+
+def test_an_overview_is_an_image_like_any_other(fine, tmp_path):
+    fine[BANDS].sr.to_zarr(tmp_path / "a.zarr", overviews=True)
+    overview = xr.open_zarr(tmp_path / "a.zarr", group="overviews/4")
+    overview.sr.to_cog(tmp_path / "a.tif")
+    with rasterio.open(tmp_path / "a.tif") as file:
+        assert (file.crs, file.transform) == (fine.rio.crs, TRANSFORM * Affine.scale(4))
+        assert np.array_equal(file.read(file.descriptions.index("red") + 1), overview.red, equal_nan=True)
+
+
+def test_classes_and_coordinates_in_floats_are_neither_packed_nor_averaged(fine, tmp_path):
+    image = fine[["red"]].assign(scl=0 * fine.red + 9).assign_coords(height=(0 * fine.red + 100.123).variable)
+    image.sr.to_zarr(tmp_path, pack=True, overviews=True)
+    xr.testing.assert_equal(xr.open_zarr(tmp_path).scl.variable, image.scl.variable)
+    xr.testing.assert_equal(xr.open_zarr(tmp_path).height.variable, image.height.variable)
+    assert not {"scl", "height"} & set(open_overviews(tmp_path)[0].variables)
 
 
 @pytest.mark.parametrize("series", [False, True])

@@ -1,7 +1,7 @@
 """Real Landsat 8 against real Sentinel-2: python benchmarks/landsat.py IMAGERY
 
-Both saw one suburb in Flanders. Each clear Landsat date is sharpened to 10 m with two Sentinel-2 dates of other
-months, and compared with the Sentinel-2 image of the same days.
+Both saw one suburb in Flanders. Each clear Landsat date is sharpened to 10 m with the nearest Sentinel-2 dates that
+are two months away, and compared with the Sentinel-2 image of the same days.
 """
 
 import argparse
@@ -14,6 +14,7 @@ from clouds import CLEAR
 from scipy import ndimage
 from skimage.registration import phase_cross_correlation
 
+from cubesr.gapfill.harmonise import plan_gains
 from cubesr.io.readers.landsat import classify_qa_pixel
 from cubesr.sensors import RGBN
 
@@ -53,13 +54,18 @@ def measure_error(image, truth):
     return np.mean(error[:, EDGE_PX:-EDGE_PX, EDGE_PX:-EDGE_PX] ** 2)
 
 
+def list_pairs(coarse, fine):
+    """Each clear Landsat date that Sentinel-2 saw too, and the days from it to every date of Sentinel-2."""
+    for day in coarse.indexes["time"][(coarse.scl == 7).all(["y", "x"]).values]:
+        apart = (fine.indexes["time"].normalize() - day.normalize()).days.values
+        if np.abs(apart).min() <= SAME_DAYS:
+            yield day, apart
+
+
 def score_dates(coarse, fine):
     """For each pair of dates, the gain in dB over cubic interpolation, with lenders and with none."""
     rows = {}
-    for day in coarse.indexes["time"][(coarse.scl == 7).all(["y", "x"]).values]:
-        apart = (fine.indexes["time"].normalize() - day.normalize()).days.values
-        if np.abs(apart).min() > SAME_DAYS:
-            continue
+    for day, apart in list_pairs(coarse, fine):
         lenders = [*np.flatnonzero(apart <= -OTHER_DAYS)[-1:], *np.flatnonzero(apart >= OTHER_DAYS)[:1]]
         # Dated in the years around, they lend their detail and are not shown as observed.
         years = [day + pd.DateOffset(years=int(np.sign(apart[step]))) for step in lenders]
@@ -75,6 +81,18 @@ def score_dates(coarse, fine):
     return pd.concat([table, table.mean().to_frame("mean").T])
 
 
+def score_tone(coarse, fine):
+    """By how many percent Sentinel-2 is brighter on the same days, as it is and with gains fitted on other months."""
+    rows = {"as measured": [], "harmonised": []}
+    for day, apart in list_pairs(coarse, fine):
+        others = coarse.isel(time=coarse.time.dt.month != day.month)
+        same = coarse.sel(time=day), fine.isel(time=np.abs(apart).argmin())
+        own, wanted = (to_array(image).mean((1, 2)) for image in same)
+        rows["as measured"].append(wanted / own - 1)
+        rows["harmonised"].append(wanted / (own * plan_gains(others, fine, RGBN).compute()) - 1)
+    return pd.DataFrame({name: 100 * np.mean(steps, 0) for name, steps in rows.items()}, RGBN).T
+
+
 def score_clouds(coarse):
     """The share of each date that QA_PIXEL hides, and that it and cloud detection hide together."""
     shares = {"QA_PIXEL": coarse.scl != 7, "with detection": coarse.sr.cloud_mask()}
@@ -85,4 +103,4 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("imagery")
     cubes = load_cubes(parser.parse_args().imagery)
-    print(score_dates(*cubes).round(2), score_clouds(cubes[0]).round(2), sep="\n\n")
+    print(score_dates(*cubes).round(2), score_tone(*cubes).round(1), score_clouds(cubes[0]).round(2), sep="\n\n")

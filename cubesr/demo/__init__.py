@@ -9,7 +9,7 @@ import xarray as xr
 from cubesr.core.grid import Grid
 from cubesr.demo.catalog import Pass, make_geobox, write_catalog, write_geotiff, write_landsat_product
 from cubesr.demo.town import (
-    LANDSAT_CORNER_PX,
+    LANDSAT_MARGIN_PX,
     SEED,
     SYNTHETIC,
     TARGET,
@@ -156,7 +156,7 @@ def make_landsat(folder: str | Path, years: Iterable[int] = range(2009, 2021)) -
     >>> min(demo.make_landsat("town", [2012]).iterdir()).name
     'LE07_L2SP_200022_20120530_20240101_02_T1'
     """
-    corner = Pass.corner[0] + 2.5 * LANDSAT_CORNER_PX, Pass.corner[1] - 2.5 * LANDSAT_CORNER_PX
+    corner = Pass.corner[0] - 2.5 * LANDSAT_MARGIN_PX, Pass.corner[1] + 2.5 * LANDSAT_MARGIN_PX
     for year in years:
         ground, rng = draw_year(year), np.random.default_rng(year)
         mission = "LT05" if year < 2012 else "LE07" if year == 2012 else "LC08"

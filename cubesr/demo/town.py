@@ -23,8 +23,8 @@ _ROOFS = ((0.26, 0.12, 0.08, 0.28), (0.33, 0.33, 0.32, 0.36), (0.2, 0.2, 0.22, 0
 # Cloud cover, by days from the target.
 _CLOUD_COVER = {-25: 0.0, -20: 0.3, -15: 0.0, -10: 0.85, -5: 0.1, 0: 0.04, 5: 0.0, 10: 0.4, 15: 0.0, 20: 0.0}
 
-# Landsat's pixel, and its grid's first corner in the town, in pixels of 2.5 m. That corner is not on Sentinel-2's.
-_LANDSAT_PX, LANDSAT_CORNER_PX = 12, 6
+# Landsat's pixel, and how far north and west of the town its grid starts, in pixels of 2.5 m.
+_LANDSAT_PX, LANDSAT_MARGIN_PX = 12, 6
 _QA_CLEAR, _QA_CLOUD = 21824, 22280
 # Red, green, blue and nir: Landsat's bands and atmospheric correction are not Sentinel-2's.
 _LANDSAT_GAIN, _LANDSAT_BIAS = (0.95, 0.97, 0.92, 1.05), (-0.003, -0.002, -0.006, 0.005)
@@ -122,9 +122,10 @@ def simulate_landsat(
     ground: NDArray[np.float32], rng: np.random.Generator, *, cloudy: float, striped: bool
 ) -> tuple[NDArray[np.float64], NDArray[np.int_]]:
     """The reflectance and the QA_PIXEL of one pass. ``striped`` leaves the gaps of Landsat 7."""
-    blurred = ndimage.gaussian_filter(ground, _LANDSAT_PX / 3, axes=(1, 2))[:, LANDSAT_CORNER_PX:, LANDSAT_CORNER_PX:]
-    side = blurred.shape[1] // _LANDSAT_PX
-    image = blurred[:, : side * _LANDSAT_PX, : side * _LANDSAT_PX].reshape(-1, side, _LANDSAT_PX, side, _LANDSAT_PX)
+    side = -(-(_SIDE + LANDSAT_MARGIN_PX) // _LANDSAT_PX)
+    margins = LANDSAT_MARGIN_PX, side * _LANDSAT_PX - _SIDE - LANDSAT_MARGIN_PX
+    blurred = ndimage.gaussian_filter(np.pad(ground, [(0, 0), margins, margins], "edge"), _LANDSAT_PX / 3, axes=(1, 2))
+    image = blurred.reshape(-1, side, _LANDSAT_PX, side, _LANDSAT_PX)
     image = image.mean((2, 4)) * np.reshape(_LANDSAT_GAIN, (4, 1, 1)) + np.reshape(_LANDSAT_BIAS, (4, 1, 1))
     image += rng.normal(0, 0.001, image.shape)
     depth = _draw_noise(rng, side, 3)

@@ -146,7 +146,10 @@ def _fit_gains(
     pairs: Sequence[tuple[int, int]],
     bands: int,
 ) -> NDArray[np.float32]:
-    """The median ratio of the first pairs of dates that agree, or 1."""
+    """The gain nearest to 1 within the quartiles of the first usable pairs' ratios.
+
+    Dates scatter by more than the sensors differ, so only what most pairs agree on is corrected.
+    """
     ratios = (
         _compare_images(
             read_image(read, markers, step),
@@ -155,7 +158,7 @@ def _fit_gains(
         for step, other in pairs
     )
     found = list(islice((ratio for ratio in ratios if ratio is not None), _PAIRS_USED))
-    return np.median(found or np.ones((1, bands)), 0).astype(np.float32)
+    return np.asarray(np.clip(1, *np.percentile(found or np.ones((1, bands)), [25, 75], axis=0)), np.float32)
 
 
 def _compare_images(image: Image, reference: Image) -> NDArray[np.floating] | None:

@@ -78,8 +78,12 @@ def test_landsat_fills_what_clouds_hid_from_sentinel2_in_the_same_tone():
 
 @pytest.mark.parametrize(
     "old",
-    [landsat("2015-07-01", gain=0.8), landsat("2015-07-01", "2016-07-01", gain=0.8, ground=TOWN[:, ::-1])],
-    ids=["another year", "another picture"],
+    [
+        landsat("2015-07-01", gain=0.8),
+        landsat("2015-07-01", "2016-07-01", gain=0.8, ground=TOWN[:, ::-1]),
+        landsat("2015-07-01", "2016-06-28", "2016-07-01", "2016-07-04", gain=np.reshape([1, 1.2, 0.9, 0.9], (4, 1, 1))),
+    ],
+    ids=["another year", "another picture", "pairs that disagree"],
 )
 def test_tone_is_matched_only_on_dates_that_show_the_same(old):
     series = fill(old, sentinel2("2016-07-01"), years=2015)
@@ -169,7 +173,7 @@ def test_the_command_takes_both_and_resumes(town, tmp_path, capsys):
     assert stored.preferred_sensor.values.tolist() == ["Landsat", "Sentinel-2"]
     assert stored.sensor[:, 99, 99].values.tolist() == [LANDSAT, SENTINEL2]
     assert {item[:4] for item in json.loads(stored.source_items)} == {"LC08", "synt"}
-    # The demo's Landsat is 16% darker in blue.
+    # The demo's Landsat is 15% darker in blue.
     assert stored.blue[0].mean().compute() / stored.blue[1].mean().compute() == pytest.approx(1, abs=0.05)
     assert main([*command, "--out", f"{tmp_path}/a.zarr"]) == 0
     assert "holds this result already" in capsys.readouterr().out

@@ -177,14 +177,12 @@ def parse_folder_day(path: Path, *, years: bool = False) -> pd.Timestamp | None:
 
 
 def make_date_lookup(dates: Dates | None, *, years: bool = False) -> Callable[..., pd.Timestamp | None]:
-    """A function for the date that the user gave a file, by its path or else its name. ``years`` allows a year."""
-    given = dict(dates) if isinstance(dates, Mapping) else {}
-    by_name = {Path(key).name: date for key, date in given.items()}
-    by_path = {os.path.abspath(Path(key).expanduser()): date for key, date in given.items()}  # noqa: PTH100
+    """A function for the date that the user gave a file, by its name or its path's end. ``years`` allows a year."""
+    by_tail = {_split_key(key): date for key, date in dates.items()} if isinstance(dates, Mapping) else {(): dates}
 
     def look_up(href: str, step: int = 0, steps: int = 1) -> pd.Timestamp | None:
         path = to_path(href)
-        if (date := by_path.get(str(path), by_name.get(path.name)) if isinstance(dates, Mapping) else dates) is None:
+        if (date := next((by_tail[tail] for tail in _list_tails(path) if tail in by_tail), None)) is None:
             return None
         listed: list[Any] = list(date) if pd.api.types.is_list_like(date) else [date]  # type: ignore[arg-type]
         if len(listed) != steps:
@@ -199,10 +197,22 @@ def make_date_lookup(dates: Dates | None, *, years: bool = False) -> Callable[..
     return look_up
 
 
+def _split_key(key: Any) -> tuple[str, ...]:
+    path = Path(key).expanduser()
+    return Path(os.path.abspath(path)).parts if ".." in path.parts else path.parts  # noqa: PTH100
+
+
+def _list_tails(path: Path) -> list[tuple[str, ...]]:
+    """The ends of a path, from all of it to none."""
+    return [path.parts[start:] for start in range(len(path.parts) + 1)]
+
+
 def warn_of_unused_dates(dates: Dates | None, files: Sequence[str]) -> None:
-    names = {to_path(href).name for href in files}
-    if isinstance(dates, Mapping) and (unused := [key for key in dates if Path(key).name not in names]):
-        warnings.warn(f"dates= names {unused}, and no file that needs a date has such a name.", stacklevel=4)
+    if not isinstance(dates, Mapping):
+        return
+    tails = {tail for href in files for tail in _list_tails(to_path(href))}
+    if unused := [key for key in dates if _split_key(key) not in tails]:
+        warnings.warn(f"dates= names {unused}, and no file has such a name.", stacklevel=3)
 
 
 def exclude_files(files: Sequence[str], query: Query) -> list[str]:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from cubesr.core.bands import LEVEL_2A_BANDS, SCL, find_cube_bands, match_bands
+from cubesr.core.bands import LEVEL_2A_BANDS, SCL, find_cube_bands, match_bands, split_band_name
 from cubesr.core.provenance import ITEMS
 from cubesr.core.radiometry import infer_radiometry, parse_baseline
 from cubesr.errors import InputError, SourceError
@@ -25,9 +25,10 @@ _COLOUR = re.compile(
     _WORD.format(r"red.?edge\d?|(?:broad|narrow).?nir|nir(?:.?broad|.?narrow|0[89])?|red|green|(?:coastal.)?blue")
 )
 # What may differ between the files of one scene: the resolution, and MAJA's and FORCE's kinds of file.
-_KIND_OF_FILE = re.compile(_WORD.format("r?[126]0m|r[12]|fre|sre|masks|boa"))
+_KIND_OF_FILE = re.compile(_WORD.format("r?[126]0m|(?<=__)r[12]$|fre|sre|masks|boa"))
 _TILE = re.compile(r"(?<![A-Z0-9])T?(\d\d[C-X][A-Z]{2})(?![A-Z0-9])")
-_NOT_OURS = re.compile(r"^MSK_|_LEVEL2_LND0\d_")  # ESA's flags for each band, and FORCE's Landsat
+# ESA's and SNAP's flags and angles for each band, and FORCE's Landsat.
+_NOT_OURS = re.compile(r"^MSK_|^(view|B)_[a-z_]+_B\w+\.img$|_LEVEL2_LND0\d_")
 _NO_OFFSET = re.compile(r"_[FS]RE_B|_LEVEL[23]_SEN2|^HLS\.|SR_HARMONIZED")  # MAJA, FORCE, HLS and Earth Engine
 _PRODUCT_TAGS = ("PROCESSING_LEVEL", "PRODUCT_TYPE", "PRODUCT_URI", "PRODUCT_ID", "SYSTEM-ID", "COLLECTION")
 _LEVEL = re.compile(r"(?:msil?|(?<![a-z])l|level.?)(1c|2a)(?![a-z])|_(toa)\.|copernicus/(s2)(?:_harmonized)?(?:/|$)")
@@ -64,10 +65,7 @@ def parse_sentinel2_files(
                     groups[key].append(layer)
             except _UnnamedBandsError as error:
                 unnamed.append((header, error))
-    named_days = {(layers[0].header.path.parent, layers[0].time) for layers in groups.values() if len(layers) > 3}
-    for header, problem in unnamed:  # beside the bands of its day, it is a picture of them
-        if (time := _find_own_time(header)) is None or (header.path.parent, time) not in named_days:
-            raise problem
+    _refuse_unnamed(unnamed, [layers[0] for layers in groups.values() if len(layers) >= len(RGBN)])
     if order and not any(header.count > 1 for header in headers):
         raise InputError("bands= names the bands of files that hold several, and none does. Leave it out.")
     get_date = make_date_lookup(dates)
@@ -81,13 +79,22 @@ def parse_sentinel2_files(
     joined = join_tiles(list(scenes), lambda scene: tuple(_TILE.findall(scene.id)[-1:]))
     images = list(_attach_masks([s for s in joined if s.bands], [s for s in joined if not s.bands]))
     if len(images) > 1 and (undated := [scene for scene in images if scene.time == UNDATED]):
-        raise make_undated_error(Path(undated[0].assets[next(iter(undated[0].assets))].href).name)
+        raise make_undated_error(undated[0].id)
     return images
 
 
 def is_superseded_band(name: str, names: Container[str]) -> bool:
     """Whether it is one of MAJA's bands without the correction for slopes, beside the one with it."""
     return "SRE_B" in name and name.replace("SRE_B", "FRE_B") in names
+
+
+def _refuse_unnamed(unnamed: Sequence[tuple[Header, SourceError]], named: Sequence[_Layer]) -> None:
+    """Beside named bands, a file of too few bands or of the same day is a picture or a product of them."""
+    days = {(layer.header.path.parent, layer.time.date()) for layer in named if layer.time}
+    for header, error in unnamed:
+        is_of_named_day = (time := _find_own_time(header)) and (header.path.parent, time.date()) in days
+        if not (is_of_named_day or (named and header.count < len(RGBN))):
+            raise error
 
 
 def _find_own_time(header: Header) -> pd.Timestamp | None:
@@ -104,9 +111,9 @@ def _list_layers(header: Header, order: BandOrder | None) -> Iterator[tuple[tupl
     repeats = Counter[object]()
     for step, (time, bands) in enumerate(steps):
         time = time or (own_time if len(steps) == 1 else None)
-        repeats[time] += 1
+        repeats[day := time and time.date()] += 1
         for name, index in bands.items():
-            yield (stem, (time, repeats[time])), _Layer(name, header, index, step, len(steps), time)
+            yield (stem, (day, repeats[day])), _Layer(name, header, index, step, len(steps), time)
 
 
 def _split_band_name(text: str) -> tuple[str | None, str]:
@@ -121,7 +128,7 @@ def _split_band_name(text: str) -> tuple[str | None, str]:
 
 def _split_file_name(path: Path) -> tuple[str | None, str]:
     """The band that a file or else its folder is named for, and what the paths of one scene's files share."""
-    label, rest = _split_band_name(path.stem.lower())
+    label, rest = _split_band_name(path.stem.lower().replace("quality_scene_classification", SCL))  # SNAP's
     in_folder, others = _split_band_name(path.parent.name.lower())
     folder = path.parent.parent if in_folder and not others.strip() and label in (None, in_folder) else path.parent
     words = re.findall(r"[^\W_]+", _KIND_OF_FILE.sub("", f"{folder}/{rest}".lower()))
@@ -140,11 +147,10 @@ def _split_images(
     if order is None or count == 1:
         if header.dtype == "uint8" and count > 1 and not any("nir" in bands for _, bands in described):  # a preview
             return []
-        if described or count == 1 or match_bands(text for text in descriptions if not re.fullmatch(r"[bB]\d+", text)):
+        are_positions = [text.lower() for text in descriptions] == [f"b{n + 1}" for n in range(count)]
+        if described or count == 1 or (any(map(split_band_name, descriptions)) and not are_positions):
             return described
         example = LEVEL_2A_BANDS if count == len(LEVEL_2A_BANDS) else ["B02", "B03", "B04", "B08"]
-        if all(descriptions) and not re.search(r"(?i)\b(b|band.?|layer.?)?1$", descriptions[0]) and count < len(RGBN):
-            return []  # named as something else
         raise _UnnamedBandsError(
             f"Which of the {count} bands of {name} are red, green, blue and nir? The file does not say. "
             f"Name all of them in its order, with None for any other, as in bands={example} (--sentinel2-bands)."
@@ -163,20 +169,21 @@ def _split_images(
 def _index_images(
     names: Sequence[str], label: str | None, product: str, *, strict: bool
 ) -> list[tuple[pd.Timestamp | None, dict[str, int]]]:
-    """Names that hold a date, or begin with a number as from Earth Engine's ``toBands``, make a series.
+    """Bands that recur with a date or, as from Earth Engine's ``toBands``, a leading number make a series.
 
     Names that collide are an error, or without ``strict`` tell nothing.
     """
     images: dict[Hashable, list[int]] = defaultdict(list)
-    for index, text in enumerate(names):
-        band, rest = _split_band_name(text.lower())
-        if not (parse_day(text) or re.match(r"\d+_", text)):
+    parts = [_split_band_name(text.lower()) for text in names]
+    bands = [band or label for band, _ in parts if band or label]
+    for index, (text, (band, rest)) in enumerate(zip(names, parts, strict=True)):
+        if len(set(bands)) == len(bands) or not (parse_day(text) or re.match(r"\d+_", text)):
             images[None].append(index)
         elif band or label:
             images[tuple(re.findall(r"t\d\d[a-z]{3}|\d+", _KIND_OF_FILE.sub("", rest)))].append(index)
     found = []
     for key, indexes in images.items():
-        is_series_of_one_band = key and label and not _split_band_name(names[indexes[0]].lower())[0]
+        is_series_of_one_band = key and label and not parts[indexes[0]][0]
         texts = [str(label) if is_series_of_one_band else names[index] for index in indexes]
         try:
             roles = find_cube_bands(texts)
@@ -191,8 +198,8 @@ def _index_images(
             ) from None
         roles |= {kind: text for text in texts if (kind := find_mask_kind(text, product))}
         wanted = (*SENTINEL2.roles, SCL, *CLASSIFIERS)
-        if bands := {role: indexes[texts.index(text)] for role, text in roles.items() if role in wanted}:
-            found.append((parse_day(names[indexes[0]]), bands))
+        if places := {role: indexes[texts.index(text)] for role, text in roles.items() if role in wanted}:
+            found.append((parse_day(names[min(places.values())]), places))
     return found
 
 
@@ -222,11 +229,13 @@ def _make_scene(
             f"When were the {first.steps} images in {path.name} taken? It does not say. Give a date for each, in its "
             "order, as in dates=['2021-06-15', '2021-06-20']."
         )
-    name = path.name if first.time else f"{path.parent.name}/{path.name}"
+    name, in_folders = path.name if first.time else f"{path.parent.name}/{path.name}", parse_folder_day(path)
+    if in_folders and not (first.time or parse_day(name)):
+        name = f"{in_folders:%F}/{name}"  # so that the dates' ids differ
     cover = tags.get("CLOUDY_PIXEL_PERCENTAGE") or tags.get("CLOUD_COVERAGE_ASSESSMENT")
     return Scene(
         f"{name}#{first.step}" if first.steps > 1 else name,
-        time or parse_folder_day(path) or UNDATED,
+        time or in_folders or UNDATED,
         {role: _make_asset(role, layer, scale) for role, layer in chosen.items()},
         tile=f"{stem}#{first.step}",  # two files may be the halves of a pass, so neither is the other's twin
         baseline=parse_baseline({"processing:version": tags.get("PROCESSING_BASELINE")}, str(path)),
@@ -259,7 +268,7 @@ def _make_collision_error(role: str, one: Path, other: Path) -> SourceError:
 
 def _make_asset(role: str, layer: _Layer, scale: float | None) -> Asset:
     header, name = layer.header, layer.header.path.name
-    asset = replace(header.make_asset(layer.index), step=layer.step if header.group is not None else 0)
+    asset = replace(header.make_asset(layer.index), step=layer.step * len(header.times) // layer.steps)
     if role == SCL:
         return replace(asset, to_classes=CLASSIFIERS.get(layer.name, asset.to_classes))
     if "(Raw)" in name and header.dtype == "uint16" and scale is None:
@@ -286,7 +295,7 @@ def _refuse_same_ground(scenes: Sequence[Scene], self_dated: Sequence[Scene]) ->
         if other is not scene and not {scene, other} <= trusted and scene.time != UNDATED:
             raise SourceError(
                 f"{other.id} and {scene.id} would show the same ground on {scene.time:%F}. Give each its own date, "
-                f"in its name or with dates={{{Path(scene.id).name!r}: '2021-06-15', ...}}."
+                f"in its name or with dates={{{scene.id!r}: '2021-06-15', ...}}."
             )
 
 

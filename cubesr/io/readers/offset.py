@@ -1,4 +1,4 @@
-"""Telling the scale and ESA's +1000 offset from a scene's pixels, where its metadata cannot."""
+"""Telling the scale and ESA's +1000 offset from a scene's pixels where its metadata cannot, and checking both."""
 
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -93,7 +93,7 @@ class OffsetJudge:
             offset = self._judge_by_neighbours(scene, scale)
         if offset is None and scale == 1 and self._has_offset is None:  # reflectance, as it would be in memory
             return scale, 0.0
-        if self._has_offset is None or not scene.is_doubtful:
+        if self._has_offset is None or (offset is not None and not scene.is_doubtful):
             return scale, offset
         if offset is not None and bool(offset) != self._has_offset:
             _log.warning("has_offset=%s is not applied to %s, whose pixels show otherwise.", self._has_offset, scene.id)

@@ -183,7 +183,7 @@ def describe_wrong_pixel(pixel_m: float | None, sensor: Sensor) -> str | None:
         return None
     return (
         f"has pixels of {pixel_m:.3g} m, and {sensor.name}'s four bands have {sensor.pixel_m:g} m. "
-        "Export it at that size, or open other imagery with open_archive."
+        "Export it at that size, or open other imagery with open_archive or xarray."
     )
 
 

@@ -177,7 +177,7 @@ def _parse_files(
     warn_of_unused_dates(dates, [header.href for header in headers])
     loose = parse_sentinel2_files(headers, bands, dates, scale)
     if scenes and loose and loose[0].time == UNDATED:
-        raise make_undated_error(loose[0].id.rpartition("/")[2])
+        raise make_undated_error(loose[0].id)
     if files and not scenes + loose:
         raise NotSentinel2Error(
             f"None of the {len(files)} file(s), such as {to_path(files[0]).name}, is a SAFE product or holds "

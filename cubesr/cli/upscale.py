@@ -6,7 +6,7 @@ import re
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import xarray as xr
 
@@ -143,7 +143,7 @@ def configure_fill_gaps(parser: argparse.ArgumentParser) -> None:
     add("--coarse", nargs="+", metavar="FILE", help="other coarse images: dated raster files, a folder or a pattern")
     add("--coarse-bands", nargs="+", metavar="BAND", help="their bands in order, if they do not say")
     add("--white", type=float, help="their value of white, if they are neither reflectance nor 0 to 255")
-    add("--years", nargs=2, type=int, metavar=("FIRST", "LAST"), help="(default: those of --coarse, else the archive)")
+    add("--years", nargs=2, type=int, metavar=("FIRST", "LAST"), help="(default: those of the archive and --coarse)")
     add("--day", metavar="MM-DD", help="the day to show of a year with no sharp image (default: the archive's usual)")
     add("--geometry", choices=["cube", "archive"], default="cube", help="where filled years lie (default: cube)")
     add("--resolution", type=float, metavar="METRES", help="of the output (default: the archive's, at most 8x)")
@@ -207,7 +207,7 @@ def run_fill_gaps(args: argparse.Namespace) -> None:
         series = cubesr.fill_gaps([cube, *others], archive, model=model, years=years, **options)
     if absent := series.indexes["time"].year[~series["has_coarse_image"].values].tolist():
         print(f"cubesr: There is no coarse image of {absent}, so they hold only observed pixels.", file=sys.stderr)
-    write(series)
+    write(cast(xr.Dataset, series))
     if not args.quiet:
         sizes = series.sizes
         print(f"Wrote {sizes['time']} years of {sizes['x']} x {sizes['y']} pixels of {resolution:g} m.")

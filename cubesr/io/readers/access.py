@@ -117,7 +117,7 @@ def build_gdal_options(href: str, settings: Settings) -> dict[str, Any]:
     """Our defaults for a file, under whatever the user set in the environment or in ``settings``."""
     configured: dict[str, Any] = (settings and settings.reveal()) or {}
     if not is_remote(href):  # a local file may keep its grid or its mask in files beside it
-        return configured | {"GDAL_DISABLE_READDIR_ON_OPEN": "TRUE"}
+        return configured | {"GDAL_DISABLE_READDIR_ON_OPEN": "TRUE", "CPL_VSIL_GZIP_WRITE_PROPERTIES": "NO"}
     bucket = next((options for prefix, options in _BUCKET_DEFAULTS.items() if href.startswith(prefix)), {})
     defaults = {key: value for key, value in (_CLOUD_DEFAULTS | bucket).items() if key not in os.environ}
     return defaults | configured

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import re
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -205,6 +206,7 @@ def _read_with_stackstac(address: str, asset: Asset, grid: GeoBox, fill: float) 
     pixel = grid.transform
     if not (grid.axis_aligned and pixel.a > 0 > pixel.e):
         raise SourceError("stackstac reads only north-up files. Leave engine= out.")
+    address = re.sub(r"^(/vsi\w+/)\{(.+)\}/", r"\1\2/", address)  # it uses the address as a format string
     reader = AutoParallelRioReader(
         url=address_raster(address, asset, band="mask" if asset.index == DATASET_MASK else asset.index),
         spec=RasterSpec(grid.crs.epsg or str(grid.crs), tuple(grid.boundingbox), (pixel.a, -pixel.e)),  # type: ignore[union-attr]

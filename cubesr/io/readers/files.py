@@ -178,7 +178,7 @@ def parse_folder_day(path: Path, *, years: bool = False) -> pd.Timestamp | None:
 
 def make_date_lookup(dates: Dates | None, *, years: bool = False) -> Callable[..., pd.Timestamp | None]:
     """A function for the date that the user gave a file, by its name or its path's end. ``years`` allows a year."""
-    by_tail = {_split_key(key): date for key, date in dates.items()} if isinstance(dates, Mapping) else {(): dates}
+    by_tail = {_split_key(key): date for key, date in (dates if isinstance(dates, Mapping) else {"": dates}).items()}
 
     def look_up(href: str, step: int = 0, steps: int = 1) -> pd.Timestamp | None:
         path = to_path(href)

@@ -6,7 +6,6 @@ from dataclasses import replace
 
 from cubesr.core.bands import get_band_role, match_bands
 from cubesr.errors import SourceError
-from cubesr.io.readers.assets import read_headers  # noqa: F401
 from cubesr.io.readers.files import (
     BandOrder,
     Dates,

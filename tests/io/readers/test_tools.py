@@ -1,6 +1,7 @@
 """Sentinel-2 and orthophotos as other tools save them, and the advice of the errors that they give."""
 
 import shutil
+import zipfile
 
 import numpy as np
 import pyproj
@@ -8,7 +9,7 @@ import pytest
 import rasterio
 import rasterio.shutil
 import xarray as xr
-from helpers import BANDS, as_cube, pixels, write_raster
+from helpers import BANDS, as_cube, item, pixels, write_raster
 from products import GROUND, KEYS, PLANTS, STORED, days, safe, same_ground
 
 import cubesr
@@ -261,6 +262,16 @@ def test_a_prj_file_gives_the_crs_also_in_a_bundle(tmp_path, bundle):
     assert np.array_equal(archive.to_dataarray()[:, 0], photo)
 
 
+def test_stackstac_reads_from_a_zip_but_no_store(tmp_path):
+    pytest.importorskip("stackstac")
+    zipped = shutil.make_archive(tmp_path / "a", "zip", save_bands(tmp_path / "a", "20230615_{}.tif"))
+    assert same_ground(cubesr.open_sentinel2(zipped, engine="stackstac"))
+    as_cube(GROUND[None]).to_zarr(tmp_path / "a.zarr")
+    with pytest.raises(InputError, match="Leave engine= out"):
+        cubesr.open_sentinel2(tmp_path / "a.zarr", engine="stackstac")
+    assert same_ground(cubesr.open_sentinel2(tmp_path / "a.zarr"))
+
+
 @pytest.mark.parametrize("west", [4, 180 - 24 * DEGREE])
 def test_tiles_are_joined_before_they_are_warped(tmp_path, west):
     place = {"pixel": DEGREE, "crs": 4326}
@@ -469,3 +480,39 @@ def test_an_archive_s_bands_that_collide_are_refused(tmp_path):
     with pytest.raises(SourceError, match=r"Several bands.*nir.*bands="):
         cubesr.open_archive(path)
     assert np.array_equal(cubesr.open_archive(path, bands=[*BANDS, None]).nir[0], STORED[3])
+
+
+def test_the_advice_on_a_crs_works(tmp_path):
+    scene = item(tmp_path, "a", GROUND)
+    expected = cubesr.open_sentinel2(scene)
+    for fields in (scene.properties, *(asset.extra_fields for asset in scene.assets.values())):
+        for key in [key for key in fields if key.startswith("proj:")]:
+            del fields[key]
+    for crs, message in ((None, "Pass crs="), (4326, "Pass crs= a UTM zone"), ("utm", "'EPSG:32631'")):
+        with pytest.raises((InputError, SourceError), match=message):
+            cubesr.open_sentinel2(scene, crs=crs)
+    cube = cubesr.open_sentinel2(scene, crs=expected.rio.crs.to_string())
+    assert same_ground(cube.sel(x=expected.x, y=expected.y))
+
+
+def test_the_advice_on_an_archive_works(tmp_path):
+    scene = item(tmp_path, "a", GROUND)
+    for wrong, message in (({"asset": "image"}, "has no raster"), ({}, "Which asset")):
+        with pytest.raises(SourceError, match=rf"{message}.*Pass asset= one of.*'B04'"):
+            cubesr.open_archive(scene, bands=["red"], **wrong)
+    assert list(cubesr.open_archive(scene, bands=["red"], asset="B04")) == ["red"]
+    path, cube = save(tmp_path / "2021.tif", names=BANDS), as_cube(GROUND[None])
+    with pytest.raises(InputError, match=r"Use 3\.33333\."):
+        cubesr.open_archive(path, like=cube, resolution=3)
+    assert cubesr.open_archive(path, like=cube, resolution=3.33333).sizes["x"] == 3 * 48
+
+
+def test_a_zip_that_gdal_cannot_read_opens_once_unzipped(tmp_path):
+    product = safe(tmp_path / "a", "20230615", "0509", STORED)
+    with zipfile.ZipFile(tmp_path / "a.zip", "w", zipfile.ZIP_BZIP2) as zipped:
+        for path in product.rglob("*.*"):
+            zipped.write(path, path.relative_to(product.parent))
+    with pytest.raises(SourceError, match="Unzip it"):
+        cubesr.open_sentinel2(tmp_path / "a.zip")
+    shutil.unpack_archive(tmp_path / "a.zip", tmp_path / "b")
+    assert same_ground(cubesr.open_sentinel2(tmp_path / "b"))

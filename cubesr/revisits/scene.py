@@ -202,10 +202,12 @@ class Scene:
 
     @cached_property
     def veiled(self) -> bool:
-        """Whether the whole tile looks hazy: pale, though not white, and without the dark objects that ground has."""
+        """Whether the whole tile looks hazy: pale, though not white, and without the dark objects and contrast of ground."""
         if np.count_nonzero(self.blue < 0.07) > 0.03 * self.blue.size:
             return False
-        return bool(np.count_nonzero((self.hot > 0.04) & (self.blue < 0.25)) > 0.6 * self.blue.size)
+        pale = np.count_nonzero((self.hot > 0.04) & (self.blue < 0.25))
+        even = np.count_nonzero(np.abs(np.diff(self.blue)) < 0.008)
+        return bool(min(pale, even) > 0.6 * self.blue.size)
 
     @cached_property
     def plainly_clear(self) -> bool:

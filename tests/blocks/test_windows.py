@@ -27,6 +27,7 @@ from cubesr.core.cube import normalise_cube
 
 DIMS = ("time", "y", "x")
 WINDOW = np.s_[5:21, 9:19]
+DARK = 0.4  # pale ground may be haze, and is compared with more dates
 
 
 class Counting:
@@ -329,7 +330,7 @@ def test_a_cloud_mask_is_computed_only_near_the_target():
         computed.append(block_id[0])
         return block
 
-    cube = as_cube(revisits(60, 24, 24), days=np.arange(-150, 150, 5)).chunk(time=1)
+    cube = as_cube(DARK * revisits(60, 24, 24), days=np.arange(-150, 150, 5)).chunk(time=1)
     cube["red"] = cube.red.copy(data=cube.red.data.map_blocks(note, meta=np.empty((0, 0, 0), "f4")))
     cube.sr.upscale("bicubic", target=TARGET, mask=cube.sr.cloud_mask()).compute()
     assert len(computed) == len(set(computed)) <= 12
@@ -339,7 +340,7 @@ def test_stackstac_and_odc_cubes_are_read_only_near_the_target(tmp_path):
     import odc.stac
     import stackstac
 
-    items = [item(tmp_path, f"d{day}", texture(32, 32), day=day) for day in range(-60, 65, 10)]
+    items = [item(tmp_path, f"d{day}", DARK * texture(32, 32), day=day) for day in range(-60, 65, 10)]
     own, assets = cubesr.open_sentinel2(items), ["B04", "B03", "B02", "B08", "SCL"]
     expected = own.sr.upscale("bicubic", target=TARGET, revisits=3)[BANDS].to_dataarray().values
     grid = {"epsg": own.rio.crs.to_epsg(), "bounds": own.rio.bounds(), "resolution": 10}

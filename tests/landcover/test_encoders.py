@@ -78,6 +78,11 @@ def test_timm_encoders_take_a_file_and_other_layouts(tmp_path):
     assert torch.equal(ours.encoder.model.conv1[0].weight, weights["conv1.0.weight"])
     config = vars(ours.config) | {"encoder": "timm/swin_tiny_patch4_window7_224"}
     with torch.device("meta"):
-        assert models.architectures.assemble("segmenter", config)(torch.rand(1, 1, 3, 64, 96)).shape == (1, 2, 64, 96)
+        assert models.architectures.build_network("segmenter", config)(torch.rand(1, 1, 3, 64, 96)).shape == (
+            1,
+            2,
+            64,
+            96,
+        )
     with pytest.raises(ModelError, match="list_models"):
         network(encoder="timm/nothing")

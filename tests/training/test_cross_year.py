@@ -47,6 +47,7 @@ def test_paper_sizes_are_the_authors(name, published):
 def test_rdn2_leaves_no_seam_where_tiles_differ():
     torch.manual_seed(0)
     network, frames = models.build("rdn2", scale=2).eval(), revisits(1, 24, 1200)
+    network.head[0].bias.data += 1  # so that random weights give nothing negative, which upscale would lift
     frames[..., 700:] *= 4
     padded = torch.from_numpy(np.pad(frames, ((0, 0), (0, 0), (64, 64), (64, 64)), "symmetric"))
     with torch.no_grad():

@@ -15,7 +15,6 @@ from scipy import fft, ndimage
 from cubesr.core.nodata import valid_pixels
 from cubesr.imaging import Image
 from cubesr.imaging.inpaint import inpaint
-from cubesr.imaging.resample import REACH as REACH
 from cubesr.imaging.resample import lanczos, translate
 from cubesr.sensors import RGB
 

@@ -29,10 +29,13 @@ def check_city(city, cube, options, store, folder, **_):
 
 
 def check_gap_filling(series, **_):
-    assert series.time.dt.year.values.tolist() == [2019, 2020, 2021, 2022, 2023]
-    assert (series.source == 1).mean(["y", "x"]).values.tolist() == pytest.approx([1, 0, 0.5, 0, 1], abs=0.02)
-    truths = np.array([draw_year(year)[0] for year in range(2019, 2024)])
-    for changed in (truths[1] != truths[0], truths[3] != truths[2]):  # the depot, and the works
+    assert series.time.dt.year.values.tolist() == list(range(2009, 2024))
+    assert series.preferred_sensor.values.tolist() == ["Landsat"] * 10 + ["Sentinel-2"] * 5
+    assert (series.source > 0).all()
+    observed = (series.source == 1).mean(["y", "x"])
+    assert observed.values.tolist() == pytest.approx([0] * 10 + [1, 0, 0.5, 0, 1], abs=0.02)
+    truths = np.array([draw_year(year)[0] for year in range(2009, 2024)])
+    for changed in (truths[11] != truths[10], truths[4] != truths[3]):  # the depot, and the works
         assert changed.any()
         np.testing.assert_allclose(series.red.values[:, changed].mean(1), truths[:, changed].mean(1), atol=0.02)
 

@@ -35,6 +35,7 @@ NO_RAISES = {
     "cubesr.demo.make_cube": "it takes no input",
     "cubesr.demo.make_archive": "any folder will do",
     "cubesr.demo.make_catalog": "any folder will do",
+    "cubesr.demo.make_landsat": "any folder will do",
     "cubesr.demo.make_years": "any folder will do",
 }
 

@@ -17,4 +17,4 @@ def test_each_is_checked_has_no_outputs_and_is_one_line_from_a_provider(path):
     demo, real = cells[1]["source"][:2]
     assigned, _, values = real.removeprefix("# ").partition(" = ")
     assert demo.startswith(f"{assigned} = ")
-    assert len(eval(values)) == len(assigned.split(", "))
+    assert len(eval(f"[{values}]")) == len(assigned.split(", "))

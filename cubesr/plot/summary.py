@@ -7,7 +7,8 @@ from dask.utils import format_bytes
 from cubesr.core.bands import SCL
 from cubesr.core.cube import LAYERS, SOURCE, normalise_cube, prepare_series
 from cubesr.core.grid import Grid
-from cubesr.io.writers.layout import COMPLETE, list_gridded
+from cubesr.core.provenance import COMPLETE
+from cubesr.io.writers.layout import list_gridded
 from cubesr.plot.view import describe_crs, describe_pixel, describe_size, is_lazy
 from cubesr.sensors import RGBN
 

@@ -22,11 +22,12 @@ from cubesr.core.area import LON_LAT
 from cubesr.core.bands import SCL
 from cubesr.core.cube import normalise_cube
 from cubesr.core.grid import Grid, Window, full_window, intersect_windows, shape_of
+from cubesr.core.provenance import COMPLETE
 from cubesr.core.scl import shows_ground
 from cubesr.core.times import Date, parse_period, require_dates
 from cubesr.core.variables import is_in_memory
 from cubesr.errors import InputError
-from cubesr.io.writers.layout import COMPLETE, open_overviews
+from cubesr.io.writers.layout import open_overviews
 from cubesr.revisits.plan import plan_selection
 from cubesr.sensors import RGB
 

@@ -71,8 +71,8 @@ ROWS: dict[str, Callable[..., object]] = {
     "stable_mask, aligned, adaptive": lambda earlier: earlier.sr.stable_mask(
         window=9, stride=3, threshold="adaptive", align=True
     ).compute(),
-    "fill_gaps, observed year": lambda part, archive: drained(part.sr.fill_gaps(archive, model=LITE)),
-    "fill_gaps, missing year": lambda part, earlier: drained(part.sr.fill_gaps(earlier, model=LITE)),
+    "fill_gaps, observed year": lambda part, archive: drained(part.sr.fill_gaps(archive, model=LITE, years=2023)),
+    "fill_gaps, missing year": lambda part, earlier: drained(part.sr.fill_gaps(earlier, model=LITE, years=2023)),
     "evaluate": lambda result, truth: result.sr.evaluate(truth).compute(),
     "evaluate, cube": lambda result, part: result.sr.evaluate(cube=part).compute(),
     "evaluate, opensr": lambda result, truth, part: result.sr.evaluate(truth, cube=part, metrics="opensr").compute(),

@@ -12,10 +12,10 @@ import xarray as xr
 from safetensors.torch import load_file
 
 import cubesr
-from cubesr.models.foreign import copy_on
-from cubesr.nn.hardware import best_device
+from cubesr.models.foreign import copy_to_device
+from cubesr.nn.hardware import find_best_device
 from cubesr.sensors import RGBN
-from cubesr.training.tiles import patch_starts
+from cubesr.training.tiles import list_patch_starts
 
 Method = Callable[[np.ndarray], np.ndarray]
 TARGET = "2023-06-15"
@@ -55,7 +55,7 @@ def sen2srlite(folder: Path) -> Method:
     """SEN2SRLite on the best device, with its own tiler. Square images only."""
     from sen2sr import predict_large
 
-    model = copy_on(sen2srlite_module(folder), device := best_device())
+    model = copy_to_device(sen2srlite_module(folder), device := find_best_device())
 
     @torch.no_grad()
     def run(frames: np.ndarray) -> np.ndarray:
@@ -76,7 +76,7 @@ def paper_s_way(network: torch.nn.Module, device: torch.device) -> Method:
     @torch.no_grad()
     def run(frames: np.ndarray) -> np.ndarray:
         total, count = torch.zeros(2, 4, 4 * frames.shape[-2], 4 * frames.shape[-1])
-        for y, x in product(*(patch_starts(side, 64, 48) for side in frames.shape[-2:])):
+        for y, x in product(*(list_patch_starts(side, 64, 48) for side in frames.shape[-2:])):
             fine = np.s_[:, 4 * y : 4 * y + 256, 4 * x : 4 * x + 256]
             total[fine] += network(torch.from_numpy(frames[None, ..., y : y + 64, x : x + 64]).to(device))[0].cpu()
             count[fine] += 1

@@ -116,8 +116,8 @@ def sentinel2(named, _):
     results = {
         "bicubic": cube.sr.upscale("bicubic", target=["2020-07-01"]),
         "sen4x": cube.sr.upscale(target=["2020-07-01"]),
-        "fill_gaps": cube.sr.fill_gaps(archive),
-        "fill_gaps(model=None)": cube.sr.fill_gaps(archive, model=None),
+        "fill_gaps": cube.sr.fill_gaps(archive, years=2020),
+        "fill_gaps(model=None)": cube.sr.fill_gaps(archive, model=None, years=2020),
     }
     scores = {name: years.psnr(years.values(result)[:, 0], truth) for name, result in results.items()}
     print(", ".join(f"{name} {psnr - scores['bicubic']:+.2f} dB" for name, psnr in scores.items()))

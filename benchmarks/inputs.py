@@ -145,7 +145,7 @@ class Inputs:
         """Two lazy years of the whole cube, of which the archive covers a part."""
         year = self.cube.assign_coords(time=self.cube["time"] - np.timedelta64(365, "D"))
         archive = cubesr.open_archive(self.photos, like=self.cube, datetime="2019/2021")
-        return xr.concat([year, self.cube], "time").sr.fill_gaps(archive, model="sen4x-lite")
+        return xr.concat([year, self.cube], "time").sr.fill_gaps(archive, model="sen4x-lite", years=[2022, 2023])
 
     @cached_property
     def label_file(self) -> Path:

@@ -23,10 +23,10 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import cubesr
 from cubesr.demo.catalog import write_item
-from cubesr.nn.hardware import best_device, fast_dtype
-from cubesr.training.tiles import patch_starts
+from cubesr.nn.hardware import choose_dtype, find_best_device
+from cubesr.training.tiles import list_patch_starts
 
-DEVICE = best_device()
+DEVICE = find_best_device()
 
 
 def in_turns(calls: dict[str, Callable[[], object]], rounds: int = 3, warm: bool = True) -> dict[str, float]:
@@ -42,7 +42,7 @@ def in_turns(calls: dict[str, Callable[[], object]], rounds: int = 3, warm: bool
 
 def ceiling() -> float:
     """The operations a second of a large matrix product, in the precision that the networks run in."""
-    matrix = torch.rand(2048, 2048, device=DEVICE).to(fast_dtype(DEVICE))
+    matrix = torch.rand(2048, 2048, device=DEVICE).to(choose_dtype(DEVICE))
     seconds = min(in_turns({"": lambda: float((matrix @ matrix)[0, 0])})[""] for _ in range(5))
     print(f"ceiling on {DEVICE} in {matrix.dtype}: {2 * 2048**3 / seconds / 1e9:.0f} GFLOP/s")
     return 2 * 2048**3 / seconds
@@ -86,14 +86,14 @@ def paper(side: int, _: object) -> None:
     nine = partial(slow, frames[..., :160, :160])
     calls = {"before": nine, "cubesr": partial(fast, frames), "after": nine}
     seconds = in_turns(calls, rounds=1, warm=False)
-    patches = len(patch_starts(256, 64, 48)) * len(patch_starts(side, 64, 48))
+    patches = len(list_patch_starts(256, 64, 48)) * len(list_patch_starts(side, 64, 48))
     seconds["the paper's way"] = (seconds.pop("before") + seconds.pop("after")) / 18 * patches
     report(round((256 * side) ** 0.5), seconds, dict.fromkeys(seconds, operations(network)), "the paper's way")
 
 
 def patch(side: int, _: object) -> None:
     network, frames = cubesr.models.build("sen4x", size="paper").eval(), torch.rand(1, 8, 4, side, side, device=DEVICE)
-    for dtype in (torch.float32, fast_dtype(DEVICE)):
+    for dtype in (torch.float32, choose_dtype(DEVICE)):
         network.to(DEVICE, dtype, memory_format=torch.channels_last)
         with torch.inference_mode():
             seconds = in_turns({"": lambda: network(frames).cpu()})[""]

@@ -15,7 +15,7 @@ import torch
 
 from cubesr import models
 from cubesr.models.hub import locate
-from cubesr.nn.hardware import best_device
+from cubesr.nn.hardware import find_best_device
 from cubesr.training.loop import Schedule, fit
 from cubesr.training.losses import AdversarialLoss, RelativeLoss
 from cubesr.training.recipe import load_imagery, pack_imagery
@@ -29,7 +29,7 @@ def train(args: argparse.Namespace) -> None:
     packed = args.imagery
     if packed.is_dir():
         pack_imagery(args.imagery, packed := args.out / "imagery.safetensors")
-    pool = {"pool": 1280, "reuse": math.inf, "together": 16, "workers": args.workers, "device": best_device()}
+    pool = {"pool": 1280, "reuse": math.inf, "together": 16, "workers": args.workers, "device": find_best_device()}
     batches = Batches(load_imagery(packed, validation=False), seed=2, batch=32, **pool)
     scenes, steps = held_out(load_imagery(packed, validation=True), 1), args.steps or 1000
     for seed, name in product(args.seed, args.network):

@@ -64,7 +64,7 @@ class OnDemandPixels(Pixels):
         return Task(None, WindowReader, *inputs)
 
 
-class InMemory(Pixels):
+class InMemoryPixels(Pixels):
     """Tasks are handed views, so dates that they do not ask for are never copied."""
 
     block_px = 512
@@ -169,7 +169,7 @@ def plan_reads(cube: xr.Dataset, names: Sequence[str], dim: str, margin: int, bl
     if lazy:
         parts[*lazy,] = ChunkedPixels(lazy, margin, block_px)
     if loaded:
-        parts[*loaded,] = InMemory(loaded)
+        parts[*loaded,] = InMemoryPixels(loaded)
     return MixedPixels(parts) if len(parts) > 1 else parts[*arrays,]
 
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from cubesr.errors import ModelError
 from cubesr.inference.resources import call_on, choose_device
 from cubesr.models import Model
-from cubesr.nn.hardware import fast_dtype
+from cubesr.nn.hardware import choose_dtype
 
 TileReader = Callable[[], NDArray[np.float32]]  # gives (revisit, band, y, x) reflectance
 Cells = list[NDArray[np.float32]]  # for each output, (y, sub-row, x, sub-column)
@@ -30,7 +30,7 @@ class Runner:
         call_on(device, self._load, precision)
 
     def _load(self, precision: str) -> None:
-        dtype = fast_dtype(self.device) if precision == "auto" else torch.float32
+        dtype = choose_dtype(self.device) if precision == "auto" else torch.float32
         self.network = self.model.load_on(self.device, dtype)
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)

@@ -20,7 +20,7 @@ from cubesr.errors import InputError, ModelError
 from cubesr.imaging.inpaint import inpaint
 from cubesr.landcover.labels import UNLABELLED, count_confusion, score_confusion
 from cubesr.landcover.tiles import LabelledTile
-from cubesr.nn.hardware import fast_dtype, parse_device
+from cubesr.nn.hardware import choose_dtype, parse_device
 from cubesr.nn.segmenter import TIMM, Segmenter, SegmenterConfig, TimmEncoder, create_timm_encoder
 from cubesr.training.loop import Optimiser, make_training_pass, seed_weights
 
@@ -146,7 +146,7 @@ def fit_segmenter(
     with seed_weights(seed):
         network = settings.build_network(classes, sample.mean(1, np.float64), sample.std(1, np.float64))
     device = parse_device(settings.device)
-    dtype, rng = fast_dtype(device), np.random.default_rng(seed)
+    dtype, rng = choose_dtype(device), np.random.default_rng(seed)
     network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
     optimiser = Optimiser(network, muon=False, scale_loss=dtype == torch.float16)
 

@@ -34,11 +34,11 @@ class WrappedModule:
         return self.token
 
     def load(self) -> nn.Module:
-        return copy_on(self.module, "cpu")
+        return copy_to_device(self.module, "cpu")
 
     def load_on(self, device: torch.device, dtype: torch.dtype) -> nn.Module:
         """Always in float32, since nothing is known of its layers."""
-        return copy_on(self.module, device)
+        return copy_to_device(self.module, device)
 
     def run(self, network: nn.Module, frames: Tensor, with_error: bool) -> list[Tensor]:
         slots = [slot if slot < frames.shape[1] else 0 for slot in range(self.spec.revisits)]
@@ -56,7 +56,7 @@ class WrappedModule:
         ]
 
 
-def copy_on(module: nn.Module, device: torch.device | str) -> nn.Module:
+def copy_to_device(module: nn.Module, device: torch.device | str) -> nn.Module:
     """``to`` leaves behind tensors that are plain attributes, such as SEN2SRLite's low-pass mask."""
     import torch
 
@@ -112,7 +112,7 @@ def wrap(
 
     if not isinstance(scale, int) or scale < 1 or not 0 <= 2 * halo < patch_px:
         raise ModelError(f"scale={scale!r} must be a whole number, and halo={halo} under half of patch_px={patch_px}.")
-    module = copy_on(module, "cpu").float().eval()
+    module = copy_to_device(module, "cpu").float().eval()
     check_finite((weight.detach().numpy() for weight in module.parameters()), type(module).__name__)
     digest = hashlib.sha256()
     for tensor in module.state_dict().values():

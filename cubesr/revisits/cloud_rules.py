@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cubesr.imaging.morphology import Regions, connected_to, dilate, erode, opening
+from cubesr.revisits.cloud_features import BRIGHT, SceneFeatures, local_mean, to_cells, to_pixels
 from cubesr.revisits.frames import Mask, Plane
-from cubesr.revisits.scene import BRIGHT, Scene, local_mean, to_cells, to_pixels
 from cubesr.sensors import SENTINEL2
 
 # The rise of blue and of HOT that is cloud. Level-2A's correction leaves clear dates up to about 0.02 apart in blue.
@@ -33,7 +33,7 @@ class Reference(NamedTuple):
     hot: Plane
     sunlight: Plane
     red: Plane
-    views: list[tuple[Scene, Mask]]
+    views: list[tuple[SceneFeatures, Mask]]
 
     @classmethod
     def merge(cls, before: "Reference", after: "Reference") -> "Reference":
@@ -51,17 +51,17 @@ class Reference(NamedTuple):
         """Whether all its views are hazy."""
         return bool(self.views) and all(scene.veiled for scene, _ in self.views)
 
-    def mean(self, feature: Callable[[Scene], Plane]) -> Plane:
+    def mean(self, feature: Callable[[SceneFeatures], Plane]) -> Plane:
         """Of a feature over the views; 0 where there is none."""
         total = sum((feature(scene) * cells for scene, cells in self.views), np.zeros_like(self.blue))
         count = sum((cells for _, cells in self.views), np.zeros_like(self.blue))
         return total / count.clip(1)
 
-    def least(self, feature: Callable[[Scene], Plane]) -> Plane:
+    def least(self, feature: Callable[[SceneFeatures], Plane]) -> Plane:
         return np.min([np.where(cells, feature(scene), np.inf) for scene, cells in self.views], 0, initial=np.inf)
 
 
-def find_obscured(scene: Scene, sides: list[Reference], neighbours: Iterable[Scene]) -> Mask:
+def find_obscured(scene: SceneFeatures, sides: list[Reference], neighbours: Iterable[SceneFeatures]) -> Mask:
     """The pixels under cloud, haze or shadow. ``neighbours`` are the nearest dates, clear or not."""
     # Haze can last for weeks, and does not make itself ground by that.
     if any(view.plainly_clear for side in sides for view, _ in side.views):
@@ -84,7 +84,7 @@ def find_obscured(scene: Scene, sides: list[Reference], neighbours: Iterable[Sce
     return obscured | dilate(to_pixels(found, obscured.shape), _BUFFER_PX)
 
 
-def measure_haze(scene: Scene, sides: Iterable[Reference], clear: Mask) -> float:
+def measure_haze(scene: SceneFeatures, sides: Iterable[Reference], clear: Mask) -> float:
     """The haze on the ``clear`` pixels: 0 for none, and 1 for as much as would be masked."""
     cells, rises = to_cells(clear, np.logical_and) & (scene.blue <= BRIGHT), []
     for side in sides:
@@ -94,18 +94,18 @@ def measure_haze(scene: Scene, sides: Iterable[Reference], clear: Mask) -> float
     return float(np.clip(1.1 * min(rises, default=0) - 0.1, 0, 1))
 
 
-def _is_brighter(scene: Scene, reference: Reference, blue: float, hot: float) -> Mask:
+def _is_brighter(scene: SceneFeatures, reference: Reference, blue: float, hot: float) -> Mask:
     rise = scene.blue - reference.blue
     return (rise > blue) & (scene.hot - reference.hot > np.clip(0.25 * rise, hot, 0.05))
 
 
-def _is_darker(scene: Scene, reference: Reference, share: float | NDArray[np.float64]) -> Mask:
+def _is_darker(scene: SceneFeatures, reference: Reference, share: float | NDArray[np.float64]) -> Mask:
     """A harvest or mowing brightens red, and a flood leaves less near infrared than blue. Shadow does neither."""
     darker = (scene.sunlight < share * reference.sunlight) & (reference.sunlight - scene.sunlight > 0.03)
     return darker & (scene.red < 0.9 * reference.red + 0.005) & (scene.sunlight > 0.005)
 
 
-def may_differ(scene: Scene, side: Reference) -> bool:
+def may_differ(scene: SceneFeatures, side: Reference) -> bool:
     """False if this side alone proves that neither cloud nor shadow will be found."""
     if scene.scl_obscured.any() or side.veiled:
         return True
@@ -118,11 +118,11 @@ def may_differ(scene: Scene, side: Reference) -> bool:
     return any(erode(suspect | unknown, 1).any() for suspect in (brighter, _is_darker(scene, side, _SHADOW_SHARE)))
 
 
-def _differs_in_blue(scene: Scene, side: Reference) -> Mask:
+def _differs_in_blue(scene: SceneFeatures, side: Reference) -> Mask:
     return ~(np.abs(scene.blue - side.blue) <= _CLOUD_RISE[0])
 
 
-def _find_lasting_patches(scene: Scene, reference: Reference) -> Mask:
+def _find_lasting_patches(scene: SceneFeatures, reference: Reference) -> Mask:
     """The SCL's doubtful pixels that are as bright, or as dark, on other dates: roofs and ponds."""
     if not scene.doubtful.any():
         return scene.doubtful
@@ -140,7 +140,7 @@ def _find_lasting_patches(scene: Scene, reference: Reference) -> Mask:
 
 
 def _find_clouds(
-    scene: Scene, reference: Reference, both_sides: Mask, changed: Mask, flagged: Mask
+    scene: SceneFeatures, reference: Reference, both_sides: Mask, changed: Mask, flagged: Mask
 ) -> tuple[Mask, Mask]:
     """The cells that are brighter than on other dates: those that are cloud, and those that are snow or roofs."""
     rise = np.nan_to_num(scene.blue - reference.blue)
@@ -178,7 +178,9 @@ def _find_clouds(
     return cloud & dilate(sure, _FRINGE_CELLS), brighter & ~cloud
 
 
-def _find_clouds_alone(scene: Scene, no_reference: Mask, flagged: Mask, neighbours: Iterable[Scene]) -> Mask:
+def _find_clouds_alone(
+    scene: SceneFeatures, no_reference: Mask, flagged: Mask, neighbours: Iterable[SceneFeatures]
+) -> Mask:
     """Where no other date is clear, opaque regions are cloud, unless they are salt or ice, which last."""
     if not (opaque := scene.opaque & no_reference).any():
         return opaque
@@ -192,13 +194,13 @@ def _find_clouds_alone(scene: Scene, no_reference: Mask, flagged: Mask, neighbou
     return regions.select(cloud | (regions.mean(flagged) > 0.15))
 
 
-def _shows_pattern(scene: Scene, reference: Reference) -> Mask:
+def _shows_pattern(scene: SceneFeatures, reference: Reference) -> Mask:
     """Where the pattern of the other dates shows in nearly full contrast, as it does through no thick cloud."""
     pattern = reference.mean(lambda view: view.pattern)
     return local_mean(scene.pattern * pattern, 13) > 0.6 * local_mean(pattern**2, 13) + 1e-7
 
 
-def _find_shadows(scene: Scene, reference: Reference, both_sides: Mask, near_cloud: Mask) -> Mask:
+def _find_shadows(scene: SceneFeatures, reference: Reference, both_sides: Mask, near_cloud: Mask) -> Mask:
     share = np.where(near_cloud, _SHADOW_SHARE_NEAR_CLOUD, _SHADOW_SHARE)
     if not (darker := opening(_is_darker(scene, reference, share), 1)).any():
         return darker
@@ -220,7 +222,7 @@ def _find_shadows(scene: Scene, reference: Reference, both_sides: Mask, near_clo
     return darker & regions.select(shadow & (beside | (regions.areas >= 2 * _LEAST_CELLS)))
 
 
-def _find_fringes(scene: Scene, reference: Reference, found: Mask, shadow: Mask) -> Mask:
+def _find_fringes(scene: SceneFeatures, reference: Reference, found: Mask, shadow: Mask) -> Mask:
     """Fainter haze that adjoins what was ``found``, and fainter shade that adjoins a ``shadow``."""
     rise = scene.blue - reference.blue
     if not (found.any() and (rest := ~found & np.isfinite(rise)).any()):
@@ -244,7 +246,7 @@ def _find_fringes(scene: Scene, reference: Reference, found: Mask, shadow: Mask)
     return fringes
 
 
-def _has_lost_structure(scene: Scene, reference: Reference, outside: Mask) -> Mask:
+def _has_lost_structure(scene: SceneFeatures, reference: Reference, outside: Mask) -> Mask:
     """Thin cloud in the shadow of another leaves the brightness as it was, but not the ground's pattern."""
     own, (expected, seen) = scene.pattern * outside, np.zeros((2, *outside.shape), bool)
     variance = local_mean(own * own, 13)

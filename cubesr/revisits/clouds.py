@@ -11,9 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cubesr.core.grid import Window, shape_of
+from cubesr.revisits.cloud_features import SceneFeatures
 from cubesr.revisits.cloud_rules import Reference, find_obscured, may_differ, measure_haze
 from cubesr.revisits.frames import Frames, Mask, Observation
-from cubesr.revisits.scene import Scene
 
 # How far a reference may lie, and how many dates are read for it on each side.
 _REFERENCE_DAYS, _REFERENCE_DATES = 120, 8
@@ -29,7 +29,7 @@ class CloudDetector:
 
     def __init__(self, frames: Frames, window: Window, days: NDArray[np.float64]) -> None:
         self.frames, self.window, self._days = frames, window, days
-        self.scene: Callable[[int], Scene] = cache(lambda step: Scene(frames, window, step))
+        self.scene: Callable[[int], SceneFeatures] = cache(lambda step: SceneFeatures(frames, window, step))
         self._references: dict[tuple[int, int], Reference] = {}
         self._packed = frames.block.masks.setdefault(str(window), {})
         self._clear: dict[int, Mask] = {}
@@ -55,7 +55,7 @@ class CloudDetector:
             return 0.0
         return measure_haze(self.scene(step), self._sides(step), self.clear(step))
 
-    def _neighbours(self, step: int, direction: int) -> Iterator[Scene]:
+    def _neighbours(self, step: int, direction: int) -> Iterator[SceneFeatures]:
         """The dates on one side, nearest first, without those that the SCL calls mostly hidden."""
         seen, found = self.scene(step).maybe_clear, 0
         for other in range(step + direction, len(self._days) if direction > 0 else -1, direction):
@@ -75,7 +75,7 @@ class CloudDetector:
         own = self.scene(step)
         blue = hot = sunlight = red = np.full_like(own.blue, np.nan)
         count = np.isnan(own.blue) * np.float32(_VIEWS)
-        views: list[tuple[Scene, Mask]] = []
+        views: list[tuple[SceneFeatures, Mask]] = []
         for scene in self._neighbours(step, direction):
             if (cells := scene.usable & (count < _VIEWS)).any():
                 seen, lit = (f if cells.all() else np.where(cells, f, np.nan) for f in (scene.blue, scene.sunlight))

@@ -11,7 +11,8 @@ from scipy import ndimage
 
 from cubesr.imaging.inpaint import inpaint
 from cubesr.imaging.morphology import erode
-from cubesr.imaging.register import Detail, Shift, extract_detail, find_shift, translate
+from cubesr.imaging.register import Detail, Shift, extract_detail, find_shift
+from cubesr.imaging.resample import translate
 from cubesr.imaging.warp import keep_positive
 from cubesr.revisits.clouds import CloudDetector
 from cubesr.revisits.frames import Mask, Observation

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from cubesr.errors import InputError, ModelError
-from cubesr.nn.hardware import allow_stream_mismatch, best_device, fast_dtype
+from cubesr.nn.hardware import allow_stream_mismatch, choose_dtype, find_best_device
 from cubesr.nn.network import Network
 from cubesr.training.losses import BatchErrors, Loss, Sample
 
@@ -109,7 +109,7 @@ class Optimiser:
         nn.utils.clip_grads_with_norm_(self.network.parameters(), 1, torch.tensor(self.loss_scale * max(norm, 1)))
         for name, weight in self.weights.items():
             self.matrices[name].grad = None if weight.grad is None else _as_matrix(weight.grad)
-        with nullcontext() if fast_dtype(loss.device) == torch.bfloat16 else _WithoutBfloat16():
+        with nullcontext() if choose_dtype(loss.device) == torch.bfloat16 else _WithoutBfloat16():
             for part in self.parts.values():
                 part.param_groups[0]["lr"] = learning_rate
                 part.step()
@@ -209,8 +209,8 @@ def fit(
     Each time that the state is saved, ``out/log.jsonl`` gains a line. ``on_step`` gets the number of
     steps done and the latest line.
     """
-    device = device or best_device()
-    dtype = fast_dtype(device)
+    device = device or find_best_device()
+    dtype = choose_dtype(device)
     trained = nn.ModuleDict({"network": network, "loss": loss}).train()
     trained.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
     optimiser = Optimiser(trained, muon=schedule.optimiser == "muon", scale_loss=dtype == torch.float16)

@@ -21,7 +21,7 @@ from torch import Tensor
 from cubesr import models
 from cubesr.errors import InputError
 from cubesr.models.architectures import build_network
-from cubesr.nn.hardware import best_device
+from cubesr.nn.hardware import find_best_device
 from cubesr.sensors import SENTINEL2
 from cubesr.training.loop import Record, Schedule, fit
 from cubesr.training.losses import RelativeLoss, TextureLoss
@@ -53,7 +53,7 @@ class Round(NamedTuple):
 
     def batches(self) -> dict[str, Any]:
         """Options of ``Batches``. Large ones are made for a GPU, with the CPU's other cores simulating."""
-        large = {"together": 16, "pool": 1280, "workers": (os.cpu_count() or 1) * 3 // 4, "device": best_device()}
+        large = {"together": 16, "pool": 1280, "workers": (os.cpu_count() or 1) * 3 // 4, "device": find_best_device()}
         return {"batch": self.batch, "reuse": self.reuse} | (large if self.batch > 16 else {})
 
 

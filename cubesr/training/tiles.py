@@ -32,7 +32,7 @@ def choose_tile_side(shape: tuple[int, int], patch_px: int) -> int:
     return next((side for side in sides if (shape[0] // side) * (shape[1] // side) >= ENOUGH_TILES), patch_px)
 
 
-def patch_starts(size: int, patch_px: int, stride_px: int) -> list[int]:
+def list_patch_starts(size: int, patch_px: int, stride_px: int) -> list[int]:
     """A sliding window, whose last step ends at the edge."""
     return sorted({*range(0, size - patch_px, stride_px), size - patch_px}) if size >= patch_px else []
 
@@ -85,7 +85,9 @@ def prepare_tiles(
             cut = source.read(step, window)
             found: list[Entry] = []
             for (row, column), part in iter_blocks(shape_of(window), side):
-                if not (starts := list(product(*(patch_starts(n, patch, settings.stride_px) for n in shape_of(part))))):
+                if not (
+                    starts := list(product(*(list_patch_starts(n, patch, settings.stride_px) for n in shape_of(part))))
+                ):
                     continue
                 if isinstance(tile := cut(part), str):
                     found.append({"left_out": tile})

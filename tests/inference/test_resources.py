@@ -14,7 +14,7 @@ from helpers import as_cube, revisits
 
 from cubesr import models
 from cubesr.inference import resources
-from cubesr.nn.hardware import allow_stream_mismatch, fast_dtype
+from cubesr.nn.hardware import allow_stream_mismatch, choose_dtype
 
 
 class Recorder(torch.nn.Module):
@@ -69,7 +69,7 @@ def test_an_accelerator_is_called_from_one_thread(record):
 
 def test_the_cpu_s_precision_follows_its_instructions():
     features = pytest.importorskip("torch", "2.13").cpu.get_capabilities()
-    assert (fast_dtype(torch.device("cpu")) == torch.bfloat16) == bool(features.get("avx512_bf16"))
+    assert (choose_dtype(torch.device("cpu")) == torch.bfloat16) == bool(features.get("avx512_bf16"))
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc is tuned")

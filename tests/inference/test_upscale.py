@@ -16,7 +16,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import cubesr
-from cubesr.blocks.windows import InMemory
+from cubesr.blocks.windows import InMemoryPixels
 from cubesr.errors import InputError, ModelError
 from cubesr.inference import runner, tiling
 
@@ -68,7 +68,7 @@ def test_chunking_changes_nothing(cloudy, time, y, x):
 
 
 def test_block_size_changes_nothing(cloudy, monkeypatch):
-    monkeypatch.setattr(InMemory, "block_px", 1024)
+    monkeypatch.setattr(InMemoryPixels, "block_px", 1024)
     xr.testing.assert_equal(upscale(cloudy[0], revisits=3), cloudy[1])
 
 

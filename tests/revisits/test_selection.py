@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from scipy import ndimage
 
 from cubesr.errors import InputError
-from cubesr.imaging.register import translate
+from cubesr.imaging.resample import translate
 
 DEFECTIVE = 1
 

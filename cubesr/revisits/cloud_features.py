@@ -45,7 +45,7 @@ def local_mean(cells: Plane, side: int = 7) -> Plane:
     return ndimage.uniform_filter(cells, side)
 
 
-class Scene:
+class SceneFeatures:
     """Each feature is computed, and each band read, on first use. Features are NaN where there is no data."""
 
     def __init__(self, frames: Frames, window: Window, step: int) -> None:
@@ -202,7 +202,7 @@ class Scene:
 
     @cached_property
     def veiled(self) -> bool:
-        """Whether the whole tile looks hazy: pale, though not white, and without the dark objects and contrast of ground."""
+        """Whether the whole tile looks hazy: pale, though not white, with no dark objects and little contrast."""
         if np.count_nonzero(self.blue < 0.07) > 0.03 * self.blue.size:
             return False
         pale = np.count_nonzero((self.hot > 0.04) & (self.blue < 0.25))
@@ -214,7 +214,7 @@ class Scene:
         """Whether most of the tile has a HOT that no haze allows."""
         return bool(np.count_nonzero(self.hot < 0.025) > 0.6 * self.hot.size)
 
-    def looks_like(self, other: "Scene") -> Mask:
+    def looks_like(self, other: "SceneFeatures") -> Mask:
         return np.abs(other.blue - self.blue) < 0.1 * self.blue
 
     @cached_property

@@ -174,7 +174,7 @@ class Storage:
         _call_concurrently(self.store.delete_dir, folders)
 
     def vacate(self, folders: Iterable[str]) -> None:
-        """As ``remove``, when others are waiting for the names. The space may be freed only by ``release``."""
+        """As ``remove``, when others are waiting for the names. The space may be freed only by the next ``remove``."""
         self.remove(folders)
 
     def move_to_root(self, folder: str) -> None:
@@ -243,25 +243,27 @@ class Folder(Storage):
         except FileNotFoundError:
             self._check_claim()
             raise
-        self.remove(files.keys() - written)
+        for trash in self._move_to_trash(files.keys() - written):
+            trash.unlink(missing_ok=True)
 
     def write_directly(self, files: Files) -> None:
         self.write(files)
 
     def remove(self, folders: Iterable[str]) -> None:
-        for trash in self._move_into_claim(folders):
+        self._move_to_trash(folders)
+        for trash in (self.root / self._claim).glob("*.trash"):
             shutil.rmtree(trash, ignore_errors=True) if trash.is_dir() else trash.unlink(missing_ok=True)
 
     def vacate(self, folders: Iterable[str]) -> None:
         """Deleting a large store takes minutes, so that waits, unless the new metadata may need the room."""
         is_nearly_full = shutil.disk_usage(self.root).free < _AMPLE_BYTES
-        self.remove(folders) if is_nearly_full else self._move_into_claim(folders)
+        self.remove(folders) if is_nearly_full else self._move_to_trash(folders)
 
-    def _move_into_claim(self, keys: Iterable[str]) -> list[Path]:
+    def _move_to_trash(self, keys: Iterable[str]) -> list[Path]:
         moved = {}
         for key in keys:
             try:
-                moved[key] = (self.root / key).rename(self._new_scratch_path())
+                moved[key] = (self.root / key).rename(self._new_scratch_path().with_suffix(".trash"))
             except FileNotFoundError:
                 self._check_claim()
         self._sync_parents(moved)

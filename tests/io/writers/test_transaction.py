@@ -335,6 +335,7 @@ def test_a_swap_waits_for_the_old_chunks_to_go_only_on_a_full_disk(tmp_path, mon
     place.write(make_image(2, [0]).rename(red="nir"), zarr_format=3)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: Mock(free=free))
     monkeypatch.setattr(storage.Folder, "move_to_root", lambda *args: left.extend(tmp_path.rglob("c")) or move(*args))
+    monkeypatch.setattr(storage.Folder, "release", Mock())
     place.write(make_image(4, [0]), overwrite=True)
     assert bool(left) != deleted_first
     assert not place.list_journal()

@@ -28,7 +28,7 @@ from cubesr.errors import SourceError
 from cubesr.io.readers.access import Settings, is_remote, read_with_retries, to_path
 from cubesr.io.readers.datasets import read_eopf_grid, read_variable
 from cubesr.io.readers.grids import enclose_grid, find_aligned_window
-from cubesr.io.readers.scene import DATASET_MASK, Asset, Header, Scene
+from cubesr.io.readers.scene import DATASET_MASK, Asset, Header, Scene, find_named_mask
 from cubesr.io.readers.search import PARALLEL_REQUESTS
 
 _KERNEL = {"XSCALE": 1, "YSCALE": 1}  # or GDAL would widen it by the shape of each window
@@ -94,8 +94,8 @@ def _find_data_mask(file: Any, descriptions: Sequence[str]) -> int | None:
     """
     if file.mask_flag_enums[0] == [MaskFlags.per_dataset]:
         return DATASET_MASK
-    if named := [index for index, text in enumerate(descriptions, 1) if text.lower() == "datamask"]:
-        return named[0]
+    if named := find_named_mask(descriptions):
+        return named
     if ColorInterp.alpha not in file.colorinterp and (file.count != 2 or any(descriptions)):
         return None
     index: int = file.colorinterp.index(ColorInterp.alpha) + 1 if ColorInterp.alpha in file.colorinterp else 2

@@ -26,7 +26,7 @@ from cubesr.core.variables import list_images
 from cubesr.errors import InputError, SourceError
 from cubesr.io.readers.access import fingerprint_file, read_with_retries, to_path
 from cubesr.io.readers.files import ZARR_DOCUMENTS, is_zarr, list_members
-from cubesr.io.readers.scene import Asset, Header, NotSentinel2Error
+from cubesr.io.readers.scene import Asset, Header, NotSentinel2Error, find_named_mask
 
 NETCDF = (".nc", ".nc4")
 _EOPF_BANDS = "measurements/reflectance/r10m"
@@ -61,6 +61,7 @@ def _describe_cube(href: str, group: str, cube: xr.Dataset) -> Header:
         get_marker(cube, first),
         tags | ({ITEMS.upper(): ""} if ITEMS in cube.coords else {}),
         band_tags=({},) * len(names),
+        alpha=find_named_mask(names),
         group=group,
         times=tuple(None if pd.isna(time) else time for time in times),
     )

@@ -21,9 +21,8 @@ from cubesr.sensors import RGBN, SENTINEL2
 UNDATED = pd.Timestamp(0)  # the time of a lone image that tells none
 _WORD = "(?<![a-z0-9])(?:{})(?![a-z0-9])"
 _BAND_NUMBER = re.compile(_WORD.format(r"b(?:0?\d|1[0-2]|8a)|scl"))
-_COLOUR = re.compile(
-    _WORD.format(r"red.?edge\d?|(?:broad|narrow).?nir|nir(?:.?broad|.?narrow|0[89])?|red|green|(?:coastal.)?blue")
-)
+_NIR = r"(?:broad|narrow).?nir|(?<=nbart_)nir_[12]|nir(?:.?broad|.?narrow|0[89])?"
+_COLOUR = re.compile(_WORD.format(rf"red.?edge\d?|{_NIR}|red|green|(?:coastal.)?blue"))
 # What may differ between the files of one scene: the resolution, and MAJA's and FORCE's kinds of file.
 _KIND_OF_FILE = re.compile(_WORD.format("r?[126]0m|(?<=__)r[12]$|fre|sre|masks|boa"))
 _TILE = re.compile(r"(?<![A-Z0-9])T?(\d\d[C-X][A-Z]{2})(?![A-Z0-9])")
@@ -77,7 +76,8 @@ def parse_sentinel2_files(
     images = [scene for scene in scenes if scene.bands]
     _refuse_same_ground(images, [scene for scene in images if scenes[scene]])
     joined = join_tiles(list(scenes), lambda scene: tuple(_TILE.findall(scene.id)[-1:]))
-    images = list(_attach_masks([s for s in joined if s.bands], [s for s in joined if not s.bands]))
+    masks = [scene for scene in joined if SCL in scene.assets and len(scene.bands) < len(SENTINEL2.roles)]
+    images = list(_attach_masks([scene for scene in joined if scene.bands], masks))
     if len(images) > 1 and (undated := [scene for scene in images if scene.time == UNDATED]):
         raise make_undated_error(undated[0].id)
     return images
@@ -300,7 +300,7 @@ def _refuse_same_ground(scenes: Sequence[Scene], self_dated: Sequence[Scene]) ->
 
 
 def _attach_masks(scenes: Sequence[Scene], masks: Sequence[Scene]) -> Iterator[Scene]:
-    """A mask that is named unlike its scene belongs to the one of its day and ground."""
+    """A mask that is named unlike its scene, or lies among 20 m bands, belongs to the one of its day and ground."""
     by_day = defaultdict(list)
     for mask in masks:
         by_day[mask.time.date()].append(mask)
@@ -309,4 +309,4 @@ def _attach_masks(scenes: Sequence[Scene], masks: Sequence[Scene]) -> Iterator[S
         fitting = [mask for mask in candidates if (mask.footprint & scene.footprint).area > 0.9 * scene.footprint.area]
         if len(fitting := [mask for mask in fitting if mask.geobox == scene.geobox] or fitting) > 1:
             raise _make_collision_error(SCL, *(Path(mask.assets[SCL].href) for mask in fitting[:2]))
-        yield replace(scene, assets={**scene.assets, **fitting[0].assets}) if fitting else scene
+        yield replace(scene, assets={**scene.assets, SCL: fitting[0].assets[SCL]}) if fitting else scene

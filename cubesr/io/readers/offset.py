@@ -79,10 +79,16 @@ class OffsetJudge:
         try:
             check_reflectance(np.where(stored == 0, np.nan, stored * scale + offset))
         except InputError as error:
+            fitting = SENTINEL2.scale if np.nanmax(stored) > HIGHEST_REFLECTANCE else 1
+            if scale != fitting:
+                remedy = f"Pass scale={fitting:g}"
+            elif offset:
+                remedy = f"Pass has_offset={{{scene.id!r}: False}}"
+            else:
+                remedy = "Export it again as reflectance or as reflectance x 10000"
             raise SourceError(
-                f"{scene.id} is no reflectance with a scale of {scale:g} and an offset of {offset:g}. "
-                f"{str(error).partition('. ')[0]}. Leave out a wrong scale= or has_offset=, or overrule the metadata "
-                f"with scale=1 or has_offset={{{scene.id!r}: False}}, or leave the scene out with exclude=."
+                f"{scene.id} is no reflectance with a scale of {scale:g} and an offset of {offset or 0:g}. "
+                f"{str(error).partition('. ')[0]}. {remedy}, or leave it out with exclude=."
             ) from None
         if scene.is_overridden and not offset and _judge_sample(stored, classes, scale):
             _log.warning("has_offset= says that %s has no offset, and its vegetation shows one.", scene.id)

@@ -1,6 +1,6 @@
 """What the reader needs to know of one image, whatever its sensor, provider and format."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from pathlib import Path
@@ -185,6 +185,11 @@ def describe_wrong_pixel(pixel_m: float | None, sensor: Sensor) -> str | None:
         f"has pixels of {pixel_m:.3g} m, and {sensor.name}'s four bands have {sensor.pixel_m:g} m. "
         "Export it at that size, or open other imagery with open_archive or xarray."
     )
+
+
+def find_named_mask(names: Sequence[str]) -> int | None:
+    """The index, from 1, of Sentinel Hub's mask of data."""
+    return next((index for index, name in enumerate(names, 1) if name.lower() == "datamask"), None)
 
 
 def with_packing(asset: Asset, name: str, dtype: str, factor: float, offset: float, scale: float | None) -> Asset:

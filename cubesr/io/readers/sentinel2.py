@@ -181,7 +181,7 @@ def _parse_files(
     if files and not scenes + loose:
         raise NotSentinel2Error(
             f"None of the {len(files)} file(s), such as {to_path(files[0]).name}, is a SAFE product or holds "
-            "Sentinel-2's bands. Unpack nested archives, and put the band, such as B04, in the name of a one-band "
+            "Sentinel-2's bands. Unpack other archives, and put the band, such as B04, in the name of a one-band "
             "file. Open aerial and other 8-bit imagery with open_archive."
         )
     return scenes + loose

@@ -88,8 +88,9 @@ def test_files_whose_names_collide_are_refused(tmp_path):
     assert same_ground(cubesr.open_sentinel2(tmp_path, exclude="20230615_B4.tif"))
 
 
-def test_nir_beside_broadnir_is_the_narrow_band(tmp_path):
-    save_bands(tmp_path, "20230615_{}.tif", [*STORED, BRIGHT[3]], ["RED", "GREEN", "BLUE", "BROADNIR", "NIR"])
+@pytest.mark.parametrize("names", [["BROADNIR", "NIR"], ["nir", "nir08"], ["nir_1", "nir_2"]])
+def test_files_of_the_broad_and_the_narrow_infrared(tmp_path, names):
+    save_bands(tmp_path, "20230615_nbart_{}.tif", [*STORED, BRIGHT[3]], [*BANDS[:3], *names])
     assert same_ground(cubesr.open_sentinel2(tmp_path))
 
 
@@ -320,14 +321,22 @@ def test_what_upscale_takes_in_memory_opens_from_disk(tmp_path, form, suffix):
     assert "scl" not in cube or cube.scl[0, 3:5, 0].values.tolist() == [8, 7]
 
 
-def test_netcdf_of_10_m_beside_netcdf_of_20_m(tmp_path):
+@pytest.mark.filterwarnings("ignore:2 scene")
+@pytest.mark.parametrize("name", ["S2_20m.nc", "others.nc"])
+def test_netcdf_of_10_m_beside_netcdf_of_20_m(tmp_path, name):
     fine = as_cube(np.stack([STORED, STORED[:, ::-1]]), [-5, 0]).rename(dict(zip(BANDS, KEYS, strict=True)))
     coarse = fine.coarsen(x=2, y=2).mean()[["B04"]].rio.write_crs(32631)
     fine.to_netcdf(tmp_path / "S2_10m.nc")
-    coarse.assign(SCL=(coarse.B04.dims, np.vstack([PLANTS, PLANTS + 1]))).to_netcdf(tmp_path / "S2_20m.nc")
+    coarse.assign(SCL=(coarse.B04.dims, np.vstack([PLANTS, PLANTS + 1]))).to_netcdf(tmp_path / name)
     cube = cubesr.open_sentinel2(tmp_path)
     assert is_series(cube)
     assert cube.scl[:, 0, 0].values.tolist() == [4, 5]
+
+
+def test_a_data_mask_in_netcdf(tmp_path):
+    cube = as_cube(GROUND[None])
+    cube.assign(dataMask=(cube.red > 0) & (cube.x > cube.x[3])).to_netcdf(tmp_path / "a.nc")
+    assert same_ground(cubesr.open_sentinel2(tmp_path), np.where(np.arange(48) > 3, GROUND, np.nan))
 
 
 def test_netcdf_from_gdal_takes_bands_and_dates(tmp_path):
@@ -400,10 +409,10 @@ def test_a_damaged_zip_can_be_excluded(tmp_path):
 @pytest.mark.parametrize(
     ("values", "declared", "wrong", "right"),
     [
-        (STORED, None, {"has_offset": {"*": True}}, {}),
-        (GROUND, None, {"has_offset": {"*": True}}, {}),
-        (GROUND, None, {"scale": 1e-4}, {}),
-        (STORED, None, {"scale": 1}, {}),
+        (STORED, None, {"has_offset": {"*": True}}, {"has_offset": {"20230615.tif": False}}),
+        (GROUND, None, {"has_offset": {"*": True}}, {"has_offset": {"20230615.tif": False}}),
+        (GROUND, None, {"scale": 1e-4}, {"scale": 1}),
+        (STORED, None, {"scale": 1}, {"scale": 1e-4}),
         (STORED, (1e-4, -0.1), {}, {"has_offset": {"20230615.tif": False}}),
         (GROUND, (1e-3, 0), {}, {"scale": 1}),
     ],
@@ -412,9 +421,15 @@ def test_wrong_units_are_noticed(tmp_path, values, declared, wrong, right):
     with rasterio.open(path := save(tmp_path / "20230615.tif", values), "r+") as file:
         if declared:
             file.scales, file.offsets = ([number] * 4 for number in declared)
-    with pytest.raises(SourceError, match="is no reflectance with a scale"):
+    with pytest.raises(SourceError, match="is no reflectance with a scale") as caught:
         cubesr.open_sentinel2(path, **wrong).compute()
+    assert all(f"Pass {option}={value}," in str(caught.value) for option, value in right.items())
     assert same_ground(cubesr.open_sentinel2(path, **right))
+
+
+def test_reflectance_that_was_divided_twice_is_refused(tmp_path):
+    with pytest.raises(SourceError, match=r"scaled twice.*Export it again"):
+        cubesr.open_sentinel2(save(tmp_path / "20230615.tif", GROUND / 1e4)).compute()
 
 
 def test_an_offset_that_the_user_denies_is_noticed(tmp_path, logs):

@@ -92,6 +92,9 @@ def open_sentinel2(
         file, and a dict goes by file name.
     scale : float, optional
         What turns the files' numbers into reflectance, if it is not declared, 1 or 1 / 10000.
+    export_resampling : {"auto", "nearest", "bilinear", "cubic", "none"}, default "auto"
+        How an exporter warped the files off Sentinel-2's own grid. Nearest neighbour is undone. ``"auto"`` tells it
+        from the pixels, and the coordinate ``export_kernel`` records it. ``upscale`` follows what is given here.
     verify : bool, default False
         Open every file and settle every offset now, so that ``skipped_items`` also records the scenes that reading
         would leave out.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import operator
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
@@ -19,7 +19,7 @@ from dask.task_spec import List
 from cubesr.blocks.graph import Call, Graph
 from cubesr.blocks.images import Markers, get_markers, read_image
 from cubesr.blocks.windows import Pixels, Read, plan_reads
-from cubesr.core.axes import get_directions, orient
+from cubesr.core.axes import Cube, get_directions, orient
 from cubesr.core.bands import with_scl
 from cubesr.core.cube import (
     INFERRED,
@@ -130,7 +130,7 @@ class _Source(NamedTuple):
 
 
 def fill_gaps(
-    cube: Cubes,
+    cube: Cube | Sequence[Cube] | Mapping[str, Cube],
     archive: xr.Dataset | xr.DataArray,
     *,
     others: Cubes | None = None,
@@ -141,7 +141,7 @@ def fill_gaps(
     white: float | None = None,
     device: str | None = None,
     check_resolution: bool = True,
-) -> xr.Dataset | xr.DataArray:
+) -> Cube:
     """Make one high-resolution image a year, from coarse images of every year and high-resolution ones of some.
 
     Where a year has high-resolution pixels, they are brought to the cube's radiometry. Elsewhere, its coarse image is
@@ -183,9 +183,9 @@ def fill_gaps(
         Lazy: those of red, green, blue and nir that both have, as (time, y, x) on the archive's grid, as far as the
         cube covers it. The layer ``source`` is 1 where a pixel was observed, the lending year where it was borrowed, 2
         where it was inferred, and 0 where it is missing. A year with no coarse image has only what was observed, and
-        is False in the coordinate ``has_coarse_image``. With several cubes, the coordinate ``preferred_sensor``
-        names each year's first choice, and the layer ``sensor`` numbers the cube behind each pixel, from 1 for the
-        finest.
+        is False in the coordinate ``has_coarse_image``. Several cubes are numbered from 1 for the finest: the layer
+        ``sensor`` tells the one behind each pixel, the coordinate ``preferred_sensor`` each year's first choice, and
+        the ``long_name`` of both their names.
 
     Raises
     ------
@@ -256,8 +256,9 @@ def _plan_series(
     result = xr.Dataset({}, {"time": days, "has_coarse_image": ("time", has_coarse)})
     meanings = {band: band for band in finest.job.bands} | {SOURCE: _SOURCES}
     if len(sources) > 1:
-        result.coords["preferred_sensor"] = "time", [sources[ranked[0]].name for ranked in ranks]
         meanings[SENSOR] = "; ".join(f"{n}: {name}" for n, name in enumerate(["missing", *(s.name for s in sources)]))
+        preferred = np.array([ranked[0] + 1 for ranked in ranks], np.uint8)
+        result.coords["preferred_sensor"] = "time", preferred, {"long_name": meanings[SENSOR]}
     for (name, meaning), parts in zip(meanings.items(), zip(*steps, strict=True), strict=True):
         result[name] = ("time", "y", "x"), da.concatenate(parts), {"long_name": meaning}
     result = Grid.of(archive).part(shown).label(result)

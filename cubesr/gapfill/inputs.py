@@ -3,20 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import xarray as xr
 
-from cubesr.core.cube import (
-    normalise_cube,
-    suggest_band_names,
-)
-from cubesr.core.grid import (
-    Grid,
-    find_nesting,
-)
+from cubesr.core.cube import normalise_cube, suggest_band_names
+from cubesr.core.grid import Grid, find_nesting
 from cubesr.core.variables import is_in_memory
 from cubesr.errors import InputError, ModelError
 from cubesr.gapfill.harmonise import choose_nested_grid, find_offset_nesting, find_overlap, resample_cube
@@ -28,7 +22,7 @@ from cubesr.sensors import LANDSAT_OLI, RGBN, SENTINEL2
 if TYPE_CHECKING:
     from cubesr.models.registry import ModelLike
 
-Cubes = xr.Dataset | xr.DataArray | Sequence[xr.Dataset | xr.DataArray] | dict[str, xr.Dataset | xr.DataArray]
+Cubes = xr.Dataset | xr.DataArray | Sequence[xr.Dataset | xr.DataArray] | Mapping[str, xr.Dataset | xr.DataArray]
 
 MAX_SCALE, MAX_DATES, MAX_CUBES = 40, 256, 8
 

@@ -55,7 +55,7 @@ def test_each_year_uses_the_finest_sensor_that_saw_its_season():
     with no_computing():
         new = sentinel2("2015-12-20", "2016-06-10", "2017-12-01").chunk()
         lazy = old.chunk().sr.fill_gaps(ARCHIVE, others=new, model=None, years=range(2014, 2018))
-    assert lazy.preferred_sensor.values.tolist() == ["Landsat", "Landsat", "Sentinel-2", "Sentinel-2"]
+    assert lazy.preferred_sensor.values.tolist() == [LANDSAT, LANDSAT, SENTINEL2, SENTINEL2]
     assert lazy.sensor.long_name == "0: missing; 1: Sentinel-2; 2: Landsat"
     series = lazy.compute()
     assert series.sensor[:, 100, 100].values.tolist() == [LANDSAT, LANDSAT, SENTINEL2, SENTINEL2]
@@ -138,15 +138,22 @@ def test_stripes_and_clouds_are_filled_from_the_same_year_or_are_missing(tmp_pat
         assert year.blue.max() < 0.45
 
 
+def test_a_store_of_landsat_years_gains_one_of_sentinel2(tmp_path):
+    cubes = landsat("2015-07-01"), sentinel2("2016-07-01")
+    for year in (2015, 2016):
+        fill(*cubes, archive=ARCHIVE.isel(y=slice(60), x=slice(60)), years=year).sr.to_zarr(tmp_path / "a", append=True)
+    assert xr.open_zarr(tmp_path / "a").preferred_sensor.values.tolist() == [LANDSAT, SENTINEL2]
+
+
 def test_a_model_serves_the_cubes_whose_pixels_it_knows():
     old, new = landsat("2015-07-01"), sentinel2("2016-07-01")
     for call in (old.sr.upscale, lambda model: old.sr.fill_gaps(ARCHIVE, model=model)):
         with pytest.raises(InputError, match=r"30 x 30 m.*trained for 10 m"):
             call("sen4x-lite")
     series = cubesr.fill_gaps({"old": old, "new": new}, ARCHIVE, model="sen4x-lite", years=[2015, 2016])
-    assert series.preferred_sensor.values.tolist() == ["old", "new"]
+    assert series.preferred_sensor.long_name == "0: missing; 1: new; 2: old"
     assert json.loads(series.cubesr_options)["model"] == "sen4x-lite"
-    assert series.red[0].equals(fill(old, new, years=[2015, 2016]).red[0].assign_coords(preferred_sensor="old"))
+    assert series.red[0].equals(fill(old, new, years=[2015, 2016]).red[0])
 
 
 @pytest.mark.parametrize(
@@ -170,7 +177,7 @@ def test_the_command_takes_both_and_resumes(town, tmp_path, capsys):
     command += ["--years", "2022", "2023", "--resolution", "5"]
     assert main([*command, "--out", f"{tmp_path}/a.zarr"]) == 0
     stored = xr.open_zarr(tmp_path / "a.zarr")
-    assert stored.preferred_sensor.values.tolist() == ["Landsat", "Sentinel-2"]
+    assert stored.preferred_sensor.values.tolist() == [LANDSAT, SENTINEL2]
     assert stored.sensor[:, 99, 99].values.tolist() == [LANDSAT, SENTINEL2]
     assert {item[:4] for item in json.loads(stored.source_items)} == {"LC08", "synt"}
     # The demo's Landsat is 15% darker in blue.

@@ -49,7 +49,7 @@ _COLLECTIONS = {
 }
 _USGS_LOGIN = "https://landsatlook.usgs.gov/data/"  # these addresses answer with a login page
 _MASKS = {"qa_pixel": SCL, "qa_radsat": SATURATION}
-_SAMPLE_PX = 64
+_SAMPLE_PX = 512
 
 # A product's id, as in LC08_L2SP_047027_20201204_20210313_02_T1. Catalogs leave out the day of processing.
 _PRODUCT = re.compile(
@@ -406,7 +406,7 @@ def _with_units(scene: Scene, settings: Settings) -> Scene:
     """With the scale and offset of an export, which holds USGS's numbers or reflectance, by a sample of its pixels."""
     if not scene.is_doubtful or not {"red", "green"} <= set(scene.assets):
         return scene
-    grid, sensor = scene.geobox.zoom_to(_SAMPLE_PX), scene.sensor  # type: ignore[union-attr]
+    grid, sensor = scene.geobox.zoom_to(min(_SAMPLE_PX, max(scene.geobox.shape))), scene.sensor  # type: ignore[union-attr]
     values = read_file(scene, "green", grid, settings, sample=True)
     values = values[(values > 0) & (values != scene.assets["green"].nodata)]
     usual = np.median(values) if values.size else np.inf

@@ -68,14 +68,13 @@ def parse_sentinel2_files(
     if order and not any(header.count > 1 for header in headers):
         raise InputError("bands= names the bands of files that hold several, and none does. Leave it out.")
     get_date = make_date_lookup(dates)
-    scenes = {
-        scene: layers[0].time == scene.time
-        for (stem, _), layers in groups.items()
-        if (scene := _make_scene(stem, layers, get_date, scale))
-    }
-    images = [scene for scene in scenes if scene.bands]
-    _refuse_same_ground(images, [scene for scene in images if scenes[scene]])
-    joined = join_tiles(list(scenes), lambda scene: tuple(_TILE.findall(scene.id)[-1:]))
+    scenes, self_dated = [], set()
+    for (stem, _), layers in groups.items():
+        if scene := _make_scene(stem, layers, get_date, scale):
+            scenes.append(scene)
+            self_dated |= {scene} if layers[0].time == scene.time else set()
+    _refuse_same_ground([scene for scene in scenes if scene.bands], self_dated)
+    joined = join_tiles(scenes, lambda scene: tuple(_TILE.findall(scene.id)[-1:]))
     masks = [scene for scene in joined if SCL in scene.assets and len(scene.bands) < len(SENTINEL2.roles)]
     images = list(_attach_masks([scene for scene in joined if scene.bands], masks))
     if len(images) > 1 and (undated := [scene for scene in images if scene.time == UNDATED]):
@@ -89,11 +88,11 @@ def is_superseded_band(name: str, names: Container[str]) -> bool:
 
 
 def _refuse_unnamed(unnamed: Sequence[tuple[Header, SourceError]], named: Sequence[_Layer]) -> None:
-    """Beside named bands, a file of too few bands or of the same day is a picture or a product of them."""
-    days = {(layer.header.path.parent, layer.time.date()) for layer in named if layer.time}
+    """Beside named bands, a file of too few bands, or of their day and grid, is a picture or a product of them."""
+    shown = {(layer.header.geobox, layer.time.date()) for layer in named if layer.time}
     for header, error in unnamed:
-        is_of_named_day = (time := _find_own_time(header)) and (header.path.parent, time.date()) in days
-        if not (is_of_named_day or (named and header.count < len(RGBN))):
+        is_shown = (time := _find_own_time(header)) and (header.declared_grid, time.date()) in shown
+        if not (is_shown or (named and header.count < len(RGBN))):
             raise error
 
 
@@ -145,8 +144,8 @@ def _split_images(
     if label and count - (header.alpha == count) == 1 and not (header.group is not None and described):
         return [(None, {label: 0})]
     if order is None or count == 1:
-        if header.dtype == "uint8" and count > 1 and not any("nir" in bands for _, bands in described):  # a preview
-            return []
+        if header.dtype == "uint8" and count > 1 and not any("nir" in bands for _, bands in described):
+            return [image for image in described if not set(image[1]) & set(RGBN)]  # masks, but no preview
         are_positions = [text.lower() for text in descriptions] == [f"b{n + 1}" for n in range(count)]
         if described or count == 1 or (any(map(split_band_name, descriptions)) and not are_positions):
             return described
@@ -287,12 +286,12 @@ def _make_asset(role: str, layer: _Layer, scale: float | None) -> Asset:
     return with_packing(asset, name, header.dtype, *header.get_packing(layer.index), scale)
 
 
-def _refuse_same_ground(scenes: Sequence[Scene], self_dated: Sequence[Scene]) -> None:
+def _refuse_same_ground(scenes: Sequence[Scene], self_dated: set[Scene]) -> None:
     """Files on one grid that get one date from their folder or the user are likely of several dates."""
-    seen, trusted = dict[Hashable, Scene](), set(self_dated)
+    seen: dict[Hashable, Scene] = {}
     for scene in scenes:
         other = seen.setdefault((scene.time, tuple(_TILE.findall(scene.id)[-1:]), scene.geobox), scene)
-        if other is not scene and not {scene, other} <= trusted and scene.time != UNDATED:
+        if other is not scene and not {scene, other} <= self_dated and scene.time != UNDATED:
             raise SourceError(
                 f"{other.id} and {scene.id} would show the same ground on {scene.time:%F}. Give each its own date, "
                 f"in its name or with dates={{{scene.id!r}: '2021-06-15', ...}}."

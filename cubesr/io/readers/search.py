@@ -139,7 +139,7 @@ def find_item_scenes(source: Source, query: Query, parse: Callable[[pystac.Item,
         raise SourceError(
             f"Could not read STAC from {describe_source(source)!r} ({problem}). Check the address and what it holds."
         )
-    return query.select_scenes([parse(*pair) for pair in items] or rejected, source)
+    return query.select_scenes([parse(*pair) for pair in items] + rejected, source)
 
 
 def _outline_item(item: pystac.Item) -> Scene:

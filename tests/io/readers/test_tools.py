@@ -122,7 +122,12 @@ def test_files_of_other_bands_and_of_products_are_passed_over(tmp_path):
     save(tmp_path / "20230615.tif", names=[f"{number}_{key}" for number, key in enumerate(KEYS)])
     save(tmp_path / "20230610_20m.tif", STORED[:, ::2, ::2], ["B5", "B6", "B7", "B11"], 20)
     save(tmp_path / "indexes.tif", GROUND[:2], ["ndvi", "ndwi"])
-    assert same_ground(cubesr.open_sentinel2(tmp_path))
+    save(tmp_path / "masks_20230615.tif", np.vstack([PLANTS, PLANTS * 0]), ["SCL", "CLD"], 20)
+    assert same_ground(cube := cubesr.open_sentinel2(tmp_path))
+    assert (cube.scl == 4).all()
+    save(tmp_path / "20230615_east.tif", names=None, corner=(400_480, 5_000_000))
+    with pytest.raises(SourceError, match="Which of the 4 bands of 20230615_east"):
+        cubesr.open_sentinel2(tmp_path)
 
 
 def test_a_product_of_snap(tmp_path):

@@ -30,7 +30,7 @@ def check_city(city, cube, options, store, folder, **_):
 
 def check_gap_filling(series, **_):
     assert series.time.dt.year.values.tolist() == list(range(2009, 2024))
-    assert series.preferred_sensor.values.tolist() == ["Landsat"] * 10 + ["Sentinel-2"] * 5
+    assert series.preferred_sensor.values.tolist() == [2] * 10 + [1] * 5
     assert (series.source > 0).all()
     observed = (series.source == 1).mean(["y", "x"])
     assert observed.values.tolist() == pytest.approx([0] * 10 + [1, 0, 0.5, 0, 1], abs=0.02)

@@ -6,7 +6,7 @@ import re
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
-from typing import Any, cast
+from typing import Any
 
 import xarray as xr
 
@@ -207,7 +207,7 @@ def run_fill_gaps(args: argparse.Namespace) -> None:
         series = cubesr.fill_gaps([cube, *others], archive, model=model, years=years, **options)
     if absent := series.indexes["time"].year[~series["has_coarse_image"].values].tolist():
         print(f"cubesr: There is no coarse image of {absent}, so they hold only observed pixels.", file=sys.stderr)
-    write(cast(xr.Dataset, series))
+    write(series)
     if not args.quiet:
         sizes = series.sizes
         print(f"Wrote {sizes['time']} years of {sizes['x']} x {sizes['y']} pixels of {resolution:g} m.")

@@ -128,8 +128,9 @@ def extend_small_variables(series: Metadata, longer: Metadata, new: Mapping[Any,
 def _encode_joined(old: xr.Variable, new: xr.Variable, zarr_format: int) -> dict[str, bytes]:
     """The files of an array "joined" with both sets of values, in the old encoding if that holds them exactly."""
     values = np.concatenate([old.values, new.values], old.get_axis_num("time"))
-    values = np.array(values.tolist()) if values.dtype.kind in "OT" else values
     kept = xr.Variable(old.dims, values, old.attrs, old.encoding)
+    if values.dtype.kind in "OT":  # xarray cannot write text of any length with the codec that it read
+        kept = encode_small_variable(kept.astype(object))
     for variable in (kept, encode_small_variable(kept)):
         metadata = Metadata({})
         with warnings.catch_warnings(action="ignore"):  # of values that do not fit

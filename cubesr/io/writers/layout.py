@@ -62,6 +62,8 @@ def encode_dataset(dataset: xr.Dataset, *, pack: bool) -> xr.Dataset:
     images = list_gridded(dataset)
     for name, variable in dataset.variables.items():
         if name not in images:
+            if variable.dtype.kind in "OT" and name not in dataset.indexes:  # text is typed by its values
+                variable.data = variable.values.astype(object)
             variable.encoding = encode_small_variable(variable).encoding
             continue
         packed = pack and name in bands

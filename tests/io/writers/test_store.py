@@ -286,3 +286,15 @@ def test_a_large_write_is_bundled_by_block_and_nothing_is_computed_twice(tmp_pat
     assert len(selections) == 5
     assert not [key for key in started if "select" in key or "upscale" in key]
     xr.testing.assert_equal(xr.open_zarr(tmp_path / "a.zarr"), fine)
+
+
+@pytest.mark.filterwarnings("ignore:The data type")
+@pytest.mark.parametrize("zarr_format", [2, 3])
+@pytest.mark.parametrize("dtype", [object, str])
+def test_text_along_time_is_appended_and_copied_whole(tmp_path, zarr_format, dtype):
+    cube = as_cube(revisits(2, 4, 4))
+    for step, name in enumerate(["ab", "longer"]):
+        date = cube.isel(time=[step]).assign_coords(id=("time", np.array([name], dtype)))
+        date.sr.to_zarr(tmp_path / "a.zarr", append=True, zarr_format=zarr_format)
+    xr.open_zarr(tmp_path / "a.zarr").sr.to_zarr(tmp_path / "b.zarr")
+    assert xr.open_zarr(tmp_path / "b.zarr")["id"].values.tolist() == ["ab", "longer"]

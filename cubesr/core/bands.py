@@ -25,6 +25,7 @@ _SENTINEL2_NAMES = {SCL: SCL, "b10": "cirrus"} | {
 _ROLES = {True: _WORDS | _SENTINEL2_NAMES, False: _WORDS | {"nir08": "nir"}}
 _NUMBER = re.compile(r"(?<![a-z0-9])b0?(\d\d?|8a)(?![a-z0-9])", re.IGNORECASE)
 _RESOLUTION = re.compile(r"[_\- ](\d+)m$")
+_REPEAT = re.compile(r"_\d$")  # Earth Engine calls a second B4 B4_1
 _LANDSAT_PREFIX = "sr_*"
 _BARE = "*"
 
@@ -91,7 +92,8 @@ def match_bands(names: Iterable[Name], *, sentinel2: bool = True) -> dict[str, l
         elif re.search("swir2(?!2)", _strip_name(name)) and "swir16" not in siblings:
             continue  # it could be either
         metres = _RESOLUTION.search(str(name).lower())
-        rank = name != role, rest != _BARE, int(metres[1]) if metres else 0
+        first = _REPEAT.sub("", str(name)) if _REPEAT.sub("", rest) == _BARE else name
+        rank = first != role, first == name and rest != _BARE, int(metres[1]) if metres else 0
         ranked.setdefault(role, {}).setdefault(rank, []).append(name)
     return {role: by_rank[min(by_rank)] for role, by_rank in ranked.items()}
 

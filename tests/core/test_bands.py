@@ -51,7 +51,9 @@ def test_names_that_depend_on_their_neighbours(names, roles):
     assert find_cube_bands(names.split()) == find_cube_bands(names.split()[::-1]) == expected
 
 
-@pytest.mark.parametrize("names", ["B4 B04", "Red B04", "FRE_B4 SRE_B4", "red_mean red_std nir_mean nir_std"])
+@pytest.mark.parametrize(
+    "names", ["B4 B04", "B4 B4_1", "Red B04", "FRE_B4 SRE_B4", "red_mean red_std nir_mean nir_std"]
+)
 def test_a_collision_is_refused(names):
     with pytest.raises(InputError, match="all mean red"):
         find_bands(names.split())

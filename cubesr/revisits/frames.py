@@ -14,7 +14,7 @@ from cubesr.blocks.cache import make_shared_cache
 from cubesr.blocks.windows import Read
 from cubesr.core.bands import SCL
 from cubesr.core.cube import AS_GIVEN, EXPORT_KERNEL
-from cubesr.core.grid import Window, relative_window, shape_of
+from cubesr.core.grid import Grid, Window, relative_window, shape_of
 from cubesr.core.nodata import find_nodata, get_marker
 from cubesr.core.radiometry import BRIGHTEST_GROUND, check_reflectance
 from cubesr.core.scl import decode_scl
@@ -26,6 +26,8 @@ Observation = tuple[NDArray[np.float32], Mask]  # (band, y, x) reflectance, and 
 # Pixels that a block keeps for its next target: 16 dates of a full block, about 400 MB, and more of a smaller one.
 _CACHED_PIXELS = 16 * 1184**2
 _CLOUD_BANDS, _SWIR = ("red", "blue", "nir"), ("swir16", "swir22")
+# Finer imagery is mostly aerial and in display values, which the rules for clouds do not fit.
+_FINEST_SATELLITE_M = 7
 USER_MASK = "user_mask"
 
 
@@ -43,7 +45,9 @@ class Layers:
 
     @classmethod
     def of(cls, cube: xr.Dataset, bands: Sequence[str], *, detect_clouds: bool) -> "Layers":
-        detects = detect_clouds and "blue" in cube and "red" in cube
+        grid = Grid.of(cube)
+        is_satellite = SCL in cube or (grid.pixel_m or max(grid.ground_m)) >= _FINEST_SATELLITE_M
+        detects = detect_clouds and is_satellite and "blue" in cube and "red" in cube
         cloud, swir = (tuple(role for role in roles if detects and role in cube) for roles in (_CLOUD_BANDS, _SWIR))
         has_kernel = EXPORT_KERNEL in cube.variables and cube[EXPORT_KERNEL].dims == cube[bands[0]].dims
         return cls(tuple(bands), cloud, swir, SCL in cube, USER_MASK in cube, has_kernel, get_marker(cube, bands[0]))

@@ -176,6 +176,12 @@ def test_one_image_tells_thick_cloud_from_a_roof():
     assert not mask[62:].any()
 
 
+def test_an_aerial_image_in_display_values_has_no_clouds():
+    cube = as_cube(fields(1) + np.float32(0.6))
+    assert cube.sr.cloud_mask().all()
+    assert not cube.assign_coords(x=cube.x / 2, y=cube.y / 2).sr.cloud_mask().any()
+
+
 def test_the_mask_is_lazy_and_is_what_upscale_hides_whatever_the_form_of_the_cube():
     frames = fields(side=272)
     spoil(frames[NOW], "cloud", centre=(190, 190))  # where four tiles meet

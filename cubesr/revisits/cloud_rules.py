@@ -72,7 +72,9 @@ def find_obscured(scene: SceneFeatures, sides: list[Reference], neighbours: Iter
     obscured = scene.scl_obscured & ~_find_lasting_patches(scene, reference)
     flagged, changed = to_cells(obscured, np.logical_or), _differs_in_blue(scene, first) & _differs_in_blue(scene, last)
     cloud, bright_ground = _find_clouds(scene, reference, both_sides, changed, flagged)
-    cloud |= _find_clouds_alone(scene, np.isnan(reference.blue), flagged, neighbours)
+    alone = _find_clouds_alone(scene, np.isnan(reference.blue), flagged)
+    lasting = _find_lasting_white(scene, cloud | alone, alone, flagged, neighbours)
+    cloud, bright_ground = (cloud | alone) & ~lasting, bright_ground | lasting
     near_cloud = dilate(opening(cloud | flagged, 1), _SHADOW_REACH_CELLS)
     shadow = _find_shadows(scene, reference, both_sides, near_cloud)
     shadow |= flagged & to_cells(np.isin(scene.classes, SENTINEL2.mask.shadow), np.logical_or)
@@ -178,10 +180,8 @@ def _find_clouds(
     return cloud & dilate(sure, _FRINGE_CELLS), brighter & ~cloud
 
 
-def _find_clouds_alone(
-    scene: SceneFeatures, no_reference: Mask, flagged: Mask, neighbours: Iterable[SceneFeatures]
-) -> Mask:
-    """Where no other date is clear, opaque regions are cloud, unless they are salt or ice, which last."""
+def _find_clouds_alone(scene: SceneFeatures, no_reference: Mask, flagged: Mask) -> Mask:
+    """Where no other date is clear, only opaque regions can be told."""
     if not (opaque := scene.opaque & no_reference).any():
         return opaque
     regions = Regions(opaque)
@@ -189,9 +189,22 @@ def _find_clouds_alone(
     overcast = (regions.areas > 0.5 * opaque.size) & (regions.mean(scene.blue > scene.red) > 0.5)
     cloud = overcast | (regions.mean(scene.blue > _CLOUD_CORE) > 0.1)
     cloud &= regions.mean(to_cells(scene.scl_classified, np.logical_and)) < 0.5
-    for other in neighbours:
-        cloud &= regions.mean(scene.looks_like(other)) < 0.8
     return regions.select(cloud | (regions.mean(flagged) > 0.15))
+
+
+def _find_lasting_white(
+    scene: SceneFeatures, cloud: Mask, alone: Mask, flagged: Mask, neighbours: Iterable[SceneFeatures]
+) -> Mask:
+    """The regions of ``cloud`` that another date shows alike: smooth snow, salt or ice."""
+    if not (cloud & (scene.blue > BRIGHT)).any():
+        return np.zeros_like(cloud)
+    regions = Regions(cloud)
+    # Two overcast dates can be alike too, so a wide region counts only if no date is clear.
+    possible = (regions.areas < 0.25 * cloud.size) | (regions.mean(alone) > 0.5)
+    level, alike = regions.mean(np.nan_to_num(scene.blue)), np.zeros_like(possible)
+    for other in neighbours:
+        alike |= regions.mean(np.nan_to_num(np.abs(other.blue - scene.blue), nan=1)) < 0.1 * level
+    return regions.select(possible & alike & (level > BRIGHT) & (regions.mean(flagged) <= 0.15))
 
 
 def _shows_pattern(scene: SceneFeatures, reference: Reference) -> Mask:

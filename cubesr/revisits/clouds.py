@@ -98,4 +98,4 @@ class CloudDetector:
         if not all(may_differ(scene, side) for side in self._sides(step)):
             return scene.scl_obscured
         nearest = (other for direction in (-1, 1) for other in islice(self._neighbours(step, direction), _VIEWS))
-        return find_obscured(scene, list(self._sides(step)), nearest)
+        return find_obscured(scene, [self._references[step, direction] for direction in (-1, 1)], nearest)

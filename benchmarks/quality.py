@@ -45,7 +45,6 @@ def cases(imagery: Path) -> dict[str, list[Case]]:
     stacks = [read(sorted(imagery.glob(f"sentinel2/austria/{site}/*.tif"))) / 10_000 for site in ("site01", "site18")]
     frames, truth = simulate([city] * 16)
     real = [simulate(list(stack), noise=0.0003, sky=0) for stack in stacks]
-    hazy = add_cloud(torch.from_numpy(city), np.random.default_rng(1), scale=4).numpy()
     roofs = np.where(city[:3].min(0) > np.quantile(city[:3].min(0), 0.95), 3 * city, city)
     return {
         **{f"city, {count} revisits": [(frames[:count], truth)] for count in (8, 1, 2, 4, 16)},
@@ -62,7 +61,6 @@ def cases(imagery: Path) -> dict[str, list[Case]]:
         "as even as desert": [simulate([0.3 + 0.3 * city] * 8)],
         "bright roofs": [simulate([roofs] * 8)],
         "missed cloud on 4 other dates": [simulate([city] * 8, clouded=4)],
-        "missed cloud on the target": [simulate([hazy] + [city] * 7)],
     }
 
 

@@ -73,8 +73,13 @@ class SceneFeatures:
         """The small patches of ``scl_obscured``, which may be ground."""
         if not self.scl_obscured.any():
             return self.scl_obscured
+        largest = min(_DOUBTFUL_PIXELS, _DOUBTFUL_SHARE * self.classes.size)
+        if np.count_nonzero(self.scl_obscured) <= largest:
+            return self.scl_obscured
+        if self.scl_obscured.all():
+            return ~self.scl_obscured
         patches = Regions(self.scl_obscured)
-        return patches.select(patches.areas <= min(_DOUBTFUL_PIXELS, _DOUBTFUL_SHARE * self.classes.size))
+        return patches.select(patches.areas <= largest)
 
     @cached_property
     def maybe_clear(self) -> Mask:

@@ -63,9 +63,7 @@ class Reference(NamedTuple):
 
 def find_obscured(scene: SceneFeatures, sides: list[Reference], neighbours: Iterable[SceneFeatures]) -> Mask:
     """The pixels under cloud, haze or shadow. ``neighbours`` are the nearest dates, clear or not."""
-    # Haze can last for weeks, and does not make itself ground by that.
-    if any(view.plainly_clear for side in sides for view, _ in side.views):
-        sides = [side for side in sides if not side.veiled]
+    sides = _drop_veiled(sides)
     first, last = sides[0], sides[-1]
     reference = Reference.merge(first, last) if len(sides) == 2 else first
     both_sides = np.isfinite(first.blue + last.blue) & (len(sides) == 2)
@@ -84,6 +82,22 @@ def find_obscured(scene: SceneFeatures, sides: list[Reference], neighbours: Iter
         return obscured
     found |= dilate(found, 4) & ~opening(~(found | flagged), 4) & ~flagged  # narrow gaps between clouds
     return obscured | dilate(to_pixels(found, obscured.shape), _BUFFER_PX)
+
+
+def find_suspects(scene: SceneFeatures, sides: list[Reference]) -> Mask:
+    """The pixels that may be cloud or shadow, found quickly: brief snow and floods are among them."""
+    sides = _drop_veiled(sides)
+    reference = Reference.merge(sides[0], sides[-1])
+    brighter = _is_brighter(scene, reference, *_CLOUD_RISE) & (reference.blue <= BRIGHT)
+    brighter |= scene.opaque & _differs_in_blue(scene, reference)
+    cores = erode(brighter, 2) | erode(_is_darker(scene, reference, _SHADOW_SHARE), 2)
+    return to_pixels(dilate(cores, 5), scene.classes.shape)
+
+
+def _drop_veiled(sides: list[Reference]) -> list[Reference]:
+    """Haze can last for weeks, and does not make itself ground by that."""
+    has_clear_view = any(view.plainly_clear for side in sides for view, _ in side.views)
+    return [side for side in sides if not (has_clear_view and side.veiled)]
 
 
 def measure_haze(scene: SceneFeatures, sides: Iterable[Reference], clear: Mask) -> float:
@@ -107,9 +121,9 @@ def _is_darker(scene: SceneFeatures, reference: Reference, share: float | NDArra
     return darker & (scene.red < 0.9 * reference.red + 0.005) & (scene.sunlight > 0.005)
 
 
-def may_differ(scene: SceneFeatures, side: Reference) -> bool:
-    """False if this side alone proves that neither cloud nor shadow will be found."""
-    if scene.scl_obscured.any() or side.veiled:
+def may_differ(scene: SceneFeatures, side: Reference, radius: int) -> bool:
+    """False if this side alone rules out any cloud or shadow that reaches ``radius`` cells around its middle."""
+    if side.veiled:
         return True
     unknown = np.isnan(side.blue) & np.isfinite(scene.blue)
     brighter = (scene.blue - side.blue > _CLOUD_RISE[0]) & (scene.hot - side.hot > _CLOUD_RISE[1])
@@ -117,7 +131,7 @@ def may_differ(scene: SceneFeatures, side: Reference) -> bool:
         if (scene.opaque & unknown).any():
             return True
         brighter |= scene.opaque & _differs_in_blue(scene, side)
-    return any(erode(suspect | unknown, 1).any() for suspect in (brighter, _is_darker(scene, side, _SHADOW_SHARE)))
+    return any(erode(suspect | unknown, radius).any() for suspect in (brighter, _is_darker(scene, side, _SHADOW_SHARE)))
 
 
 def _differs_in_blue(scene: SceneFeatures, side: Reference) -> Mask:

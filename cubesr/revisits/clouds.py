@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from cubesr.core.grid import Window, shape_of
 from cubesr.revisits.cloud_features import SceneFeatures
-from cubesr.revisits.cloud_rules import Reference, find_obscured, may_differ, measure_haze
+from cubesr.revisits.cloud_rules import Reference, find_obscured, find_suspects, may_differ, measure_haze
 from cubesr.revisits.frames import Frames, Mask, Observation
 
 # How far a reference may lie, and how many dates are read for it on each side.
@@ -46,6 +46,12 @@ class CloudDetector:
             self._clear[step] = np.unpackbits(self._packed[step], 1, shape_of(self.window)[1]).view(bool)
         return self._clear[step]
 
+    def for_lenders(self) -> "CloudDetector":
+        """A quicker detector for dates that are never shown. It shares what this one has computed."""
+        detector = _LenderDetector(self.frames, self.window, self._days)
+        detector.scene, detector._references, detector._packed = self.scene, self._references, {}
+        return detector
+
     def observation(self, step: int) -> Observation:
         return self.frames.image(step, self.window), self.clear(step)
 
@@ -66,10 +72,12 @@ class CloudDetector:
                 yield self.scene(other)
 
     def _sides(self, step: int) -> Iterator[Reference]:
-        for direction in (-1, 1) if self._days[step] > 0 else (1, -1):
-            if (step, direction) not in self._references:
-                self._references[step, direction] = self._find_reference(step, direction)
-            yield self._references[step, direction]
+        return (self._side(step, direction) for direction in ((-1, 1) if self._days[step] > 0 else (1, -1)))
+
+    def _side(self, step: int, direction: int) -> Reference:
+        if (step, direction) not in self._references:
+            self._references[step, direction] = self._find_reference(step, direction)
+        return self._references[step, direction]
 
     def _find_reference(self, step: int, direction: int) -> Reference:
         own = self.scene(step)
@@ -95,7 +103,17 @@ class CloudDetector:
 
     def _find_obscured(self, step: int) -> Mask:
         scene = self.scene(step)
-        if not all(may_differ(scene, side) for side in self._sides(step)):
+        if not (scene.scl_obscured.any() or all(may_differ(scene, side, 1) for side in self._sides(step))):
             return scene.scl_obscured
         nearest = (other for direction in (-1, 1) for other in islice(self._neighbours(step, direction), _VIEWS))
-        return find_obscured(scene, [self._references[step, direction] for direction in (-1, 1)], nearest)
+        return find_obscured(scene, [self._side(step, direction) for direction in (-1, 1)], nearest)
+
+
+class _LenderDetector(CloudDetector):
+    """It takes the SCL as it is, and overlooks wisps under 100 m, which a network does not copy."""
+
+    def _find_obscured(self, step: int) -> Mask:
+        scene = self.scene(step)
+        if not all(may_differ(scene, side, 2) for side in self._sides(step)):
+            return scene.scl_obscured
+        return scene.scl_obscured | find_suspects(scene, [self._side(step, direction) for direction in (-1, 1)])

@@ -89,17 +89,17 @@ class _Composite:
     def _detail(self) -> Detail | None:
         return _detail_of(self._detector, (self.image, self.covered))
 
-    def register(self, step: int) -> Observation:
+    def register(self, step: int, detector: CloudDetector) -> Observation:
         """A date's image and clear mask, moved onto the composite."""
         if step not in self._registered:
-            observation = self._detector.observation(step)
+            observation = detector.observation(step)
             shift = self._anchor and self._anchor.shift(self._detector, step)
             self.shifts[step] = shift or find_shift(self._detail, _detail_of(self._detector, observation)) or (0.0, 0.0)
             self._registered[step] = _translate(*observation, self.shifts[step])
         return self._registered[step]
 
     def extend(self, step: int, *, match: bool) -> None:
-        (image, clear), seen = self.register(step), self._detector.clear(step)
+        (image, clear), seen = self.register(step, self._detector), self._detector.clear(step)
         if match:
             self.image = fill_holes(self.image, self.covered, image, clear, shown=True)
         else:
@@ -161,16 +161,17 @@ def compose_tile(detector: CloudDetector, distances: Distances, n: int, anchor: 
     for step in best_first(detector, distances.donor, showing=True, wanted=unseen):
         composite.extend(step, match=True)
 
-    lenders = list(islice((step for step in best_first(detector, lending, showing=False) if step != lead), n - 1))
+    quick = detector.for_lenders()
+    lenders = list(islice((step for step in best_first(quick, lending, showing=False) if step != lead), n - 1))
     shown = inpaint(composite.image, composite.covered)
     stack = np.empty((n, *shown.shape), np.float32)
     stack[0], stack[1 + len(lenders) :] = shown, shown
     for slot, step in enumerate(lenders, 1):
-        stack[slot] = fill_holes(*composite.register(step), shown, composite.covered, shown=False)
+        stack[slot] = fill_holes(*composite.register(step, quick), shown, composite.covered, shown=False)
 
-    views = np.sum([detector.clear(step) for step in (lead, *lenders)], axis=0, dtype=np.uint8).clip(1) * ~unseen
+    views = np.sum([detector.clear(lead), *map(quick.clear, lenders)], axis=0, dtype=np.uint8).clip(1) * ~unseen
     choices = [
-        Choice(step, lending[step] + penalty(detector, step, showing=False, exact=True), *composite.shifts[step])
+        Choice(step, lending[step] + penalty(quick, step, showing=False, exact=True), *composite.shifts[step])
         for step in (lead, *lenders)
     ]
     return Tile(stack, composite.steps, views, choices)

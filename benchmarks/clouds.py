@@ -124,9 +124,9 @@ def time_detection(cube):
 
     for day in ("2018-05-06", "2018-06-25"):
         plans = [plan_selection(large, RGBN, n=8, targets=[day], detect_clouds=on) for on in (False, True)]
-        without, detecting = (min(seconds(plan.compute_stacks) for _ in range(3)) for plan in plans)
+        without, detecting = (min(seconds(plan.compute_stacks) for _ in range(2)) for plan in plans)
         for model in ("sen4x", "sen4x-lite"):
-            job = min(seconds(cubesr.upscale(large, model, target=day).compute) for _ in range(2))
+            job = seconds(cubesr.upscale(large, model, target=day).compute)
             print(f"{day}, {model}: detection adds {(detecting - without) / (job - detecting + without):.0%}")
 
 

@@ -91,6 +91,7 @@ def find_suspects(scene: SceneFeatures, sides: list[Reference]) -> Mask:
     brighter = _is_brighter(scene, reference, *_CLOUD_RISE) & (reference.blue <= BRIGHT)
     brighter |= scene.opaque & _differs_in_blue(scene, reference)
     cores = erode(brighter, 2) | erode(_is_darker(scene, reference, _SHADOW_SHARE), 2)
+    cores &= to_cells(scene.scl_ground, np.logical_and)
     return to_pixels(dilate(cores, 5), scene.classes.shape)
 
 

@@ -263,7 +263,8 @@ def test_a_white_roof_in_a_yearly_aerial_mosaic_is_no_cloud():
     built = GROUND.copy()
     built[:, 64:192, 64:192] = 0.8 * ndimage.gaussian_filter(np.pad(np.ones((96, 96)), 16), 6) + 0.15
     cube = coarse_cube(built[None], [2019], 4)
-    assert cube.sr.cloud_mask().any()
+    to_10_m = 10 / float(cube.x[1] - cube.x[0])
+    assert cube.assign_coords(x=cube.x * to_10_m, y=cube.y * to_10_m).sr.cloud_mask().any()
     assert cube.sr.fill_gaps(sharp_cube(built[None], [2018])).red.notnull().all()
 
 

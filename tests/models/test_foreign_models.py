@@ -54,7 +54,8 @@ def test_wrap_says_how_a_module_is_fed():
             assert frames.shape[1:] == (2, 2, 40, 40)
             return super().forward(frames[:, 1]) + 100
 
-    frames = revisits(1, 9, 9) + np.reshape([0, 0.1], (2, 1, 1, 1)).astype("float32")
+    frames = revisits(1, 9, 9).repeat(2, 0)
+    frames[1, [3, 0]] += 0.1
     model = models.wrap(Last(), scale=3, bands=["nir", "red"], revisits=2, reflectance_scale=1e4, patch_px=40, halo=4)
     fine = as_cube(frames).sr.upscale(model, target=TARGET)
     assert np.allclose([fine.nir[::3, ::3], fine.red[::3, ::3]], frames[1, [3, 0]] + 0.01, atol=1e-6)

@@ -5,6 +5,9 @@ from dataclasses import dataclass, replace
 # A band's role is its STAC common name. Inside cubesr, every band goes by its role.
 RGB = ("red", "green", "blue")
 RGBN = (*RGB, "nir")
+# Sentinel-2's bands of 20 m. In a cube they lie on the 10 m grid, each pixel as a block of 2 x 2.
+BANDS_20M = ("rededge1", "rededge2", "rededge3", "nir08", "swir16", "swir22")
+TEN_BANDS = (*RGBN, *BANDS_20M)
 # What tools call a role, for any sensor: in lower case, without separators.
 SPELLINGS = {
     "red": ("r",),
@@ -84,12 +87,12 @@ SENTINEL2 = Sensor(
         Band("green", "B03", 10, 0.511),
         Band("blue", "B02", 10, 0.491),
         Band("nir", "B08", 10, 0.552),
-        Band("rededge1", "B05", 20),
-        Band("rededge2", "B06", 20),
-        Band("rededge3", "B07", 20),
-        Band("nir08", "B8A", 20, spellings=("nir2", "rededge4")),
-        Band("swir16", "B11", 20),
-        Band("swir22", "B12", 20),
+        Band("rededge1", "B05", 20, 0.466),
+        Band("rededge2", "B06", 20, 0.470),
+        Band("rededge3", "B07", 20, 0.469),
+        Band("nir08", "B8A", 20, 0.477, spellings=("nir2", "rededge4")),
+        Band("swir16", "B11", 20, 0.562),
+        Band("swir22", "B12", 20, 0.580),
         Band("coastal", "B01", 60),
         Band("nir09", "B09", 60),
     ),

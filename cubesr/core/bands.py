@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import TypeVar
 
 from cubesr.errors import InputError
-from cubesr.sensors import RGBN, SENTINEL2, SPELLINGS
+from cubesr.sensors import RGBN, SENTINEL2, SPELLINGS, TEN_BANDS
 
 SCL = "scl"
 MAIN_ROLES = (*RGBN, SCL)
@@ -44,6 +44,18 @@ def get_band_role(name: Hashable, *, sentinel2: bool = True, roles: Container[st
     """
     role = _ROLES[sentinel2].get(_strip_name(name))
     return role if role in roles else None
+
+
+def choose_bands(bands: str | Iterable[str] | None) -> tuple[str, ...]:
+    """The roles that ``bands=`` asks for. The four of 10 m are always among them: every later step needs them."""
+    if isinstance(bands, str) and bands == "all":
+        return TEN_BANDS
+    names = [] if bands is None else [bands] if isinstance(bands, str) else list(bands)
+    roles = [get_band_role(name, roles=(*TEN_BANDS, SCL)) for name in names]
+    if None in roles:
+        known = ", ".join(f"{role} ({SENTINEL2.get_band(role).name})" for role in TEN_BANDS)
+        raise InputError(f"bands= holds {names[roles.index(None)]!r}. Pass 'all', or a list of some of: {known}.")
+    return tuple(role for role in TEN_BANDS if role in RGBN or role in roles)
 
 
 def _strip_name(name: Hashable) -> str:

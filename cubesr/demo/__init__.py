@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import xarray as xr
 
+from cubesr.core.bands import SCL, choose_bands
 from cubesr.core.grid import Grid
 from cubesr.demo.catalog import Pass, make_geobox, write_catalog, write_geotiff, write_landsat_product
 from cubesr.demo.town import (
@@ -32,8 +33,13 @@ __all__ = ["TARGET", "make_archive", "make_catalog", "make_cube", "make_landsat"
 _SURVEYS = {2019: (0.5, None), 2021: (0.7, 256), 2023: (0.6, None)}
 
 
-def make_cube() -> xr.Dataset:
+def make_cube(bands: str | Iterable[str] | None = None) -> xr.Dataset:
     """Make a small Sentinel-2 cube of the town's centre, in memory.
+
+    Parameters
+    ----------
+    bands : "all" or list of str, optional
+        The 20 m bands to add, as for ``open_sentinel2``.
 
     Returns
     -------
@@ -41,16 +47,25 @@ def make_cube() -> xr.Dataset:
         ``red``, ``green``, ``blue`` and ``nir`` in reflectance, and ``scl``, as (time, y, x): six dates of 64 x 64
         pixels of 10 m. Three dates have clouds, among them ``TARGET``. It lies within the image of `make_archive`.
 
+    Raises
+    ------
+    InputError
+        If a band is none of the ten.
+
     Examples
     --------
     >>> from cubesr import demo
     >>> dict(demo.make_cube().sizes)
     {'time': 6, 'y': 64, 'x': 64}
+    >>> list(demo.make_cube(bands=["B11"]))
+    ['red', 'green', 'blue', 'nir', 'swir16', 'scl']
     """
     rng, cloud_cover = np.random.default_rng(SEED), {-10: 0.0, -5: 0.3, 0: 0.05, 5: 0.0, 10: 0.6, 15: 0.0}
-    passes = list(simulate_passes(TARGET, draw_town(rng)[:, 128:384, 128:384], cloud_cover, rng))
-    layers = dict(zip(RGBN, np.stack([each.reflectance for each in passes], 1).astype(np.float32), strict=True))
-    layers["scl"] = np.array([each.scl for each in passes], np.uint8).repeat(2, 1).repeat(2, 2)
+    roles, ground = choose_bands(bands), draw_town(rng)[:, 128:384, 128:384]
+    passes = list(simulate_passes(TARGET, ground, cloud_cover, rng, ten_bands=roles != RGBN))
+    layers: dict[str, np.ndarray] = {role: np.array([p.bands[role] for p in passes], np.float32) for role in roles}
+    layers[SCL] = np.array([each.scl for each in passes], np.uint8)
+    layers |= {name: values.repeat(2, 1).repeat(2, 2) for name, values in layers.items() if name not in RGBN}
     times = np.array([each.time.replace(tzinfo=None) for each in passes], "M8[ns]")
     cube = xr.Dataset({name: (("time", "y", "x"), values) for name, values in layers.items()}, {"time": times})
     grid = Grid.from_geobox(make_geobox((128, 128), SENTINEL2.pixel_m, Pass.corner, Pass.crs)[32:96, 32:96])
@@ -58,7 +73,7 @@ def make_cube() -> xr.Dataset:
 
 
 def make_catalog(folder: str | Path) -> Path:
-    """Write ten Sentinel-2 passes over the town, some cloudy, as a STAC catalog of COGs.
+    """Write ten Sentinel-2 passes over the town, some cloudy, as a STAC catalog of COGs with all ten bands.
 
     Parameters
     ----------

@@ -14,7 +14,7 @@ from affine import Affine
 from numpy.typing import NDArray
 from odc.geo.geobox import GeoBox
 
-from cubesr.sensors import LANDSAT, RGBN, SENTINEL2
+from cubesr.sensors import BANDS_20M, LANDSAT, RGBN, SENTINEL2
 
 
 @dataclass
@@ -28,6 +28,13 @@ class Pass:
     baseline: str = "05.09"  # from 04.00 on, stored values carry +1000
     crs: str = "EPSG:32631"
     corner: tuple[float, float] = (499_980, 6_100_020)  # x and y of the top left, by default in the North Sea
+    reflectance_20m: NDArray[np.floating] | None = None  # the six bands of ``BANDS_20M``, at 20 m
+
+    @property
+    def bands(self) -> dict[str, NDArray[np.floating]]:
+        """By role, each on its own grid."""
+        coarse = () if self.reflectance_20m is None else zip(BANDS_20M, self.reflectance_20m, strict=True)
+        return dict([*zip(RGBN, self.reflectance, strict=True), *coarse])
 
 
 def make_geobox(shape: tuple[int, ...], pixel_m: float, corner: tuple[float, float], crs: str) -> GeoBox:
@@ -56,9 +63,10 @@ def write_cog(path: Path, values: NDArray[Any], grid: GeoBox) -> None:
 def write_item(folder: Path, scene: Pass) -> pystac.Item:
     """Write a pass's files in the manner of Planetary Computer, which declares no scale or offset."""
     offset = 1000 if scene.baseline >= "04.00" else 0
-    stored = np.nan_to_num(np.clip(np.round(scene.reflectance * 10_000) + offset, 1, 65_535)).astype(np.uint16)
-    bands = {band.role: band for band in SENTINEL2.bands}
-    layers = {bands[role].name: (values, bands[role].pixel_m) for role, values in zip(RGBN, stored, strict=True)}
+    layers: dict[str, tuple[NDArray[Any], float]] = {}
+    for role, values in scene.bands.items():
+        stored, band = np.clip(np.round(values * 10_000) + offset, 1, 65_535), SENTINEL2.get_band(role)
+        layers[band.name] = np.nan_to_num(stored).astype(np.uint16), band.pixel_m
     if scene.scl is not None:
         layers["SCL"] = scene.scl.astype(np.uint8), 20
     assets = {}
@@ -68,7 +76,7 @@ def write_item(folder: Path, scene: Pass) -> pystac.Item:
         write_cog(path, values, grid)
         fields = {"proj:shape": list(values.shape), "proj:transform": list(grid.transform)[:6]}
         assets[key] = pystac.Asset(str(path), media_type=pystac.MediaType.COG, roles=["data"], extra_fields=fields)
-    grid = make_geobox(stored.shape, SENTINEL2.pixel_m, scene.corner, scene.crs)
+    grid = make_geobox(scene.reflectance.shape, SENTINEL2.pixel_m, scene.corner, scene.crs)
     footprint = grid.footprint("EPSG:4326", npoints=4)
     return pystac.Item(
         scene.id,

@@ -1,6 +1,7 @@
 """A synthetic town, and passes of a simulated Sentinel-2 over it."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -9,6 +10,8 @@ from numpy.typing import NDArray
 from scipy import ndimage
 
 from cubesr.demo.catalog import Pass
+from cubesr.imaging.psf import blur_bands
+from cubesr.sensors import BANDS_20M, SENTINEL2
 from cubesr.training.simulator.sensor import Acquisition, observe
 
 SYNTHETIC = "Synthetic data made by cubesr. It shows no real place."
@@ -20,6 +23,16 @@ _BLOCK = (40, 64)
 _GRASS, _TREE, _WATER = (0.05, 0.09, 0.04, 0.36), (0.025, 0.05, 0.025, 0.28), (0.025, 0.045, 0.05, 0.015)
 _ROAD, _SOIL, _CLOUD = (0.13, 0.13, 0.13, 0.16), (0.19, 0.15, 0.10, 0.27), (0.7, 0.7, 0.72, 0.72)
 _ROOFS = ((0.26, 0.12, 0.08, 0.28), (0.33, 0.33, 0.32, 0.36), (0.2, 0.2, 0.22, 0.24), (0.22, 0.15, 0.11, 0.26))
+# Each of the 20 m bands as a mix of red, green, blue and nir, and the share of it that wet ground absorbs.
+_MIXES_20M = (
+    (0.5, 0.35, 0, 0.16),
+    (0.2, 0.1, 0, 0.7),
+    (0.1, 0, 0, 0.9),
+    (0, 0, 0, 1.02),
+    (1.1, 0, -0.45, 0.45),
+    (1.1, 0, -0.3, 0.15),
+)
+_WET_20M, _CLOUD_20M = (0, 0, 0, 0, 0.35, 0.5), (0.71, 0.72, 0.72, 0.72, 0.5, 0.4)
 # Cloud cover, by days from the target.
 _CLOUD_COVER = {-25: 0.0, -20: 0.3, -15: 0.0, -10: 0.85, -5: 0.1, 0: 0.04, 5: 0.0, 10: 0.4, 15: 0.0, 20: 0.0}
 
@@ -85,6 +98,15 @@ def draw_year(year: int) -> NDArray[np.float32]:
     return town
 
 
+def draw_20m_bands(ground: NDArray[np.float32]) -> NDArray[np.float32]:
+    """The bands of ``BANDS_20M`` at 2.5 m, with a disc of wet ground south-east of the centre that only SWIR sees."""
+    y, x = np.ogrid[: ground.shape[1], : ground.shape[2]]
+    is_wet = np.hypot(y - y.size / 2 - 56, x - x.size / 2 - 56) < 28
+    bands = np.tensordot(np.array(_MIXES_20M, np.float32), ground, 1)
+    bands[:, is_wet] *= 1 - np.array(_WET_20M, np.float32)[:, None]
+    return bands
+
+
 def label_town(rng: np.random.Generator) -> NDArray[np.uint8]:
     """The land cover of ``draw_town``, numbered as the Sen4X paper's classes are: each pixel's nearest surface."""
     colours = np.array([*_ROOFS, _ROAD, _WATER, _TREE, _GRASS, np.add(_GRASS, _SOIL) / 2, _SOIL])
@@ -94,28 +116,51 @@ def label_town(rng: np.random.Generator) -> NDArray[np.uint8]:
 
 def observe_town() -> Iterator[Pass]:
     rng = np.random.default_rng(SEED)
-    return simulate_passes(TARGET, draw_town(rng), _CLOUD_COVER, rng)
+    return simulate_passes(TARGET, draw_town(rng), _CLOUD_COVER, rng, ten_bands=True)
 
 
 def simulate_passes(
-    day: str, ground: NDArray[np.float32], cloud_cover: Mapping[int, float], rng: np.random.Generator
+    day: str,
+    ground: NDArray[np.float32],
+    cloud_cover: Mapping[int, float],
+    rng: np.random.Generator,
+    *,
+    ten_bands: bool = False,
 ) -> Iterator[Pass]:
     """One pass over ``ground`` for each entry of ``cloud_cover``, whose keys are days from ``day``."""
-    town = torch.from_numpy(ground)
+    town, blurred = torch.from_numpy(ground), None
+    if ten_bands:
+        sigmas = [8 * SENTINEL2.psf_sigma_px[role] for role in BANDS_20M]
+        blurred = blur_bands(torch.from_numpy(draw_20m_bands(ground)), sigmas).numpy()
     for number, (days, cloudy) in enumerate(cloud_cover.items()):
         dy, dx = rng.normal(0, 0.3, 2) if days else (0, 0)
-        image = observe(town * rng.normal(1, 0.03), Acquisition(shift_px=(dy, dx)), rng).numpy()
+        gain = rng.normal(1, 0.03)
+        image = observe(town * gain, Acquisition(shift_px=(dy, dx)), rng).numpy()
+        coarse = None if blurred is None else gain * _sample_20m(blurred, dy, dx, np.random.default_rng(number))
         red, _, _, nir = image
         scl = np.where(nir < 0.05, 6, np.where(nir > 3 * red, 4, 5))  # water, vegetation or bare soil
         if cloudy:
             depth = _draw_noise(rng, len(scl), 9)
             opacity = np.clip(3 * (depth - np.quantile(depth, 1 - cloudy)), 0, 1)
             shade = ndimage.shift(opacity, (-6, -4), order=0)
-            image = image * (1 - 0.65 * shade) * (1 - opacity) + np.reshape(_CLOUD, (4, 1, 1)) * opacity
+            image = _add_clouds(image, _CLOUD, opacity, shade)
+            coarse = None if coarse is None else _add_clouds(coarse, _CLOUD_20M, opacity[::2, ::2], shade[::2, ::2])
             scl[ndimage.maximum_filter(shade, 3) > 0] = 3
             scl[ndimage.maximum_filter(opacity, 3) > 0] = 9
         time = pd.Timestamp(f"{day}T10:30Z") + pd.Timedelta(days=days)
-        yield Pass(f"synthetic-{time:%Y%m%d}", time, image, scl[::2, ::2], "05.09" if number % 2 else "03.01")
+        baseline = "05.09" if number % 2 else "03.01"
+        yield Pass(f"synthetic-{time:%Y%m%d}", time, image, scl[::2, ::2], baseline, reflectance_20m=coarse)
+
+
+def _sample_20m(blurred: NDArray[np.float32], dy: float, dx: float, rng: np.random.Generator) -> NDArray[np.float64]:
+    """Noisy pixels of 20 m, from blurred bands at 2.5 m and a shift in pixels of 10 m."""
+    centres = np.mgrid[4 : blurred.shape[1] : 8, 4 : blurred.shape[2] : 8] - 0.5 + 4 * np.reshape((dy, dx), (2, 1, 1))
+    image = np.stack([ndimage.map_coordinates(band, centres, order=1, mode="nearest") for band in blurred])
+    return image + rng.normal(0, 0.0005, image.shape)
+
+
+def _add_clouds(image: NDArray[Any], colour: Sequence[float], opacity: NDArray[Any], shade: NDArray[Any]) -> Any:
+    return image * (1 - 0.65 * shade) * (1 - opacity) + np.reshape(colour, (-1, 1, 1)) * opacity
 
 
 def simulate_landsat(

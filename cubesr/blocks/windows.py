@@ -1,6 +1,6 @@
 """How a task gets the pixels of a window, however the cube was made."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from itertools import chain, product
 from typing import Any
@@ -25,6 +25,12 @@ _LARGE_BLOCK_PX = 1024
 _FEW_IMAGES = 16  # in a chunk, such as the bands of one date
 _DISK_CHUNK_PX = 1024
 _MAX_DEPTH = 100  # tasks in a chain, which is followed by recursion
+
+
+def prefetch(read: Read, names: Iterable[str], steps: Iterable[int]) -> None:
+    """Start to download these variables on these dates, all at once, and return. Repeating it costs little."""
+    if start := getattr(read, "prefetch", None):
+        start(list(names), list(steps))
 
 
 class Pixels:

@@ -23,7 +23,7 @@ from cubesr.core.nodata import find_nodata
 from cubesr.io.readers.access import read_with_retries
 from cubesr.io.readers.assets import address_raster
 from cubesr.io.readers.grids import enclose_grid
-from cubesr.io.readers.mosaic import Mosaic
+from cubesr.io.readers.mosaic import Mosaic, join_cells
 from cubesr.io.readers.scene import DATASET_MASK, Asset, Scene
 
 # Source pixels along an output pixel that are kept for the warp. Finer ones are averaged first.
@@ -42,7 +42,7 @@ class AveragedMosaic(Mosaic):
         def read_cell(cell: Window) -> NDArray[np.float32]:
             return self._read_cached((step, cell[0].start, cell[1].start), step, cell)[self.roles.index(name)]
 
-        return self.join_cells(window, read_cell, np.float32)
+        return join_cells(self.grid, window, read_cell, np.float32)
 
     @cached_property
     def _read_cached(self) -> Callable[..., NDArray[np.float32]]:

@@ -34,8 +34,8 @@ from cubesr.errors import InputError, ReadError, SourceError
 from cubesr.io import exports
 from cubesr.io.readers.access import LostFileError, Settings
 from cubesr.io.readers.assets import read_file, read_grid, read_header, resample_onto
-from cubesr.io.readers.grids import choose_native_grid, find_aligned_window
-from cubesr.io.readers.mosaic import Mosaic
+from cubesr.io.readers.grids import choose_native_grid, enclose_grid, find_aligned_window
+from cubesr.io.readers.mosaic import Mosaic, join_cells
 from cubesr.io.readers.offset import OffsetJudge, UnknownOffsetError
 from cubesr.io.readers.scene import (
     SATURATION,
@@ -46,7 +46,7 @@ from cubesr.io.readers.scene import (
     with_packing,
 )
 from cubesr.io.readers.search import PARALLEL_REQUESTS, Source, describe_source
-from cubesr.sensors import RGBN, SENTINEL2
+from cubesr.sensors import BANDS_20M, RGBN, SENTINEL2
 
 _OWNING_BAND = "red"  # a pixel takes all its bands and its class from the first scene that has this one
 _DEFECTIVE = 1  # the SCL's class of saturated or defective pixels
@@ -228,22 +228,38 @@ class ReflectanceMosaic(Mosaic):
     def _read_scene(self, scene: Scene, role: str, window: Window, keep: bool) -> NDArray[Any]:
         if role == EXPORT_KERNEL or (role != SCL and self.find_export(scene, role)):
             read_cell = partial(self._read_export, scene, role, keep=keep)
-            return self.join_cells(window, lambda cell: read_cell(self.grid[cell]), _get_fill(role).dtype)
-        if role not in scene.assets:  # no SCL, so nothing is known against the pixels
+            return join_cells(self.grid, window, lambda cell: read_cell(self.grid[cell]), _get_fill(role).dtype)
+        if role not in scene.assets:
+            if role != SCL:
+                return np.full(shape_of(window), _get_fill(role))
+            # Without an SCL, nothing is known against the pixels.
             has_data = _has_data(self._read_scene(self._confirm(scene), _OWNING_BAND, window, keep=True))
             return has_data * np.uint8(SENTINEL2.mask.unclassified)
+        wanted, is_coarse = self.grid[window], self._is_coarse(scene, role)
+        own = self._get_grid(scene, role) if is_coarse or role == SCL else None
+        if own and self.grid.crs == own.crs and own.axis_aligned:
+            around = own.enclosing(wanted.extent)
+            return _repeat_pixels(self._resample(scene, role, around, keep), around, wanted)
+        if is_coarse:
+            coarse = GeoBox.from_bbox(self.grid.boundingbox, resolution=scene.sensor.get_band(role).pixel_m)
+            around = enclose_grid(wanted, coarse, margin=0)
+            return _repeat_pixels(self._warp(scene, role, coarse, around, keep), coarse[around], wanted)
         if self.grid.crs != scene.crs:
-            return self.join_cells(
-                window, lambda cell: self._resample(scene, role, self.grid[cell], keep), _get_fill(role).dtype
-            )
-        wanted, own = self.grid[window], scene.assets[role].geobox
-        if not (role == SCL and own and own.crs == scene.crs and own.axis_aligned):
-            return self._resample(scene, role, wanted, keep)
-        # Reading the SCL on its own coarser grid and repeating it is quicker than a warp.
-        around = own.enclosing(wanted.extent)
-        rows = ((wanted.coords["y"].values - around.transform.f) / around.transform.e).astype(int)
-        columns = ((wanted.coords["x"].values - around.transform.c) / around.transform.a).astype(int)
-        return self._resample(scene, role, around, keep).take(columns, 1).take(rows, 0)
+            return self._warp(scene, role, self.grid, window, keep)
+        return self._resample(scene, role, wanted, keep)
+
+    def _get_grid(self, scene: Scene, role: str) -> GeoBox:
+        return scene.assets[role].geobox or self._read_grid((scene, role))
+
+    def _is_coarse(self, scene: Scene, role: str) -> bool:
+        """Whether a band of 20 m is stored so, and not on the grid of the finer ones."""
+        return role in BANDS_20M and measure_pixel_m(self._get_grid(scene, role)) > 1.5 * scene.sensor.pixel_m
+
+    def _warp(self, scene: Scene, role: str, grid: GeoBox, window: Window, keep: bool) -> NDArray[Any]:
+        def read_cell(cell: Window) -> NDArray[Any]:
+            return self._resample(scene, role, grid[cell], keep)
+
+        return join_cells(grid, window, read_cell, _get_fill(role).dtype)
 
     def find_export(self, scene: Scene, role: str = _OWNING_BAND) -> exports.Export | None:
         """If a band may have been warped off Sentinel-2's grid, onto another than the cube's."""
@@ -285,7 +301,8 @@ class ReflectanceMosaic(Mosaic):
                 is_defective = flags.to_classes(read_file(scene, SATURATION, grid, self.settings)) > 0
                 classes[is_defective & shows_ground(classes)] = _DEFECTIVE
             return classes
-        stored, others = self._read_stored(scene, role, grid, keep), [other for other in RGBN if other != role]
+        stored = self._read_stored(scene, role, grid, keep)
+        others = [] if self._is_coarse(scene, role) else [other for other in RGBN if other != role]
 
         def read_others() -> list[NDArray[np.float32]]:
             return [self._read_stored(scene, other, grid, keep=True) for other in others]
@@ -296,7 +313,7 @@ class ReflectanceMosaic(Mosaic):
                 return np.full_like(stored, np.nan)  # an empty scene cannot be judged
             scale, offset = self._judge.find_radiometry(scene)
         values = decode_band(stored, scale, offset, asset.nodata, read_others, roles=[role, *others])
-        if scene.sensor is SENTINEL2 and _looks_implausible(values[::4, ::4], scene, role, offset):
+        if scene.sensor is SENTINEL2 and role in RGBN and _looks_implausible(values[::4, ::4], scene, role, offset):
             self._judge.check_units(scene, scale, offset)
         return values
 
@@ -344,9 +361,9 @@ class ReflectanceMosaic(Mosaic):
         return sorted(others, key=lambda other: (other.geobox != scene.geobox, abs(other.time - scene.time)))
 
     def _can_open(self, scene: Scene) -> bool:
-        """Whether the files of all its bands open now."""
+        """Whether the files of its finest bands open now."""
         try:
-            return all(read_grid(scene, role, self.settings) is not None for role in scene.bands)
+            return all(read_grid(scene, role, self.settings) is not None for role in RGBN)
         except (ReadError, SourceError):
             return False
 
@@ -382,6 +399,13 @@ def _looks_implausible(values: NDArray[np.float32], scene: Scene, role: str, off
     if scene.is_overridden and not offset and role == "red" and SCL in scene.assets and lowest > -SENTINEL2.offset:
         return True  # nothing is dark, as if the offset were still there
     return bool(lowest < _FAR_BELOW_BLACK or highest < _NEAR_BLACK or highest > HIGHEST_REFLECTANCE)
+
+
+def _repeat_pixels(values: NDArray[Any], own: GeoBox, grid: GeoBox) -> NDArray[Any]:
+    """Nearest neighbour between upright grids of one CRS, which is quicker than a warp."""
+    rows = ((grid.coords["y"].values - own.transform.f) / own.transform.e).astype(int)
+    columns = ((grid.coords["x"].values - own.transform.c) / own.transform.a).astype(int)
+    return values.take(columns, 1).take(rows, 0)
 
 
 def _get_fill(role: str) -> Any:

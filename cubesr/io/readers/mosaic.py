@@ -63,14 +63,6 @@ class Mosaic(ABC):
             if scene.geobox is None or all(shape_of(intersect_windows(self._extents[scene.geobox], window)))
         ]
 
-    def join_cells(self, window: Window, read_cell: Callable[[Window], NDArray[Any]], dtype: Any) -> NDArray[Any]:
-        """Any window, from the whole cells that it touches."""
-        image = np.empty(shape_of(window), dtype)
-        for _, cell in iter_blocks_under(window, self.grid.shape.yx, CELL_PX):
-            shared = intersect_windows(cell, window)
-            image[relative_window(shared, window)] = read_cell(cell)[relative_window(shared, cell)]
-        return image
-
     @cached_property
     def _extents(self) -> dict[GeoBox, Window]:
         tiles = {scene.geobox for day in self.days for scene in day if scene.geobox}
@@ -79,6 +71,15 @@ class Mosaic(ABC):
     def __getstate__(self) -> dict[str, Any]:
         """Caches stay in their process."""
         return {option.name: getattr(self, option.name) for option in fields(self)}
+
+
+def join_cells(grid: GeoBox, window: Window, read_cell: Callable[[Window], NDArray[Any]], dtype: Any) -> NDArray[Any]:
+    """Any window of a grid, from the whole cells that it touches."""
+    image = np.empty(shape_of(window), dtype)
+    for _, cell in iter_blocks_under(window, grid.shape.yx, CELL_PX):
+        shared = intersect_windows(cell, window)
+        image[relative_window(shared, window)] = read_cell(cell)[relative_window(shared, cell)]
+    return image
 
 
 def _identify_scene(scene: Scene) -> list[object]:

@@ -1,0 +1,97 @@
+"""Bands whose pixels are twice the size of their grid's, as Sentinel-2's of 20 m are on the 10 m grid.
+
+Their standard form is each pixel as a block of 2 x 2. Images are (band, y, x), with NaN for no-data in each band.
+"""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cubesr.imaging import Image
+from cubesr.imaging.inpaint import inpaint
+from cubesr.imaging.resample import translate
+from cubesr.imaging.warp import keep_positive
+
+Plane = NDArray[np.float32]
+Phase = tuple[int, int]  # the row and column at which the first whole block starts: 0 or 1
+# The kernels that double a line of pixels.
+_NEAREST, _BILINEAR, _CUBIC = (1, 1), (1, 3, 3, 1), (-3, -9, 29, 111, 111, 29, -9, -3)
+# A pixel is the mean of its pair, plus this much of what that exceeds the two values beside it by.
+# It undoes bilinear interpolation exactly, and cubic or Lanczos nearly.
+_UNDO_BILINEAR, _UNDO_OTHER = 0.5, 0.2
+# The misfit at one phase over that at the other: below these, it vanishes there, or at least tells the phase.
+_VANISHING, _TELLING = 0.12, 0.85
+_SAMPLED_LINES = 32
+
+
+def restore_pixels(image: Image) -> Image:
+    """The standard form, from any resampling. The kernel and the phase are told from the pixels of each band."""
+    return np.stack([_restore_rows(_restore_rows(plane).T).T for plane in image])
+
+
+def _restore_rows(plane: Plane) -> Plane:
+    if _fits(_measure_misfit(plane, _NEAREST)):
+        return plane
+    if _fits(misfit := _measure_misfit(plane, _BILINEAR)):
+        phase, boost = _choose_phase(misfit), _UNDO_BILINEAR
+    else:
+        phase, boost = _choose_phase(_measure_misfit(plane, _CUBIC)), _UNDO_OTHER
+    rows = np.pad(fill_nodata(plane[None])[0], [(1 + phase, 1 + (len(plane) + phase) % 2), (0, 0)], mode="edge")
+    middle, beside = (rows[1:-1:2] + rows[2::2]) / 2, (rows[:-2:2] + rows[3::2]) / 2
+    pixels = keep_positive(middle + np.float32(boost) * (middle - beside), middle)
+    return np.where(np.isfinite(plane), pixels.repeat(2, 0)[phase : phase + len(plane)], np.nan)
+
+
+def _measure_misfit(image: NDArray[np.float32], kernel: tuple[int, ...]) -> list[float]:
+    """For each phase, how far (..., y, x) is from anything that ``kernel`` gives along y.
+
+    With every other sign turned, and centred on a pixel's pair, a kernel cancels its own output.
+    """
+    count = max(image.shape[-2] - len(kernel) + 1, 0)
+    for stride in (max(image.shape[-1] // _SAMPLED_LINES, 1), 1):
+        terms = [(-1) ** n * tap * image[..., n : n + count, ::stride] for n, tap in enumerate(kernel)]
+        if ((residual := np.abs(sum(terms[1:], terms[0]))) > 0).any():
+            break
+    return [np.nansum(residual[..., (phase + len(kernel) // 2 - 1) % 2 :: 2, :]) for phase in (0, 1)]
+
+
+def _fits(misfit: list[float]) -> bool:
+    return min(misfit) <= _VANISHING * max(misfit)
+
+
+def _choose_phase(misfit: list[float]) -> int:
+    return int(misfit[1] < _TELLING * misfit[0])
+
+
+def find_phase(image: Image) -> Phase:
+    """Where the blocks of the standard form start."""
+    top, left = (_choose_phase(_measure_misfit(lines, _NEAREST)) for lines in (image, image.swapaxes(1, 2)))
+    return top, left
+
+
+def merge_blocks(image: Image) -> Image:
+    """One value for each 2 x 2 pixels: the mean of those that have data."""
+    for _ in range(2):
+        first, second = image[:, ::2], image[:, 1::2]
+        image = ((np.fmin(first, second) + np.fmax(first, second)) / 2).swapaxes(1, 2)
+    return np.ascontiguousarray(image)
+
+
+def fill_nodata(image: Image) -> Image:
+    """Each band inpainted on its own."""
+    known = np.isfinite(image)
+    if known.all():
+        return image
+    return np.concatenate([inpaint(plane[None], mask) for plane, mask in zip(image, known, strict=True)])
+
+
+def translate_pixels(image: Image, shift: tuple[float, float]) -> Image:
+    """As ``translate`` of the standard form, by the grid's pixels. The blocks stay where they are."""
+    if not any(shift):
+        return image
+    (top, left), (_, height, width) = find_phase(image), image.shape
+    pixels = merge_blocks(np.pad(image, [(0, 0), (top, (height + top) % 2), (left, (width + left) % 2)], mode="edge"))
+    halved = shift[0] / 2, shift[1] / 2
+    rows, columns = ((np.arange(n) + round(by)).clip(0, n - 1) for n, by in zip(pixels.shape[1:], halved, strict=True))
+    nearest = pixels[:, rows][:, :, columns]
+    moved = np.where(np.isfinite(nearest), keep_positive(translate(fill_nodata(pixels), halved), nearest), np.nan)
+    return moved.repeat(2, 2).repeat(2, 1)[:, top : top + height, left : left + width]

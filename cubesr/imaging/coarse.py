@@ -3,6 +3,8 @@
 Their standard form is each pixel as a block of 2 x 2. Images are (band, y, x), with NaN for no-data in each band.
 """
 
+import math
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -20,6 +22,7 @@ _NEAREST, _BILINEAR, _CUBIC = (1, 1), (1, 3, 3, 1), (-3, -9, 29, 111, 111, 29, -
 _UNDO_BILINEAR, _UNDO_OTHER = 0.5, 0.2
 # The misfit at one phase over that at the other: below these, it vanishes there, or at least tells the phase.
 _VANISHING, _TELLING = 0.12, 0.85
+_ABOVE_ROUNDING = 1.6
 _SAMPLED_LINES = 32
 
 
@@ -31,10 +34,10 @@ def restore_pixels(image: Image) -> Image:
 def _restore_rows(plane: Plane) -> Plane:
     if _fits(_measure_misfit(plane, _NEAREST)):
         return plane
-    if _fits(misfit := _measure_misfit(plane, _BILINEAR)):
-        phase, boost = _choose_phase(misfit), _UNDO_BILINEAR
-    else:
-        phase, boost = _choose_phase(_measure_misfit(plane, _CUBIC)), _UNDO_OTHER
+    bilinear, cubic = _measure_misfit(plane, _BILINEAR), _measure_misfit(plane, _CUBIC)
+    # The test for cubic passes bilinear too, and so tells how much of a misfit is rounding.
+    is_bilinear = _fits(bilinear) and (min(bilinear) <= _ABOVE_ROUNDING * min(cubic) or not max(cubic))
+    phase, boost = (_choose_phase(bilinear), _UNDO_BILINEAR) if is_bilinear else (_choose_phase(cubic), _UNDO_OTHER)
     rows = np.pad(fill_nodata(plane[None])[0], [(1 + phase, 1 + (len(plane) + phase) % 2), (0, 0)], mode="edge")
     middle, beside = (rows[1:-1:2] + rows[2::2]) / 2, (rows[:-2:2] + rows[3::2]) / 2
     pixels = keep_positive(middle + np.float32(boost) * (middle - beside), middle)
@@ -51,7 +54,8 @@ def _measure_misfit(image: NDArray[np.float32], kernel: tuple[int, ...]) -> list
         terms = [(-1) ** n * tap * image[..., n : n + count, ::stride] for n, tap in enumerate(kernel)]
         if ((residual := np.abs(sum(terms[1:], terms[0]))) > 0).any():
             break
-    return [np.nansum(residual[..., (phase + len(kernel) // 2 - 1) % 2 :: 2, :]) for phase in (0, 1)]
+    by_phase = (residual[..., (phase + len(kernel) // 2 - 1) % 2 :: 2, :] for phase in (0, 1))
+    return [np.nansum(lines) / max(np.isfinite(lines).sum(), 1) / math.hypot(*kernel) for lines in by_phase]
 
 
 def _fits(misfit: list[float]) -> bool:

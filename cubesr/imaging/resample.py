@@ -1,11 +1,13 @@
 """Lanczos interpolation and sub-pixel translation. The simulator uses them, so they need only NumPy."""
 
 import math
+from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
+Shift = tuple[float, float]  # of the ground in an image against a reference: (dy, dx) in pixels, down and right
 # Lanczos lobes. Fewer would blur the near-Nyquist detail that fusion needs.
 REACH = 4
 
@@ -16,12 +18,20 @@ def lanczos(distances: NDArray[np.floating], lobes: int) -> NDArray[np.float32]:
     return (weights / weights.sum(-1, keepdims=True)).astype(np.float32)
 
 
-def translate(image: NDArray[np.float32], shift: tuple[float, float]) -> NDArray[np.float32]:
+def translate(image: NDArray[np.float32], shift: Shift) -> NDArray[np.float32]:
     """Sample (..., y, x) at ``(y + shift[0], x + shift[1])``, mirroring beyond the edges."""
     for axis, distance in zip((-2, -1), shift, strict=True):
         if distance:
             image = _translate_axis(image, distance, axis)
     return image
+
+
+def translate_nearest(values: NDArray[Any], shift: Shift) -> NDArray[Any]:
+    """As ``translate``, by the nearest whole pixels and of any type. Beyond the edges, the outer pixels repeat."""
+    for axis, distance in zip((-2, -1), shift, strict=True):
+        if whole := round(distance):
+            values = values.take(np.arange(values.shape[axis]) + whole, axis, mode="clip")
+    return values
 
 
 def _translate_axis(image: NDArray[np.float32], distance: float, axis: int) -> NDArray[np.float32]:

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import cycle
 from typing import Any
 
@@ -12,12 +12,15 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from cubesr.errors import ModelError
-from cubesr.inference.resources import call_on, choose_device
 from cubesr.models import Model
 from cubesr.nn.hardware import choose_dtype
+from cubesr.resources import call_on, choose_device
 
-TileReader = Callable[[], NDArray[np.float32]]  # gives (revisit, band, y, x) reflectance
+TileReader = Callable[[], NDArray[np.float32] | Tensor]  # gives (revisit, band, y, x) reflectance, on any device
+# Takes a tile's number and its layers, on the device, and gives the layers to copy to the host.
+Finish = Callable[[int, list[Tensor]], list[Tensor]]
 Cells = list[NDArray[np.float32]]  # for each output, (y, sub-row, x, sub-column)
+_Run = Callable[[Tensor], list[list[Tensor]]]
 # A CPU is fastest on what fits its cache; an accelerator wants more at once.
 _ACCELERATOR_BATCH = 4
 _LOADING = threading.Lock()
@@ -36,19 +39,21 @@ class Runner:
             torch.cuda.synchronize(self.device)
             self._streams = cycle([torch.cuda.Stream(self.device) for _ in range(2)])
 
-    def map(self, tiles: Sequence[TileReader], with_error: bool) -> Iterator[Cells]:
+    def map(self, tiles: Sequence[TileReader], with_error: bool, finish: Finish | None = None) -> Iterator[Cells]:
         """Run tiles of one size, in order.
 
         On CUDA, batches alternate between two streams, and each starts before the last one's result is handed over.
         So cutting, copying both ways and pasting go on while the GPU computes.
         """
         done = 0
-        waiting: list[tuple[list[Tensor], Any]] = []
+        waiting: list[tuple[list[list[Tensor]], Any]] = []
         while done < len(tiles) or waiting:
             if done < len(tiles):
                 group = tiles[done : done + self.batch]
                 try:
-                    waiting.append(self._start(group, with_error))
+                    waiting.append(
+                        self._start(group, partial(self._run, with_error=with_error, finish=finish, first=done))
+                    )
                     done += len(group)
                 except torch.OutOfMemoryError:
                     if len(group) == 1 and not waiting:
@@ -61,34 +66,40 @@ class Runner:
                     if len(waiting) == 1 and self.device.type == "cuda":
                         continue
             if waiting:
-                layers, copied = waiting.pop(0)
+                results, copied = waiting.pop(0)
                 if copied is not None:
                     copied.synchronize()
-                yield from map(list, zip(*(layer.numpy() for layer in layers), strict=True))
+                yield from ([layer.numpy() for layer in layers] for layers in results)
 
-    def _start(self, tiles: Sequence[TileReader], with_error: bool) -> tuple[list[Tensor], Any]:
-        """The layers on the host, and on CUDA the event after which they are filled."""
-        frames = torch.from_numpy(tiles[0]()[None] if len(tiles) == 1 else np.stack([tile() for tile in tiles]))
+    def _start(self, tiles: Sequence[TileReader], run: _Run) -> tuple[list[list[Tensor]], Any]:
+        """Each tile's layers on the host, and on CUDA the event after which they are filled."""
+        inputs = [torch.as_tensor(tile()) for tile in tiles]
+        frames = inputs[0][None] if len(inputs) == 1 else torch.stack(inputs)
         if self.device.type == "cuda":
-            return call_on(self.device, self._launch_on_stream, frames.pin_memory(), with_error)
-        return call_on(self.device, self._run_to_host, frames, with_error), None
+            return call_on(self.device, self._launch_on_stream, frames if frames.is_cuda else frames.pin_memory(), run)
+        return call_on(self.device, self._run_to_host, frames, run), None
 
-    def _run_to_host(self, frames: Tensor, with_error: bool) -> list[Tensor]:
-        return [layer.cpu() for layer in self._run(frames.to(self.device), with_error)]
+    def _run_to_host(self, frames: Tensor, run: _Run) -> list[list[Tensor]]:
+        return [[layer.cpu() for layer in layers] for layers in run(frames.to(self.device))]
 
     @torch.inference_mode()
-    def _launch_on_stream(self, frames: Tensor, with_error: bool) -> tuple[list[Tensor], Any]:
+    def _launch_on_stream(self, frames: Tensor, run: _Run) -> tuple[list[list[Tensor]], Any]:
         stream = next(self._streams)
+        if frames.is_cuda:  # they were selected and cut on the default stream
+            stream.wait_stream(torch.cuda.default_stream(frames.device))
+            frames.record_stream(stream)
         # cuDNN rounds float32 to 10 bits unless told not to.
         with torch.backends.cudnn.flags(enabled=True, allow_tf32=False), torch.cuda.stream(stream):
-            layers = self._run(frames.to(self.device, non_blocking=True), with_error)
-            return [layer.contiguous().to("cpu", non_blocking=True) for layer in layers], stream.record_event()
+            results = run(frames.to(self.device, non_blocking=True))
+            copies = [[layer.contiguous().to("cpu", non_blocking=True) for layer in layers] for layers in results]
+            return copies, stream.record_event()
 
     @torch.inference_mode()
-    def _run(self, frames: Tensor, with_error: bool) -> list[Tensor]:
+    def _run(self, frames: Tensor, with_error: bool, finish: Finish | None, first: int) -> list[list[Tensor]]:
         factor = self.model.spec.reflectance_scale
         layers = self.model.run(self.network, frames if factor == 1 else frames * factor, with_error)
-        return layers if factor == 1 else [layer / factor for layer in layers]
+        results = map(list, zip(*(layer if factor == 1 else layer / factor for layer in layers), strict=True))
+        return [result if finish is None else finish(number, result) for number, result in enumerate(results, first)]
 
 
 _cached = lru_cache(maxsize=4)(Runner)

@@ -91,11 +91,6 @@ class SceneFeatures:
         return self._frames.valid(*self._at)
 
     @cached_property
-    def overexposed(self) -> Mask:
-        """The pixels that pass 0.8 in any band, and are not snow."""
-        return (self._frames.image(*self._at) > 0.8).any(0) & (self.classes != _CLASSES.snow)
-
-    @cached_property
     def _no_data(self) -> Mask | None:
         return None if self.valid.all() else ~to_cells(self.valid, np.logical_and)
 

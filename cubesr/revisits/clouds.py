@@ -31,29 +31,37 @@ class CloudDetector:
         self.frames, self.window, self._days = frames, window, days
         self.scene: Callable[[int], SceneFeatures] = cache(lambda step: SceneFeatures(frames, window, step))
         self._references: dict[tuple[int, int], Reference] = {}
-        self._packed = frames.block.masks.setdefault(str(window), {})
-        self._clear: dict[int, Mask] = {}
+        self._clear: dict[tuple[int, bool], Mask] = {}
 
-    def clear(self, step: int) -> Mask:
-        """Where a date has data and shows the ground. The block keeps the mask for its other targets."""
-        if step not in self._packed:
-            scene = self.scene(step)
-            clear = scene.maybe_clear & scene.valid if scene.maybe_clear.any() else scene.maybe_clear
-            if self.frames.layers.cloud_bands and clear.any():
-                clear = clear & ~self._find_obscured(step)
-            self._packed[step] = np.packbits(clear, 1)
-        if step not in self._clear:
-            self._clear[step] = np.unpackbits(self._packed[step], 1, shape_of(self.window)[1]).view(bool)
-        return self._clear[step]
+    def clear(self, step: int, *, quick: bool = False) -> Mask:
+        """Where a date has data and shows the ground. The block keeps the mask for its other targets.
 
-    def for_lenders(self) -> "CloudDetector":
-        """A quicker detector for dates that are never shown. It shares what this one has computed."""
-        detector = _LenderDetector(self.frames, self.window, self._days)
-        detector.scene, detector._references, detector._packed = self.scene, self._references, {}
-        return detector
+        The ``quick`` test is for dates that are not shown. It takes the SCL as it is, and overlooks wisps under
+        100 m, which a network does not copy.
+        """
+        if (step, quick) not in self._clear:
+            masks, key = self.frames.block.masks, (str(self.window), step, quick)
+            if key in masks:
+                clear = np.unpackbits(masks[key], 1, shape_of(self.window)[1]).view(bool)
+            else:
+                scene = self.scene(step)
+                clear = scene.maybe_clear & scene.valid if scene.maybe_clear.any() else scene.maybe_clear
+                if self.frames.layers.cloud_bands and clear.any():
+                    clear = clear & ~self._find_obscured(step, quick)
+                masks[key] = np.packbits(clear, 1)
+            self._clear[step, quick] = clear
+        return self._clear[step, quick]
 
-    def observation(self, step: int) -> Observation:
-        return self.frames.image(step, self.window), self.clear(step)
+    def observation(self, step: int, *, quick: bool = False) -> Observation:
+        return self.frames.image(step, self.window), self.clear(step, quick=quick)
+
+    def overexposed(self, step: int) -> Mask:
+        return self.frames.overexposed(step, self.window)
+
+    def list_references(self, step: int, *, both_sides: bool) -> list[int]:
+        """The dates that a date is likely to be compared with. This reads no band."""
+        directions = self._order_sides(step)[: 1 + both_sides] if self.frames.layers.cloud_bands else ()
+        return [other for direction in directions for other in islice(self._neighbours(step, direction), _VIEWS)]
 
     def haze(self, step: int) -> float:
         """The haze that is too thin to mask: 0 for none, and 1 for as much as would be masked."""
@@ -61,7 +69,7 @@ class CloudDetector:
             return 0.0
         return measure_haze(self.scene(step), self._sides(step), self.clear(step))
 
-    def _neighbours(self, step: int, direction: int) -> Iterator[SceneFeatures]:
+    def _neighbours(self, step: int, direction: int) -> Iterator[int]:
         """The dates on one side, nearest first, without those that the SCL calls mostly hidden."""
         seen, found = self.scene(step).maybe_clear, 0
         for other in range(step + direction, len(self._days) if direction > 0 else -1, direction):
@@ -69,10 +77,13 @@ class CloudDetector:
                 return
             if 2 * np.count_nonzero(self.scene(other).maybe_clear & seen) > np.count_nonzero(seen):
                 found += 1
-                yield self.scene(other)
+                yield other
+
+    def _order_sides(self, step: int) -> tuple[int, int]:
+        return (-1, 1) if self._days[step] > 0 else (1, -1)
 
     def _sides(self, step: int) -> Iterator[Reference]:
-        return (self._side(step, direction) for direction in ((-1, 1) if self._days[step] > 0 else (1, -1)))
+        return (self._side(step, direction) for direction in self._order_sides(step))
 
     def _side(self, step: int, direction: int) -> Reference:
         if (step, direction) not in self._references:
@@ -84,7 +95,7 @@ class CloudDetector:
         blue = hot = sunlight = red = np.full_like(own.blue, np.nan)
         count = np.isnan(own.blue) * np.float32(_VIEWS)
         views: list[tuple[SceneFeatures, Mask]] = []
-        for scene in self._neighbours(step, direction):
+        for scene in map(self.scene, self._neighbours(step, direction)):
             if (cells := scene.usable & (count < _VIEWS)).any():
                 seen, lit = (f if cells.all() else np.where(cells, f, np.nan) for f in (scene.blue, scene.sunlight))
                 if views:
@@ -101,19 +112,26 @@ class CloudDetector:
                 break
         return Reference(blue, hot, sunlight, red, views)
 
-    def _find_obscured(self, step: int) -> Mask:
-        scene = self.scene(step)
-        if not (scene.scl_obscured.any() or all(may_differ(scene, side, 1) for side in self._sides(step))):
+    def _find_obscured(self, step: int, quick: bool) -> Mask:
+        scene, radius = self.scene(step), 2 if quick else 1
+        has_flags = not quick and scene.scl_obscured.any()
+        if not (has_flags or all(may_differ(scene, side, radius) for side in self._sides(step))):
             return scene.scl_obscured
+        sides = [self._side(step, direction) for direction in (-1, 1)]
+        if quick:
+            return scene.scl_obscured | find_suspects(scene, sides)
         nearest = (other for direction in (-1, 1) for other in islice(self._neighbours(step, direction), _VIEWS))
-        return find_obscured(scene, [self._side(step, direction) for direction in (-1, 1)], nearest)
+        return find_obscured(scene, sides, map(self.scene, nearest))
 
 
-class _LenderDetector(CloudDetector):
-    """It takes the SCL as it is, and overlooks wisps under 100 m, which a network does not copy."""
+class CloudForecast(CloudDetector):
+    """What a detector is likely to find, from the SCL alone. It tells which dates to download."""
 
-    def _find_obscured(self, step: int) -> Mask:
-        scene = self.scene(step)
-        if not all(may_differ(scene, side, 2) for side in self._sides(step)):
-            return scene.scl_obscured
-        return scene.scl_obscured | find_suspects(scene, [self._side(step, direction) for direction in (-1, 1)])
+    def clear(self, step: int, *, quick: bool = False) -> Mask:
+        return self.scene(step).maybe_clear
+
+    def overexposed(self, step: int) -> Mask:
+        return np.zeros(shape_of(self.window), bool)
+
+    def haze(self, step: int) -> float:
+        return 0.0

@@ -63,6 +63,17 @@ class RestoredFrames(Frames):
             return self._restore(step, window)[: len(self.layers.bands)]
         return super().image(step, window)
 
+    def _restore_coarse(self, role: str, step: int, window: Window) -> Plane:
+        patch = self._tile(window).patch
+        given = self._given.coarse_band(role, step, patch.window)
+        return patch.restore(given[None], ~np.isnan(given), self.judge(step, window))[0]
+
+    def coarse_band(self, role: str, step: int, window: Window) -> Plane:
+        given = super().coarse_band(role, step, window)
+        if self.judge(step, window).is_nearest:
+            return np.where(np.isnan(given), np.nan, self._restore_coarse(role, step, window))
+        return given
+
     def export_kernel(self, step: int, window: Window) -> NDArray[np.uint8]:
         return np.maximum(super().export_kernel(step, window), np.uint8(self.judge(step, window).code))
 
@@ -74,7 +85,7 @@ class NativeFrames(RestoredFrames):
         super().__init__(block, export)
         self.grid, self._zone, self._bounds = export.cover(zone), zone, bounds
         # Cloud masks and anchors hold for one grid only.
-        self.block = block.on_other_grids.setdefault(f"{zone} {bounds}", Block(block.read, block.window, block.layers))
+        self.block = block.on_other_grids.setdefault(f"{zone} {bounds}", block.copy())
 
     def _make_patch(self, window: Window) -> Patch:
         return Patch(self._export, self.grid.part(window), self._bounds)
@@ -90,6 +101,13 @@ class NativeFrames(RestoredFrames):
 
     def valid(self, step: int, window: Window) -> Mask:
         return self._take(self._given.valid, step, window)
+
+    def overexposed(self, step: int, window: Window) -> Mask:
+        return self._take(self._given.overexposed, step, window)
+
+    def coarse_band(self, role: str, step: int, window: Window) -> Plane:
+        has_data = self._take(lambda *at: ~np.isnan(self._given.coarse_band(role, *at)), step, window)
+        return np.where(has_data, self._restore_coarse(role, step, window), np.nan)
 
     def image(self, step: int, window: Window) -> NDArray[np.float32]:
         return self._restore(step, window)[: len(self.layers.bands)]

@@ -14,11 +14,11 @@ from cubesr.core.cube import AS_GIVEN, EXPORT_KERNEL
 from cubesr.core.grid import Window, full_window, intersect_windows, iter_blocks_under, pad_window, relative_window
 from cubesr.imaging.warp import Resampler
 from cubesr.io.exports import Export, enclose_pixels, map_pixels
+from cubesr.revisits.choice import find_lead
 from cubesr.revisits.clouds import CloudDetector
 from cubesr.revisits.exports import NativeFrames, RestoredFrames
 from cubesr.revisits.frames import Block
 from cubesr.revisits.mosaic import FADE_PX, MARGIN_PX, TILE_PX, NativeStack, Selector, Stack
-from cubesr.revisits.ranking import best_first
 from cubesr.revisits.targets import Target, days_from
 
 CONTEXT_PX = 4  # native pixels around a chunk that its warp draws on
@@ -51,13 +51,14 @@ def compose_native(
         if area is None or clip_to_window(area, chunk).area
     ]
     stack = selector.compose(block, region, target, area) if export.own_zone else None
-    if stack is not None:
+    if stack is None:
+        selector.prefetch(block, region, target, area)
+    else:
         chunks = [chunk for chunk in chunks if stack.quality[EXPORT_KERNEL][relative_window(chunk, region)].any()]
     frames = RestoredFrames(block, export)
     zones = [_find_zone(selector, export, frames, chunk, target) for chunk in chunks]
     if stack is None:
-        unseen = Stack.unseen(region, selector.n, len(selector.layers.bands))
-        stack = unseen if all(zones) else selector.compose(block, region, target, area)
+        stack = selector.unseen(region) if all(zones) else selector.compose(block, region, target, area)
     if any(zones):
         stack = replace(stack, quality={name: layer.copy() for name, layer in stack.quality.items()}, area=area)
         for chunk, zone in zip(chunks, zones, strict=True):
@@ -75,12 +76,10 @@ def _find_zone(selector: Selector, export: Export, frames: RestoredFrames, chunk
 
     distances, days = selector.distances(target), days_from(selector.times, target.middle)
     for window in sorted((window for _, _, window in selector.list_tiles(chunk)), key=measure_offset):
-        detector = CloudDetector(frames, window, days)
-        for among in (distances.own, distances.donor):
-            if (lead := next(best_first(detector, among, showing=True), None)) is not None:
-                finding = frames.judge(lead, window)
-                is_oversampled = finding.code != AS_GIVEN and export.oversampling > _OVERSAMPLED
-                return finding.zone if finding.is_nearest or is_oversampled else None
+        if (lead := find_lead(CloudDetector(frames, window, days), distances)) is not None:
+            finding = frames.judge(lead, window)
+            is_oversampled = finding.code != AS_GIVEN and export.oversampling > _OVERSAMPLED
+            return finding.zone if finding.is_nearest or is_oversampled else None
     return None
 
 
@@ -97,5 +96,5 @@ def _add_native_stack(
     for name, layer in native.quality.items():
         stack.quality[name][relative_window(chunk, stack.window)] = resampler.take_nearest(layer)
     stack.native[chunk[0].start, chunk[1].start] = NativeStack(
-        native.images, relative_window(core, region), grid.part(core), own
+        native.images, relative_window(core, region), grid.part(core), own, native.coarse, native.shift
     )

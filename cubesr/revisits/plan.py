@@ -10,7 +10,7 @@ import xarray as xr
 from dask.task_spec import List, Task, TaskRef
 
 from cubesr.blocks.graph import Call, Graph
-from cubesr.blocks.windows import Pixels, Read, plan_reads
+from cubesr.blocks.windows import Pixels, Read, plan_reads, prefetch
 from cubesr.core.area import Area, clip_to_window, project_to_pixels
 from cubesr.core.cube import EXPORT_KERNEL, EXPORT_KERNEL_ATTRS, QUALITY, check_bands, prepare_series
 from cubesr.core.grid import Grid, Window, get_chunk_sizes, iter_blocks, join_windows, pad_window, split_axis
@@ -19,7 +19,7 @@ from cubesr.core.radiometry import check_reflectance
 from cubesr.core.times import Date, parse_date
 from cubesr.errors import InputError
 from cubesr.io.exports import Export, Resampling
-from cubesr.revisits.clouds import CloudDetector
+from cubesr.revisits.clouds import CloudDetector, CloudForecast
 from cubesr.revisits.frames import Frames, Layers
 from cubesr.revisits.mosaic import LAYER_DTYPES, MARGIN_PX, Selector, Stack
 from cubesr.revisits.native import compose_native, measure_reach
@@ -56,6 +56,7 @@ class Plan:
     has_dates: bool = True  # or else ``times`` only holds a place
     targets: list[Target] = field(default_factory=list)  # empty if the date is left to be found
     has_export_kernel: bool = False
+    coarse_bands: tuple[str, ...] = ()  # of those that were asked for, the ones that the cube has
 
     def over_chunks(self, chunk_px: int) -> dict[tuple[int, ...], tuple[TaskRef, Window]]:
         """The window of each chunk of a result, and the stack that holds it."""
@@ -125,12 +126,18 @@ def plan_selection(
     halo: int = 0,
     export_resampling: Resampling = "none",
     native_chunk_px: int | None = None,
+    coarse_bands: Sequence[str] = (),
+    coarse_lenders: bool = False,
+    shift_result: bool = False,
+    device: str | None = "cpu",
     key: object = None,
 ) -> Plan:
     """Select from a time series. ``key`` is what else the caller's tasks will depend on.
 
     Without ``detect_clouds`` only the SCL masks, as it must for values that are not reflectance.
     With ``native_chunk_px``, stacks of an export hold each chunk of that size on Sentinel-2's own grid.
+    ``coarse_bands`` are carried for the image that is shown, and with ``coarse_lenders`` for all revisits.
+    With ``shift_result``, stacks keep their own geometry, and say how to shift what is made of them.
     """
     if isinstance(n, bool) or not isinstance(n, int | np.integer) or not 1 <= n <= MAX_REVISITS:
         raise InputError(f"The number of revisits is {n!r}. Give a whole number from 1 to {MAX_REVISITS}.")
@@ -145,10 +152,13 @@ def plan_selection(
     for target in wanted:
         check_in_reach(target, times, 0 if max_days is None else limit)
     wanted = wanted if every is None else split_periods(every, wanted, times)
-    layers = Layers.of(cube, bands, detect_clouds=detect_clouds)
+    layers = Layers.of(cube, bands, detect_clouds=detect_clouds, coarse_bands=coarse_bands)
     anchor = _find_anchor_day(geometry, wanted, times)
     export = Export.of(grid, export_resampling)
-    selector = Selector(grid.shape, times, layers, min(int(n), len(times)), limit, anchor, halo, export)
+    n, device = min(int(n), len(times)), device and str(device)
+    selector = Selector(
+        grid.shape, times, layers, n, limit, anchor, halo, export, n if coarse_lenders else 1, shift_result, device
+    )
     reach = measure_reach(export, halo) if export and native_chunk_px else 0
     pixels = plan_reads(cube, layers.names, "time", MARGIN_PX)
     polygon = None if area is None else project_to_pixels(area, grid)
@@ -171,7 +181,7 @@ def plan_selection(
     calls: dict[tuple[int, ...], Call] = {
         (number, *index): (*composing[index], shared[index], region, target, part)
         if index in shared
-        else (Stack.unseen, region, selector.n, len(bands))
+        else (selector.unseen, region)
         for index, _, region, part in regions
         for number, target in enumerate(settled)
     }
@@ -179,7 +189,19 @@ def plan_selection(
     # A cube on a native grid gives the same layers wherever it lies, unless the user speaks of an export.
     is_export = export is not None and (not export.own_zone or export_resampling != "auto")
     has_kernel, has_dates = is_export or layers.has_export_kernel, has_dates or bool(wanted)
-    return Plan(graph, grid, pixels.block_px, stacks, time, polygon, selector, has_dates, wanted, has_kernel)
+    return Plan(
+        graph,
+        grid,
+        pixels.block_px,
+        stacks,
+        time,
+        polygon,
+        selector,
+        has_dates,
+        wanted,
+        has_kernel,
+        layers.coarse_bands,
+    )
 
 
 def _find_anchor_day(geometry: Date | None, targets: Sequence[Target], times: np.ndarray) -> np.datetime64 | None:
@@ -232,52 +254,64 @@ def _find_clearest_date(selector: Selector, reads: list[Read], windows: list[Win
     times = selector.times
     elapsed = (times - times[0]) / np.timedelta64(1, "D")
     days = days_from(times, period.middle) if period else elapsed - elapsed[-1] / 2
-    detectors = [
-        CloudDetector(Frames(selector.block(read, window)), window, days)
-        for read, window in zip(reads, windows, strict=True)
-    ]
-    if period:
-        return replace(period, preferred=find_clearest(detectors, selector.distances(period).own, avoid_snow=False))
-    return Target(times[find_clearest(detectors, _CUBE_END_DAYS * np.abs(days) / max(days[-1], 1), avoid_snow=True)])
+    distances = selector.distances(period).own if period else _CUBE_END_DAYS * np.abs(days) / max(days[-1], 1)
+    blocks = [selector.block(read, window) for read, window in zip(reads, windows, strict=True)]
+    if blocks[0].can_prefetch:
+        for block in blocks:
+            block.prefetch_classes(int(distances.argmin()))
+        forecasts = [CloudForecast(Frames(block), block.window, days) for block in blocks]
+        likely = find_clearest(forecasts, distances, avoid_snow=not period)
+        for block, forecast in zip(blocks, forecasts, strict=True):
+            block.prefetch([likely, *forecast.list_references(likely, both_sides=True)], selector.layers.image_bands)
+    detectors = [CloudDetector(Frames(block), block.window, days) for block in blocks]
+    step = find_clearest(detectors, distances, avoid_snow=not period)
+    return replace(period, preferred=step) if period else Target(times[step])
 
 
 def _time_of(target: Target) -> np.ndarray:
     return np.array([target.time], "M8[ns]")
 
 
-def plan_selected(selection: xr.Dataset, bands: Sequence[str], *, area: Area, halo: int, key: object) -> Plan:
+def plan_selected(
+    selection: xr.Dataset, bands: Sequence[str], *, area: Area, halo: int, key: object, coarse_bands: Sequence[str] = ()
+) -> Plan:
     """Take the stacks from the result of ``select_revisits``."""
-    check_bands(selection, bands, ("revisit", "y", "x"))
+    coarse = tuple(role for role in coarse_bands if role in selection)
+    check_bands(selection, [*bands, *coarse], ("revisit", "y", "x"))
     if missing := [name for name in QUALITY if name not in selection.variables]:
         raise InputError(f"The selection lacks {missing}. Pass it with all that `select_revisits` gave.")
     grid = Grid.of(selection)
     layers = [name for name in LAYER_DTYPES if name in selection.variables]
-    pixels = plan_reads(selection, [*bands, *layers], "revisit", halo)
+    pixels = plan_reads(selection, list(dict.fromkeys([*bands, *coarse, *layers])), "revisit", halo)
     polygon, revisits = None if area is None else project_to_pixels(area, grid), selection.sizes["revisit"]
     graph = Graph(pixels, grid.shape, halo, polygon and polygon.wkb, key)
     calls: dict[tuple[int, ...], Call] = {
-        (0, *index): (_gather, pixels.task(region), region, bands, layers, revisits, part)
+        (0, *index): (_gather, pixels.task(region), region, bands, coarse, layers, revisits, part)
         if part is None or part.area
-        else (Stack.unseen, region, revisits, len(bands))
+        else (Stack.unseen, region, revisits, len(bands), len(coarse))
         for index, _, region, part in _regions(grid, pixels.block_px, halo, polygon)
     }
     has_dates = "time" in selection.variables
     times = selection["time"].variable.set_dims("time") if has_dates else xr.Variable("time", [_NO_DATE])
     stacks, has_kernel = graph.add("gather", calls), EXPORT_KERNEL in layers
-    return Plan(graph, grid, pixels.block_px, stacks, times, polygon, has_dates=has_dates, has_export_kernel=has_kernel)
+    return Plan(graph, grid, pixels.block_px, stacks, times, polygon, None, has_dates, [], has_kernel, coarse)
 
 
 def _gather(
     read: Read,
     region: Window,
     bands: Sequence[str],
+    coarse_bands: Sequence[str],
     layers: Sequence[str],
     revisits: int,
     area: shapely.Geometry | None,
 ) -> Stack:
+    prefetch(read, bands, range(revisits))
+    prefetch(read, [*coarse_bands, *layers], [0])
     images = np.array([[read(band, revisit) for band in bands] for revisit in range(revisits)], np.float32)
     check_reflectance(images)
     quality: dict[str, np.ndarray] = {name: read(name, 0).astype(LAYER_DTYPES[name]) for name in layers}
-    stack = Stack(region, images, quality, area=area)
+    coarse = np.array([read(band, 0) for band in coarse_bands], np.float32).reshape(1, -1, *images.shape[2:])
+    stack = Stack(region, images, coarse, quality, area=area)
     stack.mark_unseen(~valid_pixels(images[0]))
     return stack

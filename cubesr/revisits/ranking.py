@@ -21,16 +21,26 @@ _LENDING_DAYS, _SHOWING_DAYS = 300, 150
 _HAZE_DAYS = 20
 
 
-def penalty(detector: CloudDetector, step: int, *, showing: bool, exact: bool, among: Mask | None = None) -> float:
-    """Of the pixels ``among``, or of all. Unless ``exact``, a lower bound that reads only the SCL."""
+def _share_spoilt(detector: CloudDetector, step: int, clear: Mask | None, among: Mask | None = None) -> float:
+    """Of the pixels ``among``, or of all. Without its ``clear`` mask, a lower bound that reads only the SCL."""
     scene = detector.scene(step)
-    good = detector.clear(step) if exact else scene.maybe_clear
-    good = good & ~scene.overexposed if exact and good.any() else good
-    good = good if showing else good & (scene.classes != SENTINEL2.mask.snow)
-    spoilt = 1 - np.count_nonzero(good) / good.size if among is None else 1 - good[among].mean()
-    if not showing:
-        return _LENDING_DAYS * spoilt
-    return _SHOWING_DAYS * spoilt + (_HAZE_DAYS * detector.haze(step) if exact else 0)
+    good = scene.maybe_clear if clear is None else clear
+    if clear is not None and good.any() and (bright := detector.overexposed(step)).any():
+        good = good & (~bright | (scene.classes == SENTINEL2.mask.snow))
+    return 1 - (np.count_nonzero(good) / good.size if among is None else good[among].mean())
+
+
+def lending_penalty(detector: CloudDetector, step: int, clear: Mask | None) -> float:
+    scene = detector.scene(step)
+    bare = scene.classes != SENTINEL2.mask.snow
+    if clear is None:
+        return _LENDING_DAYS * (1 - np.count_nonzero(scene.maybe_clear & bare) / bare.size)
+    return _LENDING_DAYS * _share_spoilt(detector, step, clear & bare)
+
+
+def _showing_penalty(detector: CloudDetector, step: int, clear: Mask | None, among: Mask | None = None) -> float:
+    haze = 0 if clear is None else detector.haze(step)
+    return _SHOWING_DAYS * _share_spoilt(detector, step, clear, among) + _HAZE_DAYS * haze
 
 
 def best_first(
@@ -40,31 +50,32 @@ def best_first(
     showing: bool,
     wanted: Mask | None = None,
     among: Mask | None = None,
-) -> Iterator[int]:
+) -> Iterator[tuple[int, float]]:
     """The dates at a finite distance that see some of ``wanted``, which the caller may shrink on the way.
 
-    Distance bounds a score from below, and so does the SCL, so a date's bands are read only once nothing else can
-    beat it.
+    Each comes with its score. Distance bounds that from below, and so does the SCL, so a date's bands are read only
+    once nothing else can beat it. The last date to be shown has no rival, and keeps its bound.
     """
     queue = [(distances[step], step, 0) for step in np.flatnonzero(np.isfinite(distances)).tolist()]
     heapq.heapify(queue)
     while queue and (wanted is None or wanted.any()):
-        _, step, stage = heapq.heappop(queue)
-        seen = detector.clear(step) if stage else detector.scene(step).maybe_clear
+        score, step, stage = heapq.heappop(queue)
+        clear = detector.clear(step, quick=not showing) if stage else None
+        seen = detector.scene(step).maybe_clear if clear is None else clear
         if not (seen if wanted is None else seen & wanted).any():
             continue
-        if stage == 2 or (stage and not queue):
-            yield step
+        if stage == 2 or (stage and showing and not queue):
+            yield step, score
         else:
-            score = distances[step] + penalty(detector, step, showing=showing, exact=bool(stage), among=among)
-            heapq.heappush(queue, (score, step, stage + 1))
+            days = _showing_penalty(detector, step, clear, among) if showing else lending_penalty(detector, step, clear)
+            heapq.heappush(queue, (distances[step] + days, step, stage + 1))
 
 
 def find_clearest(detectors: Sequence[CloudDetector], distances: NDArray[np.float64], *, avoid_snow: bool) -> int:
     """The date with the best mean score for showing in all these windows."""
 
     def score(step: int, *, exact: bool) -> float:
-        total = sum(penalty(detector, step, showing=True, exact=exact) for detector in detectors)
+        total = sum(_showing_penalty(each, step, each.clear(step) if exact else None) for each in detectors)
         snow = sum((detector.scene(step).classes == SENTINEL2.mask.snow).mean() for detector in detectors)
         return float(distances[step] + (total + avoid_snow * _SHOWING_DAYS * snow) / len(detectors))
 

@@ -13,13 +13,13 @@ from cubesr.core.grid import Grid, get_chunk_sizes, iter_blocks
 from cubesr.core.provenance import build_provenance
 from cubesr.errors import InputError
 from cubesr.io.exports import Resampling
-from cubesr.revisits.composite import Choice
+from cubesr.revisits.choice import Choice
 from cubesr.revisits.frames import Layers
 from cubesr.revisits.mosaic import MARGIN_PX, Selector, Stack
 from cubesr.revisits.plan import Plan, plan_selection, prepare_cube
 from cubesr.revisits.targets import MAX_DAYS, TargetLike, check_any_date, list_targets
 from cubesr.revisits.user_mask import label_mask
-from cubesr.sensors import RGBN
+from cubesr.sensors import BANDS_20M, RGBN
 
 _TABLES = {
     "tile_date": ("M8[ns]", "date of the revisit; NaT where the tile has too few usable dates"),
@@ -101,7 +101,8 @@ def select_revisits(
     Parameters
     ----------
     cube : xarray.Dataset or xarray.DataArray
-        Reflectance (time, y, x) with the bands red, green, blue and nir, in any form of docs/cubes.md.
+        Reflectance (time, y, x) with the bands red, green, blue and nir, in any form of docs/cubes.md. Any of the
+        six 20 m bands come along.
     n : int, default 8
         How many revisits to keep. A cube with fewer dates gives as many as it has.
     target : str, date or slice, optional
@@ -144,21 +145,24 @@ def select_revisits(
         mask=label_mask(mask, cube),
         max_days=max_days,
         export_resampling=export_resampling,
+        coarse_bands=BANDS_20M,
+        coarse_lenders=True,
     )
     assert plan.selector is not None
     check_any_date(plan.targets, plan.selector.times, plan.selector.max_days)
     _, *chunks = plan.chunks(plan.block_px, 1)
     result = xr.Dataset(attrs=build_provenance(dataset, plan.describe(int(n), several=False)))
-    for number, band in enumerate(RGBN):
+    bands = list(RGBN + plan.coarse_bands)
+    for number, band in enumerate(bands):
         calls: dict[tuple[int, ...], Call] = {index: (_band, stack, number) for index, stack in plan.stacks.items()}
         result[band] = ("revisit", "y", "x"), plan.graph.array(band, calls, [[plan.selector.n], *chunks], np.float32)
     result = result.assign({name: layer[0] for name, layer in plan.quality(plan.block_px, 1).items()})
     result = plan.at_target(result.assign_coords(revisit=np.arange(plan.selector.n)))
-    return restore_form(plan.grid.label(result).merge(_tile_tables(plan, plan.selector)), cube, RGBN)
+    return restore_form(plan.grid.label(result).merge(_tile_tables(plan, plan.selector)), cube, bands)
 
 
 def _band(stack: Stack, number: int) -> np.ndarray:
-    return stack.images[:, number]
+    return stack.images[:, number] if number < len(RGBN) else stack.coarse_revisits[:, number - len(RGBN)]
 
 
 def _tile_tables(plan: Plan, selector: Selector) -> xr.Dataset:

@@ -8,19 +8,38 @@ import torch
 from helpers import as_cube, pixels, revisits
 
 import cubesr
-from cubesr import models
-from cubesr.errors import ModelError
-from cubesr.inference import resources, runner, tiling
+from cubesr import models, resources
+from cubesr.errors import InputError, ModelError
+from cubesr.inference import runner, tiling
 
 cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
 
 
-def test_workers_take_a_gpu_each(monkeypatch):
+@pytest.fixture
+def two_gpus(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
-    monkeypatch.setattr(resources, "parse_device", lambda name: name)
-    for number, asked, given in [(0, None, "cuda:0"), (3, "cuda", "cuda:1"), (1, "cpu", "cpu"), ("a", None, None)]:
-        monkeypatch.setattr(resources, "_get_worker", lambda number=number: SimpleNamespace(name=number))
-        assert resources.choose_device(asked) == given
+    monkeypatch.setattr(resources, "parse_device", lambda name: torch.device(name or "cuda"))
+    monkeypatch.setattr(resources, "_try_device", resources._try_device.__wrapped__)
+    monkeypatch.setattr(torch, "ones", lambda size, device: torch.zeros(size))
+
+
+def test_workers_take_a_gpu_each_whatever_their_names(two_gpus, monkeypatch, tmp_path):
+    turns = [("b", None, "cuda:0"), ("a", "cuda", "cuda:1"), ("c", "cpu", "cpu"), ("d", None, "cuda:0")]
+    for name, asked, given in [*turns, ("a", None, "cuda:1")]:
+        worker = SimpleNamespace(local_directory=str(tmp_path / name))
+        monkeypatch.setattr(resources, "_get_worker", lambda worker=worker: worker)
+        assert resources.choose_device(asked) == torch.device(given)
+
+
+def test_a_gpu_that_torch_has_no_kernels_for_is_not_chosen(two_gpus, monkeypatch):
+    def fail(size, device):
+        raise torch.AcceleratorError("CUDA error: no kernel image is available for execution on the device")
+
+    monkeypatch.setattr(torch, "ones", fail)
+    with pytest.warns(UserWarning, match="on the CPU"):
+        assert resources.choose_device(None).type == "cpu"
+    with pytest.raises(InputError, match="no kernels"):
+        resources.choose_device("cuda")
 
 
 def tiled(network, images):

@@ -12,8 +12,7 @@ import pytest
 import torch
 from helpers import as_cube, revisits
 
-from cubesr import models
-from cubesr.inference import resources
+from cubesr import models, resources
 from cubesr.nn.hardware import allow_stream_mismatch, choose_dtype
 
 
@@ -76,7 +75,7 @@ def test_the_cpu_s_precision_follows_its_instructions():
 def test_freed_memory_is_kept_only_while_tasks_run():
     code = """
 import ctypes, psutil
-from cubesr.inference import resources
+from cubesr import resources
 
 libc = ctypes.CDLL(None)
 libc.malloc.restype, libc.free.argtypes = ctypes.c_void_p, [ctypes.c_void_p]

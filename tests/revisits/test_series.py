@@ -81,12 +81,12 @@ def test_a_date_upscaled_later_can_join_the_geometry():
 def test_twelve_targets_share_reads_and_registration(tmp_path, monkeypatch, scheduler):
     cube = cubesr.open_sentinel2([item(tmp_path, f"d{day}", texture(24, 24), day=day) for day in range(0, 340, 10)])
     reads = count_calls(monkeypatch, reader, "read_file", lambda scene, name, *_: (scene.id, name))
-    matches = count_calls(monkeypatch, composite, "find_shift")
+    matches = count_calls(monkeypatch, composite, "find_shifts", lambda images, clear, pairs, _: len(pairs))
     with dask.config.set(scheduler=scheduler):
         cube.sr.upscale("bicubic", target=MONTHS, revisits=8).sr.to_zarr(tmp_path / "a.zarr")
     assert len(reads) == 34 * 5
     assert reads.total() <= 1.15 * len(reads)  # each target by itself would read 2.8 times as much
-    assert matches.total() < 1.5 * 34  # and would register 84 times
+    assert sum(matches.elements()) < 1.5 * 34  # and would register 84 times
 
 
 def utm(*corners):
@@ -98,7 +98,7 @@ def test_outside_an_area_nothing_is_computed_and_inside_nothing_changes(monkeypa
     cube, area = as_cube(revisits(3, 20, 1600)), utm((20.5, 2.5), (150.5, 2.5), (20.5, 15.5))
     whole = cube.sr.upscale("sen4x-lite", target=TARGET).compute()
     tiles = count_calls(monkeypatch, Runner, "map", lambda self, tiles, _: len(tiles))
-    selections = count_calls(monkeypatch, mosaic, "compose_tile")
+    selections = count_calls(monkeypatch, mosaic, "choose_dates")
     cube.sr.upscale("sen4x-lite", target=TARGET, area=area).sr.to_zarr(tmp_path)
     assert (tiles, selections.total()) == ({1: 1}, 1)
     assert [path.name for path in tmp_path.glob("red/0*")] == ["0.0"]

@@ -19,13 +19,14 @@ def days(cube):
     return cube.time.values.astype("M8[D]").astype(str).tolist()
 
 
-def safe(folder, day, baseline, values, *, part="1", level="2A", rows=(0, 32)):
-    """A product in ESA's layout, whose data lies in ``rows``."""
+def safe(folder, day, baseline, values, *, part="1", level="2A", rows=(0, 32), coarse=None):
+    """A product in ESA's layout, whose data lies in ``rows``. ``coarse`` has any 20 m bands, by name."""
     name, stem = f"S2B_MSIL{level}_{day}T103031_N{baseline}_R108_T31TCK_{day}T14000{part}.SAFE", f"T31TCK_{day}T103031"
     images, added = folder / name / f"GRANULE/L{level}_T31TCK_A0_{day}/IMG_DATA", 1000 * (baseline >= "0400")
     stored = np.zeros_like(values)
     stored[:, slice(*rows)] = values[:, slice(*rows)] + added
     layers = {f"R10m/{stem}_{key}_10m": band[None] for key, band in zip(KEYS, stored, strict=True)}
+    layers |= {f"R20m/{stem}_{key}_20m": band[None] + added for key, band in (coarse or {}).items()}
     for key, layer in (layers | {f"R20m/{stem}_SCL_20m": PLANTS + 1, f"R20m/{stem}_B04_20m": PLANTS}).items():
         tiff = write_raster(images / f"{key}.tif", layer, 480 // layer.shape[2])
         rasterio.shutil.copy(tiff, tiff.with_suffix(".jp2"), driver="JP2OpenJPEG", reversible="yes", quality=100)

@@ -32,7 +32,6 @@ CALLS |= {f"plot.{name}": value for name, value in vars(Plots).items() if not na
 # The calls that raise no error of cubesr's own, and why.
 NO_RAISES = {
     "cubesr.list_models": "it takes no input",
-    "cubesr.demo.make_cube": "it takes no input",
     "cubesr.demo.make_archive": "any folder will do",
     "cubesr.demo.make_catalog": "any folder will do",
     "cubesr.demo.make_landsat": "any folder will do",

@@ -46,7 +46,7 @@ def get_band_role(name: Hashable, *, sentinel2: bool = True, roles: Container[st
     return role if role in roles else None
 
 
-def choose_bands(bands: str | Iterable[str] | None) -> tuple[str, ...]:
+def choose_bands(bands: str | Iterable[str | None] | None) -> tuple[str, ...]:
     """The roles that ``bands=`` asks for. The four of 10 m are always among them: every later step needs them."""
     if isinstance(bands, str) and bands == "all":
         return TEN_BANDS
@@ -126,11 +126,11 @@ def _pick_bands(matches: dict[str, list[Name]], roles: Container[str]) -> dict[s
 
 
 def _match_cube_bands(names: Iterable[str]) -> dict[str, list[str]]:
-    """B1, B2 and so on are only the order of some file's bands, if they lack B8 or count on with no gap."""
+    """B1, B2 and so on are only the order of some file's bands, if they lack B8 and B8A, or count on with no gap."""
     names = list(names)
     numbers = {match[1].lower() for name in names if (match := _NUMBER.search(name))}
     counted = {name.lower() for name in names} >= {f"b{n + 1}" for n in range(len(numbers))}
-    if "1" in numbers and ("8" not in numbers or counted):
+    if "1" in numbers and (not numbers & {"8", "8a"} or counted):
         names = [name for name in names if not _NUMBER.search(name)]
     return match_bands(names)
 

@@ -7,7 +7,7 @@ import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
 
-from cubesr.sensors import RGBN, SENTINEL2
+from cubesr.sensors import BANDS_20M, RGBN, SENTINEL2
 
 Planes = NDArray[Any] | Sequence[NDArray[Any]]  # (band, ...), or one array a band
 MARKER_ATTRS = ("_FillValue", "nodata", "missing_value")
@@ -30,7 +30,8 @@ def find_nodata(
 
     ``marker`` is the declared no-data value; NaN declares that zeros were measured. Reflectance is
     ``image * scale + offset``. Leave ``scale`` out for imagery in unknown units, such as an orthophoto.
-    With it, pass the visible and near-infrared bands only; ``roles`` says which is which.
+    With it, pass the visible and near-infrared bands only, or one 20 m band before them to judge its zeros;
+    ``roles`` says which is which.
 
     A pixel is no-data if:
 
@@ -74,7 +75,10 @@ def _is_dark(spectra: NDArray[np.floating], roles: Sequence[str]) -> NDArray[np.
     dark = (spectra.max(0) < _DARK) & (np.count_nonzero(spectra, 0) >= 2)
     if len(roles) == len(spectra) and set(RGBN) <= set(roles):
         red, green, blue, nir = (spectra[roles.index(role)] for role in RGBN)
-        dark |= (blue < _BLACK) & (np.maximum(red, green) < _DARK) & (nir > 0)  # forest, whose blue is clipped first
+        if roles[0] not in BANDS_20M:  # forest, whose blue is clipped first
+            dark |= (blue < _BLACK) & (np.maximum(red, green) < _DARK) & (nir > 0)
+        elif roles[0].startswith("swir"):  # water and snow, which are black there however bright they look
+            dark |= (nir > 0) & (nir < green)
     return np.asarray(dark)
 
 

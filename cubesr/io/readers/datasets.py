@@ -29,7 +29,7 @@ from cubesr.io.readers.files import ZARR_DOCUMENTS, is_zarr, list_members
 from cubesr.io.readers.scene import Asset, Header, NotSentinel2Error, find_named_mask
 
 NETCDF = (".nc", ".nc4")
-_EOPF_BANDS = "measurements/reflectance/r10m"
+_EOPF_BANDS = ("measurements/reflectance/r10m", "measurements/reflectance/r20m")
 _EOPF_SCL = "conditions/mask/l2a_classification/r20m"  # other groups hold flags that are named as the bands are
 
 
@@ -99,7 +99,7 @@ def open_groups(href: str, *, mask_and_scale: bool = False) -> dict[str, xr.Data
     if _has_images(root := xr.open_dataset(source, **options)):
         return {"": root}
     groups = {name.lstrip("./"): group for name, group in xr.open_groups(source, **options).items()}
-    kept = [name for name in groups if name.endswith((_EOPF_BANDS, _EOPF_SCL))] or list(groups)
+    kept = [name for name in groups if name.endswith((*_EOPF_BANDS, _EOPF_SCL))] or list(groups)
     attrs = root.attrs | _read_eopf_attrs(root.attrs)
     return {name: groups[name].assign_attrs(attrs | groups[name].attrs) for name in kept if _has_images(groups[name])}
 

@@ -3,12 +3,13 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Container, Hashable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import pandas as pd
 
-from cubesr.core.bands import LEVEL_2A_BANDS, SCL, find_cube_bands, match_bands, split_band_name
+from cubesr.core.bands import LEVEL_2A_BANDS, SCL, choose_bands, find_cube_bands, match_bands, split_band_name
 from cubesr.core.provenance import ITEMS
 from cubesr.core.radiometry import infer_radiometry, parse_baseline
 from cubesr.errors import InputError, SourceError
@@ -16,13 +17,13 @@ from cubesr.io.readers.files import BandOrder, Dates, make_date_lookup, make_und
 from cubesr.io.readers.grids import join_tiles
 from cubesr.io.readers.masks import CLASSIFIERS, MASK_NAME, find_mask_kind
 from cubesr.io.readers.scene import Asset, Header, Scene, make_level_1c_error, with_packing
-from cubesr.sensors import RGBN, SENTINEL2
+from cubesr.sensors import BANDS_20M, RGBN, TEN_BANDS
 
 UNDATED = pd.Timestamp(0)  # the time of a lone image that tells none
 _WORD = "(?<![a-z0-9])(?:{})(?![a-z0-9])"
 _BAND_NUMBER = re.compile(_WORD.format(r"b(?:0?\d|1[0-2]|8a)|scl"))
 _NIR = r"(?:broad|narrow).?nir|(?<=nbart_)nir_[12]|nir(?:.?broad|.?narrow|0[89])?"
-_COLOUR = re.compile(_WORD.format(rf"red.?edge\d?|{_NIR}|red|green|(?:coastal.)?blue"))
+_COLOUR = re.compile(_WORD.format(rf"red.?edge(?:.?[1-4])?|{_NIR}|swir.?(?:16|22|[123])|red|green|(?:coastal.)?blue"))
 # What may differ between the files of one scene: the resolution, and MAJA's and FORCE's kinds of file.
 _KIND_OF_FILE = re.compile(_WORD.format("r?[126]0m|(?<=__)r[12]$|fre|sre|masks|boa"))
 _TILE = re.compile(r"(?<![A-Z0-9])T?(\d\d[C-X][A-Z]{2})(?![A-Z0-9])")
@@ -51,35 +52,53 @@ class _Layer:
 
 
 def parse_sentinel2_files(
-    headers: Sequence[Header], order: BandOrder | None, dates: Dates | None, scale: float | None
+    headers: Sequence[Header], bands: BandOrder | str | None, dates: Dates | None, scale: float | None
+) -> tuple[list[Scene], tuple[str, ...]]:
+    """The scenes, and the roles that ``bands`` asks for. A list is also the order in files that do not name theirs."""
+    if bands is None or isinstance(bands, str) or all(header.count == 1 for header in headers):
+        return _parse_scenes(headers, roles := choose_bands(bands), None, dates, scale), roles
+    roles = choose_bands(role for role in match_bands(filter(None, bands)) if role in TEN_BANDS)
+    if None not in bands:
+        scenes = []
+        with suppress(SourceError):  # or a preview with as many bands as the list would be taken for the image
+            scenes = _parse_scenes(headers, roles, None, dates, scale)
+        if scenes and all(set(RGBN) <= set(scene.assets) for scene in scenes):
+            return scenes, choose_bands(bands)
+    return _parse_scenes(headers, roles, bands, dates, scale), roles
+
+
+def _parse_scenes(
+    headers: Sequence[Header], roles: Sequence[str], order: BandOrder | None, dates: Dates | None, scale: float | None
 ) -> list[Scene]:
-    """Files that hold none of our bands, such as other bands, previews and our own results, are passed over."""
+    """Files that hold none of ``roles``, such as other bands, previews and our own results, are passed over."""
     groups: dict[tuple[str, Hashable], list[_Layer]] = defaultdict(list)
     paths, unnamed = {str(header.path) for header in headers}, []
     headers = [header for header in headers if "MODEL_SHA256" not in header.tags] or headers
     for header in headers:
         if not (is_superseded_band(str(header.path), paths) or _NOT_OURS.search(header.path.name)):
             try:
-                for key, layer in _list_layers(header, order):
+                for key, layer in _list_layers(header, roles, order):
                     groups[key].append(layer)
             except _UnnamedBandsError as error:
                 unnamed.append((header, error))
     _refuse_unnamed(unnamed, [layers[0] for layers in groups.values() if len(layers) >= len(RGBN)])
-    if order and not any(header.count > 1 for header in headers):
-        raise InputError("bands= names the bands of files that hold several, and none does. Leave it out.")
     get_date = make_date_lookup(dates)
     scenes, self_dated = [], set()
     for (stem, _), layers in groups.items():
-        if scene := _make_scene(stem, layers, get_date, scale):
+        if scene := _make_scene(stem, _choose_layers(layers, roles), get_date, scale):
             scenes.append(scene)
             self_dated |= {scene} if layers[0].time == scene.time else set()
-    _refuse_same_ground([scene for scene in scenes if scene.bands], self_dated)
+    _refuse_same_ground([scene for scene in scenes if _count_10m_bands(scene)], self_dated)
     joined = join_tiles(scenes, lambda scene: tuple(_TILE.findall(scene.id)[-1:]))
-    masks = [scene for scene in joined if SCL in scene.assets and len(scene.bands) < len(SENTINEL2.roles)]
-    images = list(_attach_masks([scene for scene in joined if scene.bands], masks))
+    parts = [scene for scene in joined if _count_10m_bands(scene) < len(RGBN)]
+    images = list(_attach_parts([scene for scene in joined if _count_10m_bands(scene)], parts))
     if len(images) > 1 and (undated := [scene for scene in images if scene.time == UNDATED]):
         raise make_undated_error(undated[0].id)
     return images
+
+
+def _count_10m_bands(scene: Scene) -> int:
+    return sum(role in scene.assets for role in RGBN)
 
 
 def is_superseded_band(name: str, names: Container[str]) -> bool:
@@ -100,12 +119,16 @@ def _find_own_time(header: Header) -> pd.Timestamp | None:
     return parse_day(header.acquired) or parse_day(header.path.name)
 
 
-def _list_layers(header: Header, order: BandOrder | None) -> Iterator[tuple[tuple[str, Hashable], _Layer]]:
+def _list_layers(
+    header: Header, roles: Sequence[str], order: BandOrder | None
+) -> Iterator[tuple[tuple[str, Hashable], _Layer]]:
     """Each with a key that the layers of one scene share."""
     label, stem = _split_file_name(header.path)
     images, own_time = _split_images(header, label, order), _find_own_time(header)
+    unwanted = set(BANDS_20M) - set(roles)
+    images = [(day, kept) for day, bands in images if (kept := {n: bands[n] for n in bands if n not in unwanted})]
     steps = [(time or dated, bands) for time in header.times for dated, bands in images]
-    if steps and _is_level_1c(header, order or header.descriptions, label):
+    if steps and _is_level_1c(header, [*(order or ()), *header.descriptions], label):
         raise make_level_1c_error(header.path.name)
     repeats = Counter[object]()
     for step, (time, bands) in enumerate(steps):
@@ -140,10 +163,16 @@ def _split_images(
     """The images that a file's bands make up, each with the date in their names and where each band lies."""
     count, name = header.count, header.path.name
     descriptions = [text.partition(",")[0] for text in header.descriptions]  # GDAL's read "B4, central wavelength..."
+    if order and (count == 1 or len(order) not in (count, count - (header.alpha == count))):
+        try:
+            return _split_images(header, label, None)
+        except _UnnamedBandsError:
+            problem = f"bands= names {len(order)} bands, and {name} has {count}, which it does not name"
+            raise _UnnamedBandsError(f"{problem}. Name all, in its order, with None for any other.") from None
     described = _index_images(descriptions, label, name, strict=order is None)
     if label and count - (header.alpha == count) == 1 and not (header.group is not None and described):
         return [(None, {label: 0})]
-    if order is None or count == 1:
+    if order is None:
         if header.dtype == "uint8" and count > 1 and not any("nir" in bands for _, bands in described):
             return [image for image in described if not set(image[1]) & set(RGBN)]  # masks, but no preview
         are_positions = [text.lower() for text in descriptions] == [f"b{n + 1}" for n in range(count)]
@@ -154,13 +183,13 @@ def _split_images(
             f"Which of the {count} bands of {name} are red, green, blue and nir? The file does not say. "
             f"Name all of them in its order, with None for any other, as in bands={example} (--sentinel2-bands)."
         )
-    if header.dtype == "uint8" and count < len(order):  # a preview
-        return []
-    if len(order) not in (count, count - (header.alpha == count)):
-        raise SourceError(f"bands= names {len(order)} bands, and {name} has {count}. Name all, in its order.")
+    own = described[0][1] if described else {}
+    is_named = set(own) >= set(RGBN) or (set(own) & set(BANDS_20M) and not set(own) & set(RGBN))
+    if is_named and None not in order:
+        return described
     ordered = _index_images([text or "" for text in order], None, "bands=", strict=True)
-    own = described[0][1] if len(described) == 1 else {}
-    if set(own) >= set(RGBN) and any(own.get(role, at) != at for _, bands in ordered for role, at in bands.items()):
+    is_at_odds = any(own.get(role, at) != at for _, bands in ordered for role, at in bands.items())
+    if is_named and len(described) == 1 and is_at_odds:
         raise SourceError(f"bands={list(order)} is at odds with the names in {name}: {descriptions}. Leave it out.")
     return ordered
 
@@ -196,7 +225,7 @@ def _index_images(
                 "that is not wanted, as in bands=['B02', 'B03', 'B04', 'B08', None] (--sentinel2-bands)."
             ) from None
         roles |= {kind: text for text in texts if (kind := find_mask_kind(text, product))}
-        wanted = (*SENTINEL2.roles, SCL, *CLASSIFIERS)
+        wanted = (*TEN_BANDS, SCL, *CLASSIFIERS)
         if places := {role: indexes[texts.index(text)] for role, text in roles.items() if role in wanted}:
             found.append((parse_day(names[min(places.values())]), places))
     return found
@@ -215,9 +244,9 @@ def _is_level_1c(header: Header, names: BandOrder, label: str | None) -> bool:
 
 
 def _make_scene(
-    stem: str, layers: list[_Layer], get_date: Callable[..., pd.Timestamp | None], scale: float | None
+    stem: str, chosen: dict[str, _Layer], get_date: Callable[..., pd.Timestamp | None], scale: float | None
 ) -> Scene | None:
-    if not (chosen := _choose_layers(layers)):
+    if not chosen:
         return None
     first = next(iter(chosen.values()))
     path, tags = first.header.path, first.header.tags
@@ -242,7 +271,7 @@ def _make_scene(
     )
 
 
-def _choose_layers(layers: list[_Layer]) -> dict[str, _Layer]:
+def _choose_layers(layers: list[_Layer], roles: Sequence[str]) -> dict[str, _Layer]:
     """The finest layer of each role, with the best mask as the SCL. Two that are as good are refused."""
     by_size: dict[str, list[_Layer]] = defaultdict(list)
     for layer in layers:
@@ -255,7 +284,7 @@ def _choose_layers(layers: list[_Layer]) -> dict[str, _Layer]:
         found |= {role: [layer for layer in peers if layer.name in names] for role, names in matches.items()}
     if kind := next((kind for kind in (SCL, *CLASSIFIERS) if kind in found), None):
         found[SCL] = found[kind]
-    for role in (roles := [role for role in (*SENTINEL2.roles, SCL) if role in found]):
+    for role in (roles := [role for role in (*roles, SCL) if role in found]):
         if len(found[role]) > 1:
             raise _make_collision_error(role, *(layer.header.path for layer in found[role][:2]))
     return {role: found[role][0] for role in roles}
@@ -298,14 +327,18 @@ def _refuse_same_ground(scenes: Sequence[Scene], self_dated: set[Scene]) -> None
             )
 
 
-def _attach_masks(scenes: Sequence[Scene], masks: Sequence[Scene]) -> Iterator[Scene]:
-    """A mask that is named unlike its scene, or lies among 20 m bands, belongs to the one of its day and ground."""
+def _attach_parts(scenes: Sequence[Scene], parts: Sequence[Scene]) -> Iterator[Scene]:
+    """A mask or a 20 m band that is named unlike its scene belongs to the one of its day and ground."""
     by_day = defaultdict(list)
-    for mask in masks:
-        by_day[mask.time.date()].append(mask)
+    for part in parts:
+        by_day[part.time.date()].append(part)
     for scene in scenes:
-        candidates = by_day[scene.time.date()] if SCL not in scene.assets else []
-        fitting = [mask for mask in candidates if (mask.footprint & scene.footprint).area > 0.9 * scene.footprint.area]
-        if len(fitting := [mask for mask in fitting if mask.geobox == scene.geobox] or fitting) > 1:
-            raise _make_collision_error(SCL, *(Path(mask.assets[SCL].href) for mask in fitting[:2]))
-        yield replace(scene, assets={**scene.assets, SCL: fitting[0].assets[SCL]}) if fitting else scene
+        assets, that_day = dict(scene.assets), by_day[scene.time.date()]
+        candidates = [part for part in that_day if (part.footprint & scene.footprint).area > 0.9 * scene.footprint.area]
+        for role in (*BANDS_20M, SCL):
+            fitting = [part for part in candidates if role in part.assets and role not in assets]
+            if len(fitting := [part for part in fitting if part.geobox == scene.geobox] or fitting) > 1:
+                raise _make_collision_error(role, *(Path(part.assets[role].href) for part in fitting[:2]))
+            if fitting:
+                assets[role] = fitting[0].assets[role]
+        yield replace(scene, assets=assets)

@@ -3,7 +3,7 @@
 import re
 import zipfile
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path, PurePosixPath
@@ -27,8 +27,7 @@ _METADATA = "MTD_MSIL2A.xml"
 _MAX_METADATA_BYTES = 2_000_000  # a real one has about 60,000
 _MAX_PRODUCTS = 100  # in one zip
 _IMAGE = re.compile(r"GRANULE/([^/]+)/IMG_DATA/R\d0m/[^./][^/]*_(\w{3}_\d0m)\.(?:jp2|tiff?)$")
-_FILE_ROLES = {f"{band.name}_{band.pixel_m:g}m": band.role for band in map(SENTINEL2.get_band, SENTINEL2.roles)}
-_FILE_ROLES["SCL_20m"] = SCL
+_FILE_ROLES = {f"{band.name}_{band.pixel_m:g}m": band.role for band in SENTINEL2.bands} | {"SCL_20m": SCL}
 _BAND_IDS = ("B01", "B02", "B03", "B04", "B05", "B06", "B07", "B08", "B8A", "B09", "B10", "B11", "B12")
 
 
@@ -58,19 +57,25 @@ def _read_product_tags(document: Path, _state: object) -> dict[str, str]:
     return dict(re.findall(r"<(PRODUCT_START_TIME|PROCESSING_BASELINE|BOA_ADD_OFFSET)\b[^<>]*>([^<]+)", text))
 
 
-def parse_product(href: str, settings: Settings) -> list[Scene]:
-    """One scene a granule."""
+def parse_product(href: str, roles: Container[str], settings: Settings) -> list[Scene]:
+    """One scene a granule, with the bands of ``roles`` and the SCL."""
+
+    def is_wanted(name: str) -> bool:
+        role = _FILE_ROLES.get(match[2], "") if (match := _IMAGE.search(name)) else None
+        return role is None or role == SCL or role in roles
+
     path = Path(href).parent if href.endswith(".xml") else Path(href)
     try:
         if path.is_dir():
             found = [*path.glob("MTD_*.xml"), *path.glob("GRANULE/*/IMG_DATA/*/*")]
-            hrefs = {file.relative_to(path).as_posix(): str(file) for file in found}
+            names = filter(is_wanted, (file.relative_to(path).as_posix() for file in found))
+            hrefs = {name: str(path / name) for name in names}
             return _parse_contents(path, hrefs, lambda name: (path / name).open("rb"), settings)
         with zipfile.ZipFile(path) as archive:
             # GDAL reads no other methods, and zipfile does not bound their memory.
             if any(entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for entry in archive.filelist):
                 raise SourceError(f"{path.name} is compressed with another method than deflate. Unzip it.")
-            hrefs = {name: f"/vsizip/{{{path}}}/{name}" for name in archive.namelist()}
+            hrefs = {name: f"/vsizip/{{{path}}}/{name}" for name in filter(is_wanted, archive.namelist())}
             return _parse_contents(path, hrefs, archive.open, settings)
     except SourceError:
         raise
@@ -113,8 +118,8 @@ def _parse_granules(path: Path, root: ElementTree.Element, hrefs: Mapping[str, s
     granules: dict[str, dict[str, Asset]] = {}
     grids = {}  # the files of one resolution share theirs
     for inner, href in sorted(hrefs.items()):
-        if (match := _IMAGE.search(inner)) and (role := _FILE_ROLES.get(match[2])):
-            granule, (band, _, resolution) = match[1], match[2].partition("_")
+        if match := _IMAGE.search(inner):
+            granule, role, (band, _, resolution) = match[1], _FILE_ROLES[match[2]], match[2].partition("_")
             if (granule, resolution) not in grids:
                 grids[granule, resolution] = read_header(href, settings, f"{role} of {name}").geobox
             offset = offsets[str(_BAND_IDS.index(band))] / white if offsets and role != SCL else unlisted_offset

@@ -3,12 +3,13 @@
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, Literal
 
 import xarray as xr
 
 from cubesr.core.area import Area, get_lonlat_bounds, read_bounding_box
-from cubesr.core.bands import match_bands
+from cubesr.core.bands import choose_bands, match_bands
 from cubesr.core.times import Period
 from cubesr.errors import InputError, SourceError
 from cubesr.io.exports import Resampling, check_resampling
@@ -32,7 +33,7 @@ from cubesr.io.readers.safe import is_product, parse_product, with_product_tags
 from cubesr.io.readers.scene import NotSentinel2Error, Scene
 from cubesr.io.readers.search import Query, Source, find_item_scenes, matches_pattern
 from cubesr.io.readers.stac import parse_sentinel2_item
-from cubesr.sensors import SENTINEL2
+from cubesr.sensors import RGBN, SENTINEL2
 
 _KINDS = (*IMAGES, *NETCDF, *BUNDLES, ".safe", ".zarr")
 _COLLECTIONS = {
@@ -53,7 +54,7 @@ def open_sentinel2(
     exclude: str | Iterable[str] = (),
     crs: str | int | None = None,
     has_offset: bool | Mapping[str, bool] | None = None,
-    bands: BandOrder | None = None,
+    bands: BandOrder | str | None = None,
     dates: Dates | None = None,
     scale: float | None = None,
     export_resampling: Resampling = "auto",
@@ -85,8 +86,10 @@ def open_sentinel2(
     has_offset : bool or dict of str to bool, optional
         Whether stored values carry ESA's +1000. A bool answers for the scenes that neither metadata nor pixels
         settle. A dict by item id, which may hold wildcards, overrides both.
-    bands : list of str or None, optional
-        All the bands of multi-band files in their order, where they do not say: ``["B02", "B03", "B04", "B08"]``.
+    bands : "all" or list of str or None, optional
+        The 20 m bands to load beside the four of 10 m: ``"all"`` that the source has, or some, as in
+        ``["nir08", "swir16"]`` or ``["B8A", "B11"]``. For a file that does not name its bands, list all of them in
+        its order, with None for each that is not wanted: ``["B02", "B03", "B04", None, "B08", "B11"]``.
     dates : date, list of dates or dict, optional
         When the files were taken, where their metadata and names do not say. A list is for the images in one
         file, and a dict goes by file name.
@@ -106,16 +109,17 @@ def open_sentinel2(
     Returns
     -------
     xarray.Dataset
-        ``red``, ``green``, ``blue`` and ``nir`` as float32 reflectance with NaN for no data, and ``scl``, as
-        (time, y, x) on the native 10 m grid, with one step a solar day. If items or files were unusable, the
-        attribute ``skipped_items`` gives the reason for each, as JSON. One image without a date is (y, x).
+        ``red``, ``green``, ``blue``, ``nir`` and any 20 m bands as float32 reflectance with NaN for no data, and
+        ``scl``, as (time, y, x) on the native 10 m grid, with one step a solar day. A pixel of 20 m fills a block of
+        2 x 2. If items or files were unusable, the attribute ``skipped_items`` gives the reason for each, as JSON.
+        One image without a date is (y, x).
 
     Raises
     ------
     InputError
         If an option cannot be used as given.
     SourceError
-        If the source cannot be read, or holds no usable scene for the area and period.
+        If the source cannot be read, or holds no usable scene for the area and period, or lacks one of ``bands``.
     ReadError
         If a file cannot be opened. For the files of STAC items, this is raised on computing.
 
@@ -126,9 +130,11 @@ def open_sentinel2(
     >>> cube = cubesr.open_sentinel2(catalog, datetime="2023-06")
     >>> list(cube), cube.sizes["time"]
     (['red', 'green', 'blue', 'nir', 'scl'], 6)
+    >>> list(cubesr.open_sentinel2(catalog, bands=["B8A", "B11"]))
+    ['red', 'green', 'blue', 'nir', 'nir08', 'swir16', 'scl']
     """
     check_reading(scale, engine, chunks)
-    _check_band_order(bands)
+    bands = _check_bands(bands)
     check_resampling(export_resampling)
     area, settings = None if bbox is None else read_bounding_box(bbox), capture_settings()
     query = Query(
@@ -137,62 +143,84 @@ def open_sentinel2(
     if (files := find_files(source, _KINDS)) is not None:
         if collection is not None:
             raise InputError("collection= selects among STAC items, and the source is files. Leave it out.")
-        scenes = _parse_files(exclude_files(files, query), query, bands, dates, scale, settings)
+        scenes, roles = _parse_files(exclude_files(files, query), query, bands, dates, scale, settings)
         if datetime is not None and scenes and scenes[0].time == UNDATED:
             raise InputError(f"datetime= selects by date, and {scenes[0].id} tells none. Leave it out, or pass dates=.")
         scenes = query.select_scenes(scenes, source)
-    elif any(option is not None for option in (bands, dates, scale)):
-        raise InputError("bands=, dates= and scale= describe files. STAC items tell these themselves: leave them out.")
+    elif dates is not None or scale is not None:
+        raise InputError("dates= and scale= describe files. STAC items tell these themselves: leave them out.")
     else:
-        scenes = _keep_level_2a(find_item_scenes(source, query, parse_sentinel2_item))
-    scenes, skipped = skip_unusable(scenes, SENTINEL2.roles)
+        roles = choose_bands(bands)
+        scenes = _keep_level_2a(find_item_scenes(source, query, partial(parse_sentinel2_item, roles=roles)))
+    scenes, skipped = skip_unusable(scenes, RGBN)
+    roles = _find_present_bands(scenes, roles, required=bands != "all")
     scenes, blanket = _apply_has_offset(scenes, has_offset)
     reading: dict[str, Any] = {"engine": engine, "chunks": chunks, "verify": verify}
     reading |= {"has_offset": blanket, "export_resampling": export_resampling}
-    cube = build_reflectance_cube(scenes, SENTINEL2.roles, source, skipped, area, crs, settings, **reading)
+    cube = build_reflectance_cube(scenes, roles, source, skipped, area, crs, settings, **reading)
     return cube.isel(time=0).drop_vars("time") if scenes[0].time == UNDATED else cube
 
 
-def _check_band_order(bands: BandOrder | None) -> None:
-    if bands is not None and not (all(isinstance(name, str | None) for name in bands) and match_bands(bands)):
-        raise InputError(f"bands={bands!r} must name the files' bands in order, as in ['B02', 'B03', 'B04', 'B08'].")
+def _check_bands(bands: BandOrder | str | None) -> BandOrder | str | None:
+    if bands is None or isinstance(bands, str):
+        return bands
+    names = list(bands) if isinstance(bands, Iterable) else [bands]
+    if not (all(isinstance(name, str | None) for name in names) and match_bands(names)):
+        raise InputError(f"bands={bands!r} must name bands, as in ['B8A', 'B11'], or be 'all'.")
+    return names
+
+
+def _find_present_bands(scenes: Sequence[Scene], roles: Sequence[str], *, required: bool) -> list[str]:
+    """Those of ``roles`` that some scene has. A scene that lacks a 20 m band still gives its others."""
+    present = [role for role in roles if any(role in scene.assets for scene in scenes)]
+    if required and (absent := [role for role in roles if role not in present]):
+        raise SourceError(
+            f"No scene has the band(s) {absent}: {scenes[0].id} has no asset, file or layer named {absent[0]} or "
+            f"{SENTINEL2.get_band(absent[0]).name}. Add them to the source, or pass bands='all' for those that it has."
+        )
+    if lacking := {scene.id: gaps for scene in scenes if (gaps := [r for r in present if r not in scene.assets])}:
+        name, gaps = next(iter(lacking.items()))
+        warnings.warn(f"{len(lacking)} scene(s) lack a band, which is NaN there. {name} lacks {gaps}.", stacklevel=3)
+    return present
 
 
 def _parse_files(
     files: Sequence[str],
     query: Query,
-    bands: BandOrder | None,
+    bands: BandOrder | str | None,
     dates: Dates | None,
     scale: float | None,
     settings: Settings,
-) -> list[Scene]:
-    scenes, headers, others = [], [], []
+) -> tuple[list[Scene], tuple[str, ...]]:
+    """The scenes, and the roles that ``bands`` asks for."""
+    products, headers, others = [], [], []
     for href in files:
         if is_dataset(href):
             headers += read_dataset_headers(href)
         elif is_product(href):
-            scenes += parse_product(href, settings)
+            products.append(href)
         else:
             others.append(href)
     headers += map(with_product_tags, read_headers(exclude_files(unpack_bundles(others), query), settings))
-    if scenes and not headers and any(option is not None for option in (bands, dates, scale)):
-        raise InputError("bands=, dates= and scale= describe rasters. SAFE products tell these: leave them out.")
+    if products and not headers and (dates is not None or scale is not None):
+        raise InputError("dates= and scale= describe rasters. SAFE products tell these: leave them out.")
     warn_of_unused_dates(dates, [header.href for header in headers])
-    loose = parse_sentinel2_files(headers, bands, dates, scale)
+    loose, roles = parse_sentinel2_files(headers, bands, dates, scale)
+    scenes = [scene for href in products for scene in parse_product(href, roles, settings)]
     if scenes and loose and loose[0].time == UNDATED:
         raise make_undated_error(loose[0].id)
     if files and not scenes + loose:
         raise NotSentinel2Error(
             f"None of the {len(files)} file(s), such as {to_path(files[0]).name}, is a SAFE product or holds "
-            "Sentinel-2's bands. Unpack other archives, and put the band, such as B04, in the name of a one-band "
+            "Sentinel-2's 10 m bands. Unpack other archives, and put the band, such as B04, in the name of a one-band "
             "file. Open aerial and other 8-bit imagery with open_archive."
         )
-    return scenes + loose
+    return scenes + loose, roles
 
 
 def _keep_level_2a(scenes: Sequence[Scene]) -> list[Scene]:
     """Level-1C and other sensors in a mixed catalog are not meant."""
-    if meant := [scene for scene in scenes if scene.bands]:
+    if meant := [scene for scene in scenes if set(scene.bands) & set(RGBN)]:
         return meant
     raise SourceError(
         f"None of the {len(scenes)} items, such as {scenes[0].id}, is Sentinel-2 Level-2A with assets named as red or "

@@ -1,7 +1,7 @@
 """Scenes from STAC items: Sentinel-2 Level-2A of any provider, and high-resolution images such as NAIP's."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -21,29 +21,29 @@ from cubesr.io.readers.masks import CLASSIFIERS, find_mask_kind
 from cubesr.io.readers.rasters import list_image_assets, name_image_bands
 from cubesr.io.readers.scene import Asset, Scene
 from cubesr.io.readers.search import matches_pattern
-from cubesr.sensors import RGBN, SENTINEL2
+from cubesr.sensors import RGBN
 
 # Some of Earth Search's COG items point a band here by mistake. The bucket is requester-pays, and its files keep
 # the offset whatever the item says.
 _ESA_ORIGINALS = "s3://sentinel-s2-l2a/"
 
 
-def parse_sentinel2_item(item: pystac.Item, outline: Scene) -> Scene:
-    """Level-1C and other sensors give a scene without bands."""
+def parse_sentinel2_item(item: pystac.Item, outline: Scene, roles: Sequence[str]) -> Scene:
+    """With the bands of ``roles`` and the SCL. Level-1C and other sensors give a scene without bands."""
     properties, assets = item.properties, {}
-    keys = find_bands(key for key in item.assets if not is_superseded_band(key, item.assets))
+    keys = find_bands((key for key in item.assets if not is_superseded_band(key, item.assets)), (*roles, SCL))
     masks = {kind: key for key in sorted(item.assets, reverse=True) if (kind := find_mask_kind(key, item.id))}
     if kind := next((kind for kind in CLASSIFIERS if kind in masks and SCL not in keys), None):
         keys[SCL] = masks[kind]
     if "L1C" in f"{item.id} {item.collection_id} {properties.get('s2:product_uri')}".upper():
         keys = {}
-    found = {role: item.assets[keys[role]] for role in (*SENTINEL2.roles, SCL) if role in keys}
+    found = {role: item.assets[keys[role]] for role in (*roles, SCL) if role in keys}
     for role, asset in found.items():
         if asset.href.startswith(_ESA_ORIGINALS) and "earthsearch:boa_offset_applied" in properties:
             continue
         scale, offset = infer_radiometry(properties, asset.extra_fields, item_id=item.id, collection=item.collection_id)
         # An item's own grid is that of its 10 m bands, if of any.
-        fields = {key: value for key, value in properties.items() if role != SCL or key != "proj:transform"}
+        fields = {key: value for key, value in properties.items() if role in RGBN or key != "proj:transform"}
         geobox, nodata = parse_geobox(fields | asset.extra_fields), get_raster_fields(asset.extra_fields).get("nodata")
         assets[role] = Asset(get_href(asset), geobox, scale=scale, offset=offset, nodata=_parse_nodata(nodata))
     if kind and SCL in assets:

@@ -124,9 +124,7 @@ def test_options_that_would_misread_are_refused(tmp_path, town):
     with pytest.raises(SourceError, match=r"same ground.*dates="):
         cubesr.open_sentinel2(tmp_path)
     with pytest.raises(SourceError, match="at odds"):
-        cubesr.open_sentinel2(tmp_path, bands=BANDS[::-1])
-    with pytest.raises(SourceError, match="names 3 bands"):
-        cubesr.open_sentinel2(tmp_path, bands=BANDS[:3])
+        cubesr.open_sentinel2(tmp_path, bands=[*BANDS[2::-1], None])
     with pytest.raises(InputError, match="must name"):
         cubesr.open_sentinel2(tmp_path, bands=[3, 2, 1, 0])
     with pytest.raises(InputError, match="describe files"):

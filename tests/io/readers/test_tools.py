@@ -447,7 +447,6 @@ def test_an_offset_that_the_user_denies_is_noticed(tmp_path, logs):
 @pytest.mark.parametrize(
     ("source", "option"),
     [
-        ("bands", {"bands": KEYS}),
         ("bands", {"collection": "sentinel-2-l2a"}),
         ("bands", {"max_cloud_cover": 20}),
         ("safe", {"scale": 1e-4}),

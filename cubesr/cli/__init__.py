@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import cubesr
 from cubesr.cli.advice import translate_advice
 from cubesr.cli.train import configure_compare, configure_train, run_compare, run_train
-from cubesr.cli.upscale import configure_fill_gaps, configure_upscale, run_fill_gaps, run_upscale, separate_targets
+from cubesr.cli.upscale import configure_fill_gaps, configure_upscale, run_fill_gaps, run_upscale, separate_lists
 from cubesr.errors import CubesrError
 
 
@@ -48,7 +48,7 @@ def _parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = sys.argv[1:] if argv is None else list(argv)
-    args = _parser().parse_args(list(separate_targets(words)) if words[:1] == ["upscale"] else words)
+    args = _parser().parse_args(list(separate_lists(words)) if words[:1] == ["upscale"] else words)
 
     def report(message: object, *_: object) -> None:
         print(f"cubesr: {translate_advice(str(message), args.flags)}", file=sys.stderr)

@@ -127,9 +127,10 @@ def _parse_answer(word: str) -> tuple[str, bool]:
 
 def load_sentinel2(source: str | list[str], args: Namespace, **options: Any) -> xr.Dataset:
     options["has_offset"] = dict(args.scene_has_offset) if args.scene_has_offset else args.has_offset
-    options |= {"bands": parse_bands(args.sentinel2_bands), "scale": args.reflectance_scale}
+    bands = "all" if args.sentinel2_bands == ["all"] else parse_bands(args.sentinel2_bands)
+    options |= {"bands": bands, "scale": args.reflectance_scale}
     options |= {"export_resampling": args.export_resampling or "auto", "verify": bool(args.verify)}
-    with rename_keywords(bands="sentinel2_bands", scale="reflectance_scale"):
+    with rename_keywords(bands="sentinel2_bands" if "archive" in args else "bands", scale="reflectance_scale"):
         return cubesr.open_sentinel2(source, exclude=args.exclude, **options)
 
 
@@ -152,4 +153,4 @@ def parse_source(places: list[str]) -> str | list[str]:
 
 
 def parse_bands(names: list[str] | None) -> list[str | None] | None:
-    return [None if name == "-" else name for name in names] if names else None
+    return [None if name == "-" else name for name in ",".join(names).split(",")] if names else None

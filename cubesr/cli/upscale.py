@@ -30,6 +30,7 @@ from cubesr.cli.options import (
     parse_source,
     writes_cogs,
 )
+from cubesr.core.bands import ALL_ROLES, get_band_role
 from cubesr.errors import InputError
 
 _LOADING = ("datetime", "collection", "max_cloud_cover", "crs", "dates", "engine")
@@ -38,15 +39,19 @@ _FINEST_BY_DEFAULT = 8
 _DATE = re.compile(r"\d{4}[-\d:TZ+/ ]*(\.\d+Z?)?")
 
 
-def separate_targets(words: Sequence[str]) -> Iterator[str]:
-    """Give each date after ``--target`` a flag of its own, or the list would swallow a source and an output."""
-    words = list(words)
+def _is_band(word: str) -> bool:
+    return word == "-" or bool(re.fullmatch(r"\w+", word) and get_band_role(word, roles=ALL_ROLES))
+
+
+def separate_lists(words: Sequence[str]) -> Iterator[str]:
+    """Give each listed date and band a flag of its own, or the list would swallow a source and an output."""
+    words, lists = list(words), {"--target": _DATE.fullmatch, "--bands": _is_band}
     while words:
         word = words.pop(0)
-        if word == "--target" and words and not words[0].startswith("-"):
-            yield f"--target={words.pop(0)}"
-            while words and _DATE.fullmatch(words[0]):
-                yield f"--target={words.pop(0)}"
+        if word in lists and words and not words[0].startswith("--"):
+            yield f"{word}={words.pop(0)}"
+            while words and lists[word](words[0]):
+                yield f"{word}={words.pop(0)}"
         else:
             yield word
 
@@ -60,6 +65,8 @@ def configure_upscale(parser: argparse.ArgumentParser) -> None:
     periods = "days or periods to show, such as 2023-06-15, 2023-06 or 2023-06/2023-08"
     add("--target", nargs="+", action="extend", help=f"the {periods} (default: a clear day near the middle)")
     add("--every", metavar="FREQUENCY", help="divide the target, or all that is loaded, into periods; MS is months")
+    meaning = "the 20 m bands to add: all, or some such as B8A B11; or a file's bands in order, where - skips one"
+    add("--bands", dest="sentinel2_bands", nargs="+", action="extend", metavar="BAND", help=meaning)
     add("--max-days", type=float, metavar="DAYS", help="how far from the target a pixel may be (default: 90)")
     add("--model", default="sen4x", help="sen4x, sen4x-lite, a checkpoint's path or hf://owner/name (default: sen4x)")
     add("--revisits", type=int, help="how many dates to fuse (default: the model's own)")
@@ -100,6 +107,8 @@ def _load_cube(args: argparse.Namespace) -> xr.Dataset:
 
 def run_upscale(args: argparse.Namespace) -> None:
     """Upscale an area from STAC or files to Zarr or COGs. Run it again to resume."""
+    from cubesr.core.cube import LAYERS
+
     write = choose_writer(args.output, args)
     cube = _load_cube(args)
     target = args.target[0] if args.target and len(args.target) == 1 else args.target
@@ -112,7 +121,8 @@ def run_upscale(args: argparse.Namespace) -> None:
     write(fine)
     if not args.quiet:
         dates = f", from {cube.sizes['time']} dates" if "time" in cube.dims else ""
-        print(f"Wrote {fine.sizes['x']} x {fine.sizes['y']} pixels in {fine.rio.crs}{dates}.")
+        bands = sum(name not in LAYERS for name in fine)
+        print(f"Wrote {fine.sizes['x']} x {fine.sizes['y']} pixels of {bands} bands in {fine.rio.crs}{dates}.")
         for tags in _read_date_tags(args, fine.sizes.get("time", 1)) if "time" in fine.coords else ():
             filled = f"{float(tags['filled_share']):.1%} filled from outside the target"
             shown = f"shows {tags['dates'].replace(',', ', ')}; {filled}" if tags["dates"] else "no data"

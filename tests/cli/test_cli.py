@@ -9,7 +9,7 @@ from safetensors.numpy import load_file
 import cubesr
 from cubesr.cli import _parser, main
 from cubesr.cli.advice import translate_advice
-from cubesr.cli.upscale import separate_targets
+from cubesr.cli.upscale import separate_lists
 from cubesr.demo.town import draw_town
 from cubesr.imaging.psf import degrade
 
@@ -97,7 +97,7 @@ def test_errors_are_one_line_and_leave_nothing(town, tmp_path, capsys, options):
     ],
 )
 def test_targets_stand_anywhere(words):
-    args = _parser().parse_args(["upscale", *separate_targets(words.split())])
+    args = _parser().parse_args(["upscale", *separate_lists(words.split())])
     assert (args.source, args.output, args.target) == (["in"], "out", ["2023-06-15", "2023-07"])
 
 

@@ -10,7 +10,7 @@ from matplotlib import colormaps
 from matplotlib.axes import Axes
 from numpy.typing import NDArray
 
-from cubesr.core.bands import SCL
+from cubesr.core.bands import SCL, get_band_role
 from cubesr.core.cube import INFERRED, MISSING, OBSERVED, SOURCE, normalise_cube
 from cubesr.core.grid import Grid
 from cubesr.core.scl import shows_ground
@@ -38,7 +38,7 @@ from cubesr.plot.view import (
     sample_evenly,
     select_date,
 )
-from cubesr.sensors import RGB
+from cubesr.sensors import RGB, TEN_BANDS
 
 _WINDOW_PX, _MAX_PAIRS = 800, 6
 _MASK_COLOURS = {1: "#0072b2", 0: "#f5c242"}
@@ -79,6 +79,29 @@ class Plots:
         """
         return self.image(bands=("nir", "red", "green"), **options)
 
+    def swir(self, **options: Any) -> Picture | Axes:
+        """:meth:`image` of swir22, nir08 and red, in which plants are green, water is dark and burnt ground is red.
+
+        swir16 and nir stand in for a band that the cube lacks.
+
+        Returns
+        -------
+        Picture or matplotlib.axes.Axes
+
+        Raises
+        ------
+        InputError
+            As for :meth:`image`.
+
+        Examples
+        --------
+        >>> from cubesr import demo
+        >>> demo.make_cube(bands="all").sr.plot.swir().savefig("swir.png")
+        """
+        cube = normalise_cube(self._cube)
+        swir = "swir16" if "swir16" in cube and "swir22" not in cube else "swir22"
+        return self.image(bands=(swir, "nir08" if "nir08" in cube else "nir", "red"), **options)
+
     def image(
         self,
         *,
@@ -97,7 +120,7 @@ class Plots:
         time : str or datetime, optional
             A day, month or year. If it has no image, the nearest is shown. By default, a clear one near the middle.
         bands : sequence of str
-            The three bands to show as red, green and blue.
+            The three bands to show as red, green and blue, as ``("swir16", "nir", "blue")`` or by their numbers.
         centre : (float, float), optional
             Where to look, as (longitude, latitude) or (x, y) in the cube's CRS.
         width_m : float, optional
@@ -124,7 +147,7 @@ class Plots:
         >>> from cubesr import demo
         >>> demo.make_cube().sr.plot.image(time="2023-06-20").savefig("town.png")
         """
-        viewport = Viewport(centre, width_m)
+        viewport, bands = Viewport(centre, width_m), _to_roles(bands)
         image = select_date(as_series(self._cube, bands), time, viewport)
         extent = choose_extent(image, bands, viewport, _WINDOW_PX)
         view = read_view(image, bands, extent)
@@ -263,7 +286,7 @@ class Plots:
         >>> pair = demo.make_cube().isel(time=slice(2))
         >>> pair.sr.stable_mask().sr.plot.stable(pair).savefig("stable.png")
         """
-        viewport, masks = Viewport(centre, width_m), normalise_cube(self._cube)
+        viewport, masks, bands = Viewport(centre, width_m), normalise_cube(self._cube), _to_roles(bands)
         if not is_stable_mask(masks):
             raise InputError(f"This holds {list(masks)}, and no stable mask. Call `cube.sr.stable_mask().sr.plot()`.")
         if "pair" not in masks.dims:
@@ -339,7 +362,7 @@ class Plots:
         >>> from cubesr import demo
         >>> demo.make_cube().sr.plot.years(times=["2023-06-15", "2023-06-20"]).savefig("series.png")
         """
-        viewport, series = Viewport(centre, width_m), as_series(self._cube, bands)
+        viewport, series = Viewport(centre, width_m), as_series(self._cube, bands := _to_roles(bands))
         steps, layer = pick_series_steps(series, times, viewport), SOURCE if SOURCE in series else None
         images = series.isel(time=steps)
         extent = choose_extent(images, [*bands, *filter(None, [layer])], viewport, PANEL_PX)
@@ -357,6 +380,11 @@ class Plots:
         else:
             _draw_sources(picture, axes[1], view.classes, view.grid)
         return picture
+
+
+def _to_roles(bands: Sequence[str]) -> Sequence[str]:
+    """As ``normalise_cube`` names them."""
+    return bands if isinstance(bands, str) else [get_band_role(name, roles=TEN_BANDS) or name for name in bands]
 
 
 def _draw_sources(picture: Picture, axes: Sequence[Axes], sources: NDArray[Any], grid: Grid) -> None:
@@ -408,6 +436,7 @@ def _read_pair(
     """The left and the right panel, their shared extent, and a note. The finer image sets the date and the extent."""
     if labels is not None and (isinstance(labels, str) or len(labels) != 2):
         raise InputError(f"labels={labels!r} must be two texts, for the left and the right.")
+    bands = _to_roles(bands)
     cubes = as_series(before, bands), as_series(after, bands)
     sizes = [Grid.of(cube).ground_m[0] for cube in cubes]
     coarse, fine = cubes[::-1] if sizes[0] < 0.99 * sizes[1] else cubes

@@ -29,7 +29,7 @@ from cubesr.core.variables import is_in_memory
 from cubesr.errors import InputError
 from cubesr.io.writers.layout import open_overviews
 from cubesr.revisits.plan import plan_selection
-from cubesr.sensors import RGB
+from cubesr.sensors import BANDS_20M, RGB
 
 CubeLike = xr.Dataset | xr.DataArray
 Point = tuple[float, float]
@@ -161,10 +161,10 @@ def as_series(image: CubeLike, bands: Sequence[str]) -> xr.Dataset:
     """With three ``bands`` as (time, y, x). Images with no date have NaT, and a selection is its first revisit."""
     cube = normalise_cube(image).isel(revisit=0, missing_dims="ignore")
     if isinstance(bands, str) or len(bands) != 3 or not set(bands) <= set(cube):
-        raise InputError(
-            f"bands={bands!r} must be three of {list(cube)}, to be shown as red, green and blue. "
-            "For one variable, use xarray's own `.plot()`."
-        )
+        remedy = "For one variable, use xarray's own `.plot()`."
+        if set(bands) & set(BANDS_20M) - set(cube):
+            remedy = "Load the 20 m bands with `cubesr.open_sentinel2(..., bands='all')`."
+        raise InputError(f"bands={bands!r} must be three of {list(cube)}, to be shown as red, green and blue. {remedy}")
     if "time" in cube.coords and not (time := cube["time"].variable.compute()).isnull().all():
         cube = require_dates(cube if "time" in cube.indexes else cube.assign_coords(time=time))
     else:

@@ -1,4 +1,4 @@
-"""``reproject`` and ``clip`` for results. rioxarray cannot warp a boolean layer, and clips one to True."""
+"""``reproject`` and ``clip`` for results. rioxarray cannot warp a boolean layer."""
 
 from typing import Any
 
@@ -38,7 +38,7 @@ def reproject(image: Cube, crs: Any, *, resolution: float | None = None, resampl
     -------
     xarray.Dataset or xarray.DataArray
         The same variables and types. Beyond the image the bands are NaN, ``clear_revisits`` is 0 and
-        ``target_hidden`` is false.
+        ``target_hidden`` is true.
 
     Raises
     ------
@@ -62,7 +62,10 @@ def reproject(image: Cube, crs: Any, *, resolution: float | None = None, resampl
     result = dataset.drop_dims(["y", "x"])
     for name in list_images(dataset):
         layer, method = dataset[name], "nearest" if is_categorical(dataset[name]) else resampling
-        warped = xr_reproject(layer, geobox, resampling=method, dst_nodata=_fill_value(dataset, name))
+        if name == "target_hidden" and layer.dtype == bool:  # a warp can only fill a mask with false
+            warped = ~xr_reproject(~layer, geobox, resampling=method, dst_nodata=0)
+        else:
+            warped = xr_reproject(layer, geobox, resampling=method, dst_nodata=_fill_value(dataset, name))
         result[name] = layer.dims, warped.data, layer.attrs
     return match_type(Grid.from_geobox(geobox).label(result), image)
 
@@ -81,7 +84,7 @@ def clip(image: Cube, area: Area) -> Cube:
     -------
     xarray.Dataset or xarray.DataArray
         The same variables and types. Outside the area the bands are NaN, ``clear_revisits`` is 0 and
-        ``target_hidden`` is false.
+        ``target_hidden`` is true, as with ``upscale(area=...)``.
 
     Raises
     ------
@@ -122,4 +125,4 @@ def clip(image: Cube, area: Area) -> Cube:
 def _fill_value(dataset: xr.Dataset, name: str) -> float:
     if dataset[name].dtype.kind == "f":
         return np.nan
-    return float(np.nan_to_num(get_marker(dataset, name) or 0))
+    return float(np.nan_to_num(get_marker(dataset, name) or name == "target_hidden"))

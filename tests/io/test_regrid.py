@@ -24,8 +24,8 @@ def check_layers(result, fine):
     assert outside.any()
     assert result.dtypes == fine.dtypes
     assert np.array_equal(result.clear_revisits == 0, outside)
-    assert np.array_equal(result.target_hidden, result.days_from_target > 0)
-    assert result.target_hidden.any()
+    assert np.array_equal(result.target_hidden, (result.days_from_target > 0) | outside)
+    assert result.target_hidden.where(~outside, False).any()
 
 
 @pytest.mark.parametrize("crs", [3857, "EPSG:4326"])

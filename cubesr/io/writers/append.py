@@ -54,6 +54,7 @@ def check_appendable(new: xr.Dataset, series: Metadata) -> None:
     grid, old_grid = Grid.of(new), Grid.of(standardise_axes(old))
     options, old_options = _parse_options(new), _parse_options(old)
     kinds, old_kinds = _describe_variables(new), _describe_variables(old)
+    _check_same_images(list_gridded(new), list_gridded(old))
     unlike = sorted({name for name, _ in kinds.items() ^ old_kinds.items()})
     differences = {
         "grid": (grid.shape, grid.crs) != (old_grid.shape, old_grid.crs)
@@ -73,6 +74,19 @@ def check_appendable(new: xr.Dataset, series: Metadata) -> None:
         )
     if (day := old_options.get("geometry")) not in (None, options.get("geometry")):
         warnings.warn(f"The new dates may jitter against the series. Make them with geometry={day!r}.", stacklevel=4)
+
+
+def _check_same_images(names: list[str], old_names: list[str]) -> None:
+    if missing := [name for name in old_names if name not in names]:
+        raise InputError(
+            f"The new dates lack the store's variables {missing}, so nothing was added. Make them with the same bands "
+            "and layers as the series, or use another store."
+        )
+    if extra := [name for name in names if name not in old_names]:
+        raise InputError(
+            f"The store lacks the new dates' variables {extra}, so nothing was added. Write them to another store, or "
+            f"leave those out, as in `image.drop_vars({extra})`."
+        )
 
 
 def _check_dates(days: np.ndarray, old_days: np.ndarray) -> None:

@@ -4,6 +4,7 @@ import math
 import uuid
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise, product
 from typing import Any
 
@@ -41,10 +42,10 @@ class StoredImage:
     offset: float
     marker: float | None  # the stored number for no data, other than NaN
 
-    def open(self, store: Store) -> Any:
-        return zarr.Array.from_dict(StorePath(store, self.path), self.document)
+    def open(self, store: Store, **config: Any) -> Any:
+        return zarr.Array(zarr.AsyncArray(self.document, StorePath(store, self.path), config or None))  # type: ignore[call-overload]
 
-    @property
+    @cached_property
     def chunks(self) -> dict[str, int]:
         """The size of one file along each dimension."""
         array = self.open(MemoryStore())
@@ -67,7 +68,12 @@ class StoredImage:
         array = self.open(MemoryStore(chunks))
         is_empty = values.dtype.kind == "f" and not any(values.strides) and np.isnan(values.flat[0])
         if chunks or not (is_empty and np.isnan(self.decode(np.array(array.fill_value or 0)))):
-            array[tuple(region.get(dim, slice(None)) for dim in self.dims)] = self._encode(values, array.dtype)
+            stored = self._encode(values, array.dtype)
+            # Zarr's search for empty chunks takes as long as compression. One pixel of each mostly makes it needless.
+            corners = stored[tuple(slice(None, None, self.chunks[dim]) for dim in self.dims)]
+            if not chunks and np.all((corners != (array.fill_value or 0)) & (corners == corners)):
+                array = self.open(array.store, write_empty_chunks=True)
+            array[tuple(region.get(dim, slice(None)) for dim in self.dims)] = stored
         return {key: chunks[key].to_bytes() if key in chunks else None for key in keys}
 
     def _encode(self, values: np.ndarray, dtype: np.dtype[Any]) -> np.ndarray:
@@ -77,9 +83,15 @@ class StoredImage:
                 raise self._out_of_range(values, dtype)
             return stored
         if (self.scale, self.offset) != (1, 0):
-            values = values * (1 / self.scale) - self.offset / self.scale
+            values = values * (1 / self.scale)
+            values -= self.offset / self.scale
         if dtype.kind != "f":
-            values = self._round(values if dtype.itemsize <= 2 else values.astype(np.float64), dtype)
+            values = values if dtype.itemsize <= 2 else values.astype(np.float64)
+            lowest, highest = np.rint([values.min(), values.max()])
+            is_marked = self.marker is not None and lowest <= self.marker <= highest
+            if np.iinfo(dtype).min <= lowest <= highest < np.iinfo(dtype).max and not is_marked:  # and there is no NaN
+                return np.rint(values, out=np.empty(values.shape, dtype), casting="unsafe")
+            values = self._round(values, dtype)
         if self.marker is not None:
             values = np.where(np.isnan(values), self.marker, values)
         return values.astype(dtype, copy=False)

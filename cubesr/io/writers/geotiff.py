@@ -94,7 +94,8 @@ def write_cog(raster: Raster, tags: Mapping[str, Any], path: Path) -> bool:
     try:
         checksum, has_data = _write_tiled(raster, tags, tiled)
         resampling = "nearest" if any(map(is_categorical, raster.image.values())) else "average"
-        rasterio.shutil.copy(tiled, path, driver="COG", overview_resampling=resampling, **_COG_OPTIONS)
+        with rasterio.Env(COG_TMP_COMPRESSION="NONE"):  # of the overviews on their way
+            rasterio.shutil.copy(tiled, path, driver="COG", overview_resampling=resampling, **_COG_OPTIONS)
         # GDAL does not report every write that fails.
         if _read_checksum(path) != checksum:
             raise RasterioError("it reads back with other pixels")

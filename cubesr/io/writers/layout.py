@@ -170,10 +170,13 @@ def halve_image(image: xr.Variable) -> xr.Variable:
     return xr.Variable(image.dims, image.data.map_blocks(_average_2x2, chunks=chunks, dtype=np.float32))
 
 
+@np.errstate(invalid="ignore")
 def _average_2x2(values: np.ndarray) -> np.ndarray:
-    padding = [(0, 0)] * (values.ndim - 2) + [(0, size % 2) for size in values.shape[-2:]]
-    values = np.pad(values, padding, constant_values=np.nan)
+    if any(odd := [size % 2 for size in values.shape[-2:]]):
+        values = np.pad(values, [(0, 0)] * (values.ndim - 2) + [(0, n) for n in odd], constant_values=np.nan)
     corners = [values[..., row::2, column::2] for row in (0, 1) for column in (0, 1)]
-    count = sum(np.isfinite(corner).astype(np.float32) for corner in corners)
-    with np.errstate(invalid="ignore"):
-        return np.asarray(sum(np.where(np.isfinite(corner), corner, 0) for corner in corners) / count)
+    means = (corners[0] + corners[1] + corners[2] + corners[3]) / 4
+    if (partial := ~np.isfinite(means)).any():
+        parts = np.array([corner[partial] for corner in corners])
+        means[partial] = np.where(valid := np.isfinite(parts), parts, 0).sum(0) / valid.sum(0, np.float32)
+    return means

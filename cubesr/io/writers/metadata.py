@@ -7,6 +7,7 @@ from typing import Any, Self
 import dask.array as da
 import xarray as xr
 import zarr
+from zarr.codecs import BloscCodec
 from zarr.core.buffer import cpu
 from zarr.storage import MemoryStore
 
@@ -104,6 +105,8 @@ class Metadata:
         for variable in template.variables.values():
             if variable.chunks is not None:
                 variable.data = da.zeros(variable.shape, dtype=variable.dtype, chunks=-1)
+                if zarr_format == 3 and variable.dtype.kind == "f":  # as in format 2; it is faster, and no larger
+                    variable.encoding["compressors"] = BloscCodec(cname="lz4", shuffle="shuffle")
                 if zarr_format == 3 and "_FillValue" in variable.encoding:
                     variable.encoding["fill_value"] = variable.encoding["_FillValue"]
         options: dict[str, Any] = {"mode": "a", "consolidated": False, "zarr_format": zarr_format, "compute": False}

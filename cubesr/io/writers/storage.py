@@ -5,6 +5,7 @@ import os
 import shutil
 import uuid
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -22,7 +23,7 @@ from cubesr.errors import InputError, OutputExistsError
 Files = Mapping[str, bytes | None]  # None deletes the file
 JOURNAL = ".cubesr-journal"
 _CLAIMS = f"{JOURNAL}/claims"
-_CONCURRENT_REQUESTS = 32
+_CONCURRENT_REQUESTS, _CONCURRENT_SYNCS = 32, 8
 _AMPLE_BYTES = 2**26  # for a store's metadata
 
 
@@ -231,11 +232,7 @@ class Folder(Storage):
     def write(self, files: Files) -> None:
         written = {key: self._new_scratch_path() for key, content in files.items() if content is not None}
         try:
-            for key, path in written.items():
-                with path.open("wb") as file:
-                    file.write(files[key] or b"")
-                    file.flush()
-                    os.fsync(file.fileno())
+            _sync_together(_write_file, written.values(), map(files.get, written))
             for key, path in written.items():
                 (self.root / key).parent.mkdir(parents=True, exist_ok=True)
                 path.replace(self.root / key)
@@ -277,8 +274,20 @@ class Folder(Storage):
         sync_folder(self.root)
 
     def _sync_parents(self, keys: Iterable[str]) -> None:
-        for folder in {parent for key in keys for parent in Path(key).parents}:
-            sync_folder(self.root / folder)
+        _sync_together(sync_folder, {self.root / parent for key in keys for parent in Path(key).parents})
+
+
+def _sync_together(call: Callable[..., None], *arguments: Iterable[Any]) -> None:
+    """A file system commits the syncs that wait at one time together, which is several times as fast."""
+    with ThreadPoolExecutor(_CONCURRENT_SYNCS) as pool:
+        list(pool.map(call, *arguments))
+
+
+def _write_file(path: Path, content: bytes) -> None:
+    with path.open("wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
 
 
 def sync_folder(path: Path) -> None:

@@ -6,6 +6,7 @@ Dask would run it, on whole chunks, and its result is kept for the neighbouring 
 
 import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import partial
 from operator import attrgetter
@@ -17,7 +18,7 @@ from numpy.typing import NDArray
 
 from cubesr.blocks.cache import ChunkCache, make_shared_cache
 from cubesr.blocks.internals import classify_operation
-from cubesr.blocks.sources import SourceArray
+from cubesr.blocks.sources import SourceArray, Urgency
 from cubesr.blocks.subgraph import Subgraph, get_key, get_layer_name
 from cubesr.blocks.views import (
     Box,
@@ -43,12 +44,22 @@ Fetch = Callable[[Box], NDArray[Any]]
 
 
 class WindowReader:
-    """The ``Read`` of one window. ``values`` are those of the ``keys`` that the scheduler holds."""
+    """The ``Read`` of one window. ``values`` are those of the ``keys`` that the scheduler holds.
+
+    Whatever is asked of it is also downloaded for the ``next_windows``, which will mostly want the same dates.
+    """
 
     def __init__(
-        self, graph: Subgraph, cache: ChunkCache, window: Window, keys: Sequence[Any], values: Sequence[Any]
+        self,
+        graph: Subgraph,
+        cache: ChunkCache,
+        window: Window,
+        keys: Sequence[Any],
+        values: Sequence[Any],
+        next_windows: Sequence[Window] = (),
     ) -> None:
         self.graph, self.cache, self.window, self._inputs = graph, cache, window, (keys, values)
+        self.is_remote, self._next_windows, self._announced = graph.is_remote, next_windows, set[tuple[str, int]]()
         self.held = dict(zip(keys, values, strict=True)) | {CACHE_KEY: cache}
         self.layouts: dict[Hashable, tuple[tuple[int, ...], int]] = {}  # shape and item size of computed chunks
         self._step_px = math.prod(shape_of(window)) * len(graph.variables)
@@ -62,17 +73,33 @@ class WindowReader:
         return WindowReader, (self.graph, self.cache, self.window, *self._inputs)
 
     def __call__(self, name: str, step: int) -> NDArray[Any]:
-        array, chunks = self.graph.variables[name]
-        steps, rows, columns = (range(sum(sizes)) for sizes in chunks)
-        box = range(steps[step], steps[step] + 1), rows[self.window[0]], columns[self.window[1]]
-        if not all(box):
+        if self.is_remote:
+            self.prefetch([name], [step])
+        if not all(box := self._make_box(name, step, self.window)):
             return np.empty((len(box[1]), len(box[2])), np.float32)
-        evaluation = _Evaluation(self)
-        whole = ConcatView(3, lambda index: evaluation.view((array, *index)), chunks.__getitem__)
-        try:
-            return Request().compute(whole, box)[0]
-        finally:  # views refer back to their evaluation, which would keep this reader's pixels alive
-            evaluation.views.clear()
+        with closing(_Evaluation(self)) as evaluation:
+            return Request().compute(evaluation.view_variable(name), box)[0]
+
+    def prefetch(self, names: Sequence[str], steps: Sequence[int]) -> None:
+        wanted = [(name, step) for step in steps for name in names if (name, step) not in self._announced]
+        self._announced.update(wanted)
+        for window in (self.window, *self._next_windows):
+            urgency = Urgency.THIS_TASK if window is self.window else Urgency.NEXT_TASK
+            for name, step in wanted:
+                with suppress(Exception):  # the read itself will meet the error
+                    for array, *place in self.trace(name, step, window):
+                        array.source.prefetch(array.name, *place, urgency)
+
+    def trace(self, name: str, step: int, window: Window) -> list[tuple[SourceArray, int, Window]]:
+        """The steps and windows of sources that a read would take, as far as that shows without computing a chunk."""
+        with closing(_Trace(self)) as trace, closing(Request()) as request, suppress(_UnknownShapeError):
+            if all(box := self._make_box(name, step, window)):
+                request.plan(trace.view_variable(name), box)
+        return [(array, at, to_slices(box[1:])) for array, box in trace.source_reads for at in box[0]]  # type: ignore[misc]
+
+    def _make_box(self, name: str, step: int, window: Window) -> Box:
+        steps, rows, columns = (range(sum(sizes)) for sizes in self.graph.variables[name][1])
+        return range(steps[step], steps[step] + 1), rows[window[0]], columns[window[1]]
 
     def fetch_in_runs(
         self, key: Hashable, fetch: Fetch, box: Box, shape: Sequence[int], chunks: Sequence[int], itemsize: int
@@ -107,6 +134,15 @@ class _Evaluation:
     def __init__(self, reader: WindowReader) -> None:
         self.reader, self.graph = reader, reader.graph
         self.views: dict[Any, View] = {}
+        self.source_reads: list[tuple[SourceArray, Box]] = []  # that have been planned
+
+    def close(self) -> None:
+        """Views refer back to their evaluation, which would keep the reader's pixels alive."""
+        self.views.clear()
+
+    def view_variable(self, name: str) -> View:
+        array, chunks = self.graph.variables[name]
+        return ConcatView(3, lambda index: self.view((array, *index)), chunks.__getitem__)
 
     def view(self, key: Any) -> View:
         if key not in self.views:
@@ -193,14 +229,27 @@ class _Evaluation:
         def fetch(box: Box) -> NDArray[Any]:
             return getter(array, to_slices(box), *more, **options)
 
-        return IndexView(_StoredView(self.reader, key, array, fetch, chunks), index)
+        return IndexView(_StoredView(self, key, array, fetch, chunks), index)
+
+
+class _UnknownShapeError(Exception):
+    """Only computing a chunk would tell."""
+
+
+class _Trace(_Evaluation):
+    """An evaluation that only plans."""
+
+    def value(self, key: Any) -> Any:
+        if isinstance(key, tuple) and key not in self.reader.held:
+            raise _UnknownShapeError
+        return super().value(key)
 
 
 @dataclass(eq=False)
 class _StoredView(View):
     """An array outside Dask, which reads any box but decodes whole ``chunks``."""
 
-    reader: WindowReader
+    evaluation: _Evaluation
     key: Hashable
     array: Any
     fetch: Fetch
@@ -213,9 +262,11 @@ class _StoredView(View):
         return int(self.array.shape[axis])
 
     def plan(self, box: Box, request: Request) -> Pending:
+        if isinstance(self.array, SourceArray):
+            self.evaluation.source_reads.append((self.array, box))
         itemsize = self.array.dtype.itemsize
         fetch = partial(
-            self.reader.fetch_in_runs,
+            self.evaluation.reader.fetch_in_runs,
             self.key,
             self.fetch,
             shape=self.array.shape,

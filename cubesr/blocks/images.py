@@ -9,7 +9,7 @@ from dask.task_spec import List
 from numpy.typing import NDArray
 
 from cubesr.blocks.graph import Call, Graph
-from cubesr.blocks.windows import Read, plan_reads
+from cubesr.blocks.windows import Read, plan_reads, prefetch
 from cubesr.core.bands import SCL
 from cubesr.core.cube import LAYERS
 from cubesr.core.grid import iter_blocks
@@ -34,6 +34,7 @@ def get_markers(dataset: xr.Dataset) -> Markers:
 
 def read_image(read: Read, markers: Markers, step: int) -> Image:
     """One date in any units, with NaN where it has no data or its SCL shows no ground."""
+    prefetch(read, markers, [step])
     bands = {name: read(name, step) for name in markers}
     classes = bands.pop(SCL, None)
     image = np.stack(list(bands.values()), dtype=np.float32)
@@ -71,6 +72,7 @@ def compute_date_ranges(dataset: xr.Dataset) -> da.Array:
 
 
 def _find_extremes(read: Read, markers: Markers, dates: int) -> NDArray[np.float32]:
+    prefetch(read, markers, range(dates))
     images = (read_image(read, markers, step) for step in range(dates))
     return np.array([(np.fmin.reduce(image, None), np.fmax.reduce(image, None)) for image in images])
 

@@ -2,7 +2,7 @@
 
 Left to itself, a scheduler starts on the next block before the last one is written, and moves stacks of revisits
 between workers. So each independent part of a large write becomes one task, a bundle: a block is then read, upscaled
-and written in one place, with nothing else in memory.
+and written in one place, with nothing else in memory. Meanwhile it downloads for the bundle that will take its place.
 """
 
 import os
@@ -10,8 +10,9 @@ import tempfile
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from dataclasses import dataclass, field
 from typing import Any
+from urllib.parse import urlsplit
 
 import dask
 import dask.core
@@ -20,6 +21,7 @@ from dask.array import optimize
 from dask.base import get_scheduler
 from dask.callbacks import Callback
 from dask.highlevelgraph import HighLevelGraph
+from dask.order import order
 from dask.system import CPU_COUNT
 from dask.task_spec import DataNode, Task, TaskRef
 from scipy.cluster.hierarchy import DisjointSet
@@ -27,6 +29,7 @@ from tqdm.auto import tqdm
 from zarr.abc.store import Store
 from zarr.storage import LocalStore, MemoryStore
 
+from cubesr.blocks.read_ahead import Windows, find_windows, read_ahead
 from cubesr.blocks.subgraph import get_layer_name
 from cubesr.errors import InputError
 
@@ -46,9 +49,16 @@ def uses_cluster() -> bool:
 
 def count_cores() -> int:
     """How many tasks can run at once."""
-    if (client := _get_client()) is not None:
-        return max(sum(client.nthreads().values()), 1)
-    return int(dask.config.get("num_workers", None) or CPU_COUNT)
+    return sum(_count_threads_by_host(_get_client()).values())
+
+
+def _count_threads_by_host(client: Any) -> Counter[str]:
+    if client is None:
+        return Counter({"": int(dask.config.get("num_workers", None) or CPU_COUNT)})
+    threads = Counter[str]()
+    for address, count in client.nthreads().items():
+        threads[urlsplit(address).hostname or ""] += count
+    return threads or Counter({"": 1})
 
 
 def check_workers_reach(store: Store) -> None:
@@ -93,6 +103,7 @@ def run(graph: HighLevelGraph, keys: Sequence[Any], *, here: bool, label: str | 
     with dask.config.set({"optimization.fuse.active": not needs}):
         tasks = optimize(graph, list(keys))
     tasks, bundles = (tasks, {}) if needs else _bundle(tasks, keys, count_cores())
+    hosts = _link_bundles(tasks, list(bundles), _count_threads_by_host(client))
     bundled = {key for members in bundles.values() for key in members}
     outputs = {name: len(members) for name, members in bundles.items()} | {k: 1 for k in keys if k not in bundled}
     with make_progress_bar(desc=label, total=len(keys), unit="block", show=label is not None) as bar:
@@ -101,7 +112,7 @@ def run(graph: HighLevelGraph, keys: Sequence[Any], *, here: bool, label: str | 
             bar.update(outputs.get(key, 0))
 
         if client is not None:
-            values = _compute_on_cluster(client, tasks, list(outputs), needs, finished)
+            values = _compute_on_cluster(client, tasks, list(outputs), needs, hosts, finished)
         else:
             get = dask.threaded.get if here else get_scheduler() or dask.threaded.get
             # With a pool of our own, no task is still writing when an error reaches the caller.
@@ -117,10 +128,16 @@ def run(graph: HighLevelGraph, keys: Sequence[Any], *, here: bool, label: str | 
     return results
 
 
-def _compute_on_cluster(client: Any, tasks: Any, keys: list[Any], needs: dict[Any, Any], finished: Any) -> list[Any]:
+def _compute_on_cluster(
+    client: Any, tasks: Any, keys: list[Any], needs: dict[Any, Any], hosts: dict[Any, str], finished: Any
+) -> list[Any]:
     import distributed
 
-    futures = client.get(tasks, keys, sync=False, resources=needs and (lambda key: needs.get(key, {})))
+    annotations: dict[str, Any] = {"resources": lambda key: needs.get(key, {})} if needs else {}
+    if hosts:
+        annotations = {"workers": lambda key: [hosts[key]] if key in hosts else None, "allow_other_workers": True}
+    with dask.annotate(**annotations):
+        futures = client.get(tasks, keys, sync=False)
     results = {}
     try:
         for future in distributed.as_completed(futures):
@@ -152,14 +169,41 @@ def _bundle(graph: Mapping[Any, Any], keys: Sequence[Any], cores: int) -> tuple[
         name = (f"bundle-{members[0][0]}", *members[0][1:])
         inner = {key: graph[key] for key in parts.subset(members[0])}
         needed = list({key for task in inner.values() for key in task.dependencies} - set(inner))
-        tasks[name] = Task(name, partial(_run_bundle, inner, members, needed), *map(TaskRef, needed))
+        tasks[name] = Task(name, _Bundle(inner, members, needed), *map(TaskRef, needed))
         bundles[name] = members
     return tasks, bundles
 
 
-def _run_bundle(inner: dict[Any, Any], keys: list[Any], needed: list[Any], *values: Any) -> Any:
-    given = {key: DataNode(key, value) for key, value in zip(needed, values, strict=True)}
-    return dask.core.get(inner | given, keys)
+@dataclass
+class _Bundle:
+    """Computes ``keys`` from the values of the ``needed`` ones."""
+
+    tasks: dict[Any, Any]
+    keys: list[Any]
+    needed: list[Any]
+    next_windows: Windows = field(default_factory=dict)
+
+    def __call__(self, *values: Any) -> Any:
+        given = {key: DataNode(key, value) for key, value in zip(self.needed, values, strict=True)}
+        with read_ahead(self.next_windows):
+            return dask.core.get(self.tasks | given, self.keys)
+
+
+def _link_bundles(tasks: Mapping[Any, Any], names: Sequence[Any], threads: Counter[str]) -> dict[Any, str]:
+    """Tell each bundle that downloads which windows come next on its machine. Return its host, if there are several.
+
+    Only the workers of one machine share what they fetch, so each machine gets bundles that lie together.
+    """
+    windows = {name: found for name in names if (found := find_windows(tasks[name].func.tasks))}
+    if not windows:
+        return {}
+    queue, hosts, taken = sorted(windows, key=order(tasks).__getitem__), {}, 0
+    for host, count in threads.items():
+        own = queue[len(queue) * taken // threads.total() : len(queue) * (taken := taken + count) // threads.total()]
+        hosts |= dict.fromkeys(own, host)
+        for name, successor in zip(own, own[count:], strict=False):
+            tasks[name].func.next_windows = windows[successor]
+    return hosts if len(threads) > 1 else {}
 
 
 def _find_common(graph: Mapping[Any, Any]) -> set[Any]:

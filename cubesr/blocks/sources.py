@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from enum import IntEnum
 from typing import Any, Protocol
 
 import dask.array as da
@@ -11,8 +12,23 @@ from numpy.typing import DTypeLike, NDArray
 from cubesr.core.grid import Window
 
 
+class Urgency(IntEnum):
+    """When pixels will be read."""
+
+    NOW = 0
+    THIS_TASK = 1
+    NEXT_TASK = 2
+
+
 class WindowSource(Protocol):
     """Pixels on one grid. It must be thread-safe and picklable, and a pixel must not depend on the window."""
+
+    @property
+    def is_remote(self) -> bool:
+        """Whether any pixels are downloaded."""
+
+    def prefetch(self, name: str, step: int, window: Window, urgency: Urgency) -> None:
+        """Start to download what ``read`` will need, and return."""
 
     def read(self, name: str, step: int, window: Window) -> NDArray[Any]:
         """The (y, x) pixels of one variable on one date. The window is not empty, and lies inside the grid."""
@@ -26,7 +42,11 @@ class SourceArray:
     name: str
     shape: tuple[int, int, int]
     dtype: np.dtype[Any]
+    token: str
     ndim = 3
+
+    def __dask_tokenize__(self) -> object:
+        return self.name, self.token
 
     def __getitem__(self, index: tuple[int | slice, ...]) -> NDArray[Any]:
         index = (*index, slice(None), slice(None))[:3]
@@ -49,7 +69,7 @@ def make_lazy_arrays(
     """
     return {
         name: da.from_array(
-            SourceArray(source, name, shape, np.dtype(dtype)),
+            SourceArray(source, name, shape, np.dtype(dtype), token),
             (1, chunk_px, chunk_px),
             name=f"{name}-{token}",
             meta=np.empty((0, 0, 0), dtype),

@@ -44,6 +44,7 @@ class Subgraph:
     variables: Mapping[str, tuple[str, tuple[tuple[int, ...], ...]]]  # the Dask name and the chunks of each
     lengths: Mapping[str, list[int | None] | None] = field(default_factory=dict)  # as far as known, by layer
     storage: Mapping[str, tuple[int, ...] | None] = field(default_factory=dict)  # the chunks of stored arrays, by key
+    is_remote: bool = False  # whether a source downloads its pixels
 
     @classmethod
     def of(cls, arrays: Mapping[str, da.Array]) -> "Subgraph":
@@ -144,10 +145,11 @@ def _cull(whole: Subgraph, waiting: set[Any]) -> CulledGraph:
                 parts = {under[needed] for needed in needs[key]}
                 under[key] = parts.pop() if len(parts) == 1 else frozenset().union(*parts)
     lengths = {name: find_chunk_lengths(name, whole.layers[name]) for name in layers}
-    storage = {key: find_storage_chunks(array) for key, array in whole.find_stored_arrays().items()}
-    return CulledGraph(
-        Subgraph(layers, whole.variables, lengths, storage), held, under, max(depths.values(), default=0)
-    )
+    stored = whole.find_stored_arrays()
+    storage = {key: find_storage_chunks(array) for key, array in stored.items()}
+    is_remote = any(isinstance(array, SourceArray) and array.source.is_remote for array in stored.values())
+    carried = Subgraph(layers, whole.variables, lengths, storage, is_remote)
+    return CulledGraph(carried, held, under, max(depths.values(), default=0))
 
 
 def _group_by_layer(whole: Subgraph, keys: set[Any]) -> dict[str | None, set[Any]]:

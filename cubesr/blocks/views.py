@@ -8,6 +8,7 @@ import math
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from functools import cache
 from itertools import product
@@ -60,11 +61,13 @@ class Request:
         return compute
 
     def compute(self, view: "View", box: Box) -> NDArray[Any]:
-        try:
+        with closing(self):
             return self.plan(view, box)()
-        finally:  # the plans refer back to this object, and their pixels must not wait for the garbage collector
-            self._planned.clear()
-            self._fetched.clear()
+
+    def close(self) -> None:
+        """The plans refer back to this object, and their pixels must not wait for the garbage collector."""
+        self._planned.clear()
+        self._fetched.clear()
 
 
 class View(ABC):

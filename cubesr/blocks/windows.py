@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from cubesr.blocks.cache import ChunkCache
 from cubesr.blocks.evaluate import CACHE_KEY, WindowReader
+from cubesr.blocks.read_ahead import make_read_ahead_task
 from cubesr.blocks.subgraph import CulledGraph, Subgraph, cull_arrays
 from cubesr.core.grid import Window, shift_window
 from cubesr.core.variables import is_in_memory
@@ -27,10 +28,15 @@ _DISK_CHUNK_PX = 1024
 _MAX_DEPTH = 100  # tasks in a chain, which is followed by recursion
 
 
+def downloads(read: Read) -> bool:
+    """Whether ``prefetch`` does anything for it."""
+    return getattr(read, "is_remote", False)
+
+
 def prefetch(read: Read, names: Iterable[str], steps: Iterable[int]) -> None:
     """Start to download these variables on these dates, all at once, and return. Repeating it costs little."""
-    if start := getattr(read, "prefetch", None):
-        start(list(names), list(steps))
+    if downloads(read):
+        read.prefetch(list(names), list(steps))  # type: ignore[attr-defined]
 
 
 class Pixels:
@@ -67,7 +73,8 @@ class OnDemandPixels(Pixels):
             keys.update(*(self._culled.held_under[name, *index] for index in product(range(len(steps)), rows, columns)))
         held = sorted(keys, key=str)
         inputs = TaskRef(self._name), TaskRef(CACHE_KEY), window, DataNode(None, held), List(*map(TaskRef, held))
-        return Task(None, WindowReader, *inputs)
+        reads_ahead = self._culled.carried.is_remote and not self._culled.held
+        return Task(None, WindowReader, *inputs, make_read_ahead_task(self._name, window) if reads_ahead else ())
 
 
 class InMemoryPixels(Pixels):
@@ -153,12 +160,20 @@ class MixedPixels(Pixels):
 
     def task(self, window: Window) -> Task:
         reads = List(*(part.task(window) for part in self.parts.values()))
-        return Task(None, _bind_parts, DataNode(None, list(self.parts)), reads)
+        return Task(None, _MixedReader, DataNode(None, list(self.parts)), reads)
 
 
-def _bind_parts(groups: Sequence[Sequence[str]], reads: Sequence[Read]) -> Read:
-    by_name = {name: read for names, read in zip(groups, reads, strict=True) for name in names}
-    return lambda name, step: by_name[name](name, step)
+class _MixedReader:
+    def __init__(self, groups: Sequence[Sequence[str]], reads: Sequence[Read]) -> None:
+        self._by_name = {name: read for names, read in zip(groups, reads, strict=True) for name in names}
+        self.is_remote = any(map(downloads, reads))
+
+    def __call__(self, name: str, step: int) -> NDArray[Any]:
+        return self._by_name[name](name, step)
+
+    def prefetch(self, names: Sequence[str], steps: Sequence[int]) -> None:
+        for step, name in product(steps, names):
+            prefetch(self._by_name[name], [name], [step])
 
 
 def plan_reads(cube: xr.Dataset, names: Sequence[str], dim: str, margin: int, block_px: int = 512) -> Pixels:

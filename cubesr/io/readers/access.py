@@ -6,11 +6,14 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from contextvars import Context, ContextVar
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
+import rasterio
 from odc.geo.geobox import GeoBox
 from odc.loader import RioDriver
 
@@ -24,6 +27,7 @@ Settings = Sealed | None  # the user's GDAL options, which may hold keys
 RETRY_DELAYS = (0.2, 0.5, 1, 2, 5, 10, 30, 60, 120)
 _RETRIES_IF_REFUSED = 2  # enough for GDAL to forget the failure, and for a new signature
 _RETRIES_IF_FAULTY = 7  # the longest delays are for a rate limit only
+_RETRIES_IN_BACKGROUND = 4
 _MISSING = re.compile(r"HTTP response code: 404|key does not exist|NoSuchKey|NotFoundError")
 _REFUSED = re.compile(
     r"response code: 40[013]|AWS_SECRET_ACCESS_KEY|valid AWS credentials|Access ?Denied|Access Key Id", re.IGNORECASE
@@ -54,17 +58,32 @@ _BUCKET_DEFAULTS = {
 _SECRET_OPTION = re.compile(r"(AWS|AZURE|GDAL|GS)_\w*(KEY|TOKEN|BEARER|PWD|HEADERS|COOKIE)", re.IGNORECASE)
 _PLANETARY_COMPUTER = re.compile(r"(sentinel2l2a\w*|naipeuwest|landsateuwest)\.blob\.core\.windows\.net")
 _COPERNICUS = re.compile(r"s3://eodata/|https://[\w.]+\.dataspace\.copernicus\.eu/")
-_COPERNICUS_CONNECTIONS = 4  # of one account
+_CONNECTIONS = 32  # of one process, at other providers
+_COPERNICUS_CONNECTIONS, _COPERNICUS_REQUESTS_A_MINUTE = 4, 2000  # of one account
+_ONE_CONNECTION = {"GDAL_HTTP_MULTIRANGE": "SERIAL", "GDAL_NUM_THREADS": "1"}
+# Room for the start of each tile of 100 files, or each read would walk to its tile again. GDAL takes it only once.
+_JPEG_2000_DEFAULTS = {"CPL_VSIL_CURL_CACHE_SIZE": str(256 * 2**20)}
+_OPENING_REQUESTS = 4
 _IN_LOCAL_BUNDLE = re.compile(r"/vsi(?:zip|tar)/\{(?!/vsi)(.+)\}/")
 _ANY_GRID = GeoBox.from_bbox((0, 0, 1, 1), resolution=1)  # odc asks for one, and does not use it
 
 _read_anonymously: dict[str | None, bool] = {}  # by bucket: what worked last
 _copernicus_slots = threading.BoundedSemaphore(_COPERNICUS_CONNECTIONS)
+_in_background = ContextVar("in_background", default=False)
+_served_worker: ContextVar[Any] = ContextVar("served_worker", default=None)
 redact_logs()
 
 
 class LostFileError(ReadError):
     """The file is missing or corrupt, as opposed to out of reach."""
+
+
+class GivenUpError(Exception):
+    """A download in the background stopped retrying. It is no ``ReadError``, so that nothing is concluded from it."""
+
+
+class OutageError(GivenUpError):
+    """It did so because the server is down or overloaded."""
 
 
 def is_remote(href: str) -> bool:
@@ -119,12 +138,32 @@ def build_gdal_options(href: str, settings: Settings) -> dict[str, Any]:
     if not is_remote(href):  # a local file may keep its grid or its mask in files beside it
         return configured | {"GDAL_DISABLE_READDIR_ON_OPEN": "TRUE", "CPL_VSIL_GZIP_WRITE_PROPERTIES": "NO"}
     bucket = next((options for prefix, options in _BUCKET_DEFAULTS.items() if href.startswith(prefix)), {})
-    defaults = {key: value for key, value in (_CLOUD_DEFAULTS | bucket).items() if key not in os.environ}
-    return defaults | configured
+    defaults = _CLOUD_DEFAULTS | bucket | (_ONE_CONNECTION if _COPERNICUS.match(href) else {})
+    defaults |= _JPEG_2000_DEFAULTS if strip_token(href).lower().endswith(".jp2") else {}
+    return {key: value for key, value in defaults.items() if key not in os.environ} | configured
 
 
-def read_with_retries(read: Callable[[str, Any], Result], href: str, settings: Settings, what: str) -> Result:
-    """Call ``read`` with the signed address and odc's context until it works, or raise a ``ReadError``."""
+@contextmanager
+def open_raster(address: str, overview: int | None = None, *, alone: bool = False) -> Iterator[Any]:
+    """A file, or its overview of this number. With ``alone``, the caller has no use for its further overviews.
+
+    rasterio walks a TIFF's directories with the GIL held, so a request for one would stop every thread. When GDAL
+    opens a level, even the full one, it walks them beforehand.
+    """
+    with ExitStack() as files:
+        level = None
+        if overview is not None or is_remote(address):
+            level = files.enter_context(rasterio.open(address, overview_level=-1 if overview is None else overview))
+        yield level if level and (alone or overview is not None) else files.enter_context(rasterio.open(address))
+
+
+def read_with_retries(
+    read: Callable[[str, Any], Result], href: str, settings: Settings, what: str, requests: int = _OPENING_REQUESTS
+) -> Result:
+    """Call ``read`` with the signed address and odc's context until it works, or raise a ``ReadError``.
+
+    ``requests`` is how many one call makes, for a provider that limits their rate.
+    """
     driver, options, problems = RioDriver(), build_gdal_options(href, settings), list[str]()
     # A public bucket needs no keys, and refuses those of another service. So both ways are tried.
     bucket = urlsplit(href).netloc if href.startswith("s3://") and not _COPERNICUS.match(href) else None
@@ -137,7 +176,7 @@ def read_with_retries(read: Callable[[str, Any], Result], href: str, settings: S
                 environment = driver.restore_env(
                     options | (_ANONYMOUS if anonymous else {}), driver.new_load(_ANY_GRID)
                 )
-                with _limit_connections(href), environment as context:
+                with _limit_connections(href, requests), environment as context:
                     result = read(address, context)
                 _read_anonymously[bucket] = anonymous
                 return result
@@ -147,6 +186,8 @@ def read_with_retries(read: Callable[[str, Any], Result], href: str, settings: S
                 problems.append(redact(f"{type(error).__name__}: {_find_cause(error)}"))
         if delay is None or not is_remote(href) or retries >= _count_retries(problems):
             break
+        if _in_background.get() and retries >= _RETRIES_IN_BACKGROUND:
+            raise GivenUpError if _is_lost(href, problems[-1]) else OutageError
         time.sleep(delay)
         options |= _UNCACHED
         if bucket and sum(map(_is_refusal, problems)) == _RETRIES_IF_REFUSED:
@@ -197,12 +238,42 @@ def _list_secrets(options: dict[str, Any]) -> Iterator[str]:
             yield from str(value).split()
 
 
-def _limit_connections(href: str) -> AbstractContextManager[Any]:
-    """Copernicus counts the connections of an account, so a cluster's workers share one semaphore."""
-    if not _COPERNICUS.match(href):
-        return nullcontext()
+def count_connections(href: str) -> int:
+    """How many downloads a process may run at once from the provider of a file."""
+    return _COPERNICUS_CONNECTIONS if _COPERNICUS.match(href) else _CONNECTIONS
+
+
+def run_in_background(job: Callable[[], Result]) -> Callable[[], Result]:
+    """A job for another thread, which retries briefly and shares the limits of this thread's cluster."""
+    context = Context()
+    context.run(_in_background.set, True)
+    context.run(_served_worker.set, _find_worker())
+    return partial(context.run, job)
+
+
+def _find_worker() -> Any:
     if distributed := sys.modules.get("distributed"):
-        with suppress(ValueError):  # not on a worker
-            scheduler = distributed.get_worker().scheduler
-            return distributed.Semaphore(_COPERNICUS_CONNECTIONS, "cubesr-copernicus", scheduler)
-    return _copernicus_slots
+        with suppress(ValueError):  # not in a task
+            return distributed.get_worker()
+    return _served_worker.get()
+
+
+@contextmanager
+def _limit_connections(href: str, requests: int) -> Iterator[None]:
+    """Copernicus counts the connections and requests of an account, so a cluster's workers share one semaphore.
+
+    A read keeps its slot for as long as its requests may take at the allowed rate.
+    """
+    if not _COPERNICUS.match(href):
+        yield
+        return
+    slots: Any = _copernicus_slots
+    if worker := _find_worker():
+        semaphore = sys.modules["distributed"].Semaphore
+        slots = semaphore(_COPERNICUS_CONNECTIONS, "cubesr-copernicus", worker.scheduler, worker.loop)
+    with slots:
+        free_at = time.monotonic() + requests * 60 * _COPERNICUS_CONNECTIONS / _COPERNICUS_REQUESTS_A_MINUTE
+        try:
+            yield
+        finally:
+            time.sleep(max(free_at - time.monotonic(), 0))

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -25,7 +26,8 @@ from rasterio.windows import Window as FileWindow
 from cubesr.core.bands import SCL
 from cubesr.core.grid import Grid, Window, full_window, intersect_windows, relative_window, shape_of
 from cubesr.errors import SourceError
-from cubesr.io.readers.access import Settings, is_remote, read_with_retries, to_path
+from cubesr.io.readers.access import Settings, is_remote, open_raster, read_with_retries, to_path
+from cubesr.io.readers.block_reader import BlockReader, Part, Raster
 from cubesr.io.readers.datasets import read_eopf_grid, read_variable
 from cubesr.io.readers.grids import enclose_grid, find_aligned_window
 from cubesr.io.readers.scene import DATASET_MASK, Asset, Header, Scene, find_named_mask
@@ -44,7 +46,7 @@ def read_headers(hrefs: Sequence[str], settings: Settings) -> list[Header]:
 
 def read_header(href: str, settings: Settings, what: str) -> Header:
     def read(address: str, _: object) -> Header:
-        with rasterio.open(address) as file:
+        with open_raster(address) as file:
             if not file.count:
                 raise SourceError(f"{what} holds several rasters. Open NetCDF and SAFE with open_sentinel2.")
             tags = {key.upper(): value for key, value in (file.tags() | file.tags(ns="IMAGERY")).items()}
@@ -111,28 +113,35 @@ def address_raster(address: str, asset: Asset, *, band: int | str | None = None)
     return f"vrt://{address}?{options}" if options else address
 
 
-def read_grid(scene: Scene, role: str, settings: Settings) -> GeoBox:
+def read_grid(scene: Scene, role: str, settings: Settings, blocks: BlockReader) -> GeoBox:
     """An asset's grid by its file, which outranks its item."""
     asset, what = scene.assets[role], f"{role} of item {scene.id}"
     if scene.engine == "zarr":
         return read_with_retries(lambda url, _: read_eopf_grid(url, scene.crs), asset.reveal_href(), settings, what)
     if asset.geobox and (asset.tiles or asset.group is not None):
         return asset.geobox
-    return read_header(asset.reveal_href(), settings, what).geobox
+    return blocks.read_layout(Raster.of(asset, what)).grid or read_header(asset.reveal_href(), settings, what).geobox
 
 
 def read_file(
-    scene: Scene, role: str, grid: GeoBox, settings: Settings, *, sample: bool = False
+    scene: Scene,
+    role: str,
+    grid: GeoBox,
+    settings: Settings,
+    blocks: BlockReader | None = None,
+    *,
+    sample: bool = False,
 ) -> NDArray[np.float32]:
     """An asset's stored values on ``grid``, with its no-data value, or else 0, where the file has no data.
 
     ``grid`` is a part of the file's own, or with ``sample`` any grid, which is filled from the nearest pixels.
+    ``blocks`` reads what lies on the file's pixels.
     """
-    whole = scene.assets[role]
+    whole, what = scene.assets[role], f"{role} of item {scene.id}"
     # A marker past float32's range is masked as a fill value in any case.
     fill = 0.0 if whole.nodata is None or abs(whole.nodata) > 3e38 else whole.nodata
 
-    def read_band(address: str, context: Any, asset: Asset, part: GeoBox, fill: float) -> NDArray[np.float32]:
+    def read_with_engine(address: str, context: Any, asset: Asset, part: GeoBox, fill: float) -> NDArray[np.float32]:
         if asset.group is None and scene.engine != "zarr":
             if scene.engine == "stackstac" and not sample:
                 return _read_with_stackstac(address, asset, part, fill)
@@ -146,14 +155,19 @@ def read_file(
         own = asset.geobox or read_eopf_grid(address, scene.crs)
         return resample_onto(part, own, read_array, np.float32(fill), Resampling.nearest)
 
-    def read_masked(asset: Asset, part: GeoBox) -> NDArray[np.float32]:
-        def read(address: str, context: Any) -> NDArray[np.float32]:
-            values = read_band(address, context, asset, part, fill)
-            if asset.alpha is not None:
-                values[~(read_band(address, context, replace(asset, index=asset.alpha), part, 0) > 0)] = fill
-            return values
+    def read_band(asset: Asset, part: GeoBox, fill: float) -> NDArray[np.float32]:
+        if blocks and is_read_in_blocks(scene, asset):
+            values = _read_blocks(blocks, Raster.of(asset, what), asset.index or 1, part, fill)
+            if values is not None:
+                return values
+        read = partial(read_with_engine, asset=asset, part=part, fill=fill)
+        return read_with_retries(read, asset.reveal_href(), settings, what)
 
-        return read_with_retries(read, asset.reveal_href(), settings, f"{role} of item {scene.id}")
+    def read_masked(asset: Asset, part: GeoBox) -> NDArray[np.float32]:
+        values = read_band(asset, part, fill)
+        if asset.alpha is not None:
+            values[~(read_band(replace(asset, index=asset.alpha), part, 0) > 0)] = fill
+        return values
 
     if not whole.tiles:
         return read_masked(whole, grid)
@@ -165,6 +179,37 @@ def read_file(
             values = read_masked(tile, grid[window])
             np.copyto(joined[window], values, where=(values != fill) & ~np.isnan(values))
     return joined
+
+
+def is_read_in_blocks(scene: Scene, asset: Asset) -> bool:
+    return scene.engine == "odc" and asset.group is None
+
+
+def locate_parts(blocks: BlockReader, asset: Asset, grid: GeoBox, what: str) -> list[Part]:
+    """What a read of one file for ``grid`` takes from it."""
+    own = blocks.read_layout(raster := Raster.of(asset, what)).grid
+    is_warped = own.crs != grid.crs or not own.axis_aligned
+    window = find_aligned_window(grid, own) or enclose_grid(grid, own, _KERNEL_PX * is_warped)
+    return [Part(raster, band or 1, window) for band in (asset.index, asset.alpha) if band is not None]
+
+
+def _read_blocks(
+    blocks: BlockReader, raster: Raster, band: int, grid: GeoBox, fill: float
+) -> NDArray[np.float32] | None:
+    """None if the file's pixels are not those of ``grid``, whatever its item says."""
+    layout = blocks.read_layout(raster)
+    if not (layout.grid and find_aligned_window(grid, layout.grid)):
+        return None
+
+    def read(window: Window) -> NDArray[np.float32]:
+        stored, marker = blocks.read(Part(raster, band, window)), layout.nodata[band - 1] if band > 0 else None
+        with np.errstate(over="ignore"):
+            values = stored.astype(np.float32, copy=False)
+            if marker not in (None, fill):
+                values[np.isnan(values) if math.isnan(marker) else values == np.float32(marker)] = fill
+        return values
+
+    return resample_onto(grid, layout.grid, read, np.float32(fill), Resampling.nearest)
 
 
 def resample_onto(

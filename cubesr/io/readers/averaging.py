@@ -1,29 +1,25 @@
 """Daily mosaics of high-resolution images, in which a pixel is the area-weighted mean of the data in it."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
-import rasterio
 from affine import Affine
 from numpy.typing import NDArray
 from odc.geo.geobox import GeoBox
-from rasterio.enums import MaskFlags, Resampling
+from rasterio.enums import Resampling
 from rasterio.warp import reproject
-from rasterio.windows import Window as FileWindow
 from scipy import sparse
 
 from cubesr.blocks.cache import make_shared_cache
-from cubesr.core.grid import Grid, Window, full_window, intersect_windows, relative_window, shape_of
+from cubesr.core.grid import Window, full_window, intersect_windows, iter_blocks_under, relative_window, shape_of
 from cubesr.core.nodata import find_nodata
-from cubesr.io.readers.access import read_with_retries
-from cubesr.io.readers.assets import address_raster
+from cubesr.io.readers.block_reader import BlockReader, Part, Raster
 from cubesr.io.readers.grids import enclose_grid
-from cubesr.io.readers.mosaic import Mosaic, join_cells
+from cubesr.io.readers.mosaic import CELL_PX, FileRead, Mosaic, join_cells
 from cubesr.io.readers.scene import DATASET_MASK, Asset, Scene
 
 # Source pixels along an output pixel that are kept for the warp. Finer ones are averaged first.
@@ -44,6 +40,23 @@ class AveragedMosaic(Mosaic):
 
         return join_cells(self.grid, window, read_cell, np.float32)
 
+    def list_files(self, name: str, step: int, window: Window) -> Iterator[FileRead]:
+        for _, cell in iter_blocks_under(window, self.grid.shape.yx, CELL_PX):
+            for scene in self.find_scenes(step, cell):
+                for href, assets in self._group_by_file(scene).items():
+                    yield href, partial(self._locate_parts, scene, list(assets.values()), self.grid[cell])
+                if scene.geobox and scene.geobox.extent.contains(self.grid[cell].extent.to_crs(scene.geobox.crs)):
+                    break
+
+    def _locate_parts(self, scene: Scene, assets: Sequence[Asset], cell: GeoBox) -> list[Part]:
+        return _locate_cell(self.blocks, assets, cell, f"image {scene.id}").parts
+
+    def _group_by_file(self, scene: Scene) -> dict[str, dict[str, Asset]]:
+        files: dict[str, dict[str, Asset]] = defaultdict(dict)
+        for role in self.roles:
+            files[scene.assets[role].href][role] = scene.assets[role]
+        return files
+
     @cached_property
     def _read_cached(self) -> Callable[..., NDArray[np.float32]]:
         return make_shared_cache(lambda _, step, cell: self._read_cell(step, cell), _CACHED_CELLS)
@@ -61,43 +74,60 @@ class AveragedMosaic(Mosaic):
 
     def _average_scene(self, scene: Scene, cell: GeoBox) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
         """The mean of the scene's data in each pixel of ``cell``, and the share of the pixel that has any."""
-        files: dict[str, dict[str, Asset]] = defaultdict(dict)
-        for role in self.roles:
-            files[scene.assets[role].reveal_href()][role] = scene.assets[role]
         values, shares = {}, []
-        for href, assets in files.items():
-            read = partial(_average_file, assets=list(assets.values()), cell=cell, nodata=self.nodata)
-            *sums, share = read_with_retries(read, href, self.settings, f"image {scene.id}")
+        for assets in self._group_by_file(scene).values():
+            *sums, share = _average_file(self.blocks, list(assets.values()), cell, self.nodata, f"image {scene.id}")
             for (role, asset), summed in zip(assets.items(), sums, strict=True):
                 values[role] = summed / share.clip(1e-6) * asset.scale + asset.offset
             shares.append(share)
         return np.stack([values[role] for role in self.roles]), np.min(shares, 0)
 
 
-def _average_file(
-    address: str, _: object, *, assets: Sequence[Asset], cell: GeoBox, nodata: float | None
-) -> NDArray[np.float32]:
-    """The bands, with zero for no data, and then the mask of data, each averaged over the pixels of ``cell``."""
+class _CellSource(NamedTuple):
+    """The pixels of a file under a cell, at the coarsest overview that is fine enough."""
 
-    def locate(file: Any) -> tuple[Window, float]:
-        window = enclose_grid(cell, Grid(file.shape, file.transform, file.crs).geobox, margin=0)
+    parts: list[Part]  # the bands, and then any mask; none if the cell lies outside
+    grid: GeoBox
+    window: Window  # of whole steps; it may reach beyond the file
+    fineness: float  # pixels along one of the cell's
+    step: int  # pixels that are averaged along each axis before the warp
+
+
+def _locate_cell(blocks: BlockReader, assets: Sequence[Asset], cell: GeoBox, what: str) -> _CellSource:
+    def locate(grid: GeoBox) -> tuple[Window, float]:
+        window = enclose_grid(cell, grid, margin=0)
         return window, min(inside / size for inside, size in zip(shape_of(window), cell.shape.yx, strict=True))
 
-    address = address_raster(address, assets[0])
-    with ExitStack() as opened:
-        file = opened.enter_context(rasterio.open(address))
-        wanted, fineness = locate(file)
-        if level := sum(factor * _OVERSAMPLING <= fineness for factor in file.overviews(assets[0].index)):
-            file = opened.enter_context(rasterio.open(address, overview_level=level - 1))
-            wanted, fineness = locate(file)
-        step = max(int(fineness / _OVERSAMPLING), 1)
-        ys, xs = (slice((s.start // step - 2) * step, (s.stop // step + 3) * step) for s in wanted)
-        inside = intersect_windows((ys, xs), full_window(file.shape))
-        output = np.zeros((len(assets) + 1, *cell.shape.yx), np.float32)
-        if not all(shape_of(inside)):
-            return output
-        stored, valid = _read_valid(file, assets, inside, nodata)
-        transform, crs = file.transform * Affine.translation(xs.start, ys.start) * Affine.scale(step), file.crs
+    layout = blocks.read_layout(raster := Raster.of(assets[0], what))
+    wanted, fineness = locate(layout.grid)
+    if level := sum(factor * _OVERSAMPLING <= fineness for factor in layout.overviews):
+        layout = blocks.read_layout(raster := replace(raster, overview=level - 1))
+        wanted, fineness = locate(layout.grid)
+    step = max(int(fineness / _OVERSAMPLING), 1)
+    ys, xs = (slice((s.start // step - 2) * step, (s.stop // step + 3) * step) for s in wanted)
+    inside, alpha = intersect_windows((ys, xs), full_window(layout.shape)), assets[0].alpha
+    masks = [alpha] if alpha not in (None, DATASET_MASK) else [DATASET_MASK] * layout.has_mask
+    bands = [*(asset.index or 1 for asset in assets), *masks] if all(shape_of(inside)) else []
+    return _CellSource([Part(raster, band, inside) for band in bands], layout.grid, (ys, xs), fineness, step)  # type: ignore[arg-type]
+
+
+def _average_file(
+    blocks: BlockReader, assets: Sequence[Asset], cell: GeoBox, nodata: float | None, what: str
+) -> NDArray[np.float32]:
+    """The bands, with zero for no data, and then the mask of data, each averaged over the pixels of ``cell``."""
+    parts, grid, (ys, xs), fineness, step = _locate_cell(blocks, assets, cell, what)
+    output = np.zeros((len(assets) + 1, *cell.shape.yx), np.float32)
+    if not parts:
+        return output
+    raster, _, inside = parts[0]
+    stored = blocks.read_bands(raster, [part.band for part in parts[: len(assets)]], inside)
+    marker = blocks.read_layout(raster).nodata[0] if nodata is None else nodata
+    valid = ~find_nodata(stored, marker)
+    if marker is None and len(assets) < 3:  # a file of one band has a black border too
+        valid &= stored.any(0)
+    for mask in parts[len(assets) :]:
+        valid &= blocks.read(mask) > 0
+    transform, crs = grid.transform * Affine.translation(xs.start, ys.start) * Affine.scale(step), grid.crs
 
     source = np.zeros((len(output), *shape_of((ys, xs))), stored.dtype)
     np.copyto(source[:-1, *relative_window(inside, (ys, xs))], stored, where=valid.all() or valid)
@@ -106,8 +136,13 @@ def _average_file(
         rows = source.reshape(len(source), -1, step, source.shape[2]).sum(2, dtype=np.float32)
         source = np.sum([rows[..., column::step] for column in range(step)], 0) / np.float32(step**2)
     source, to_source = source.astype(np.float32, copy=False), ~transform * cell.transform
-    if fineness <= 0.9 or cell.crs != crs.to_wkt() or to_source.b or to_source.d:
-        places = {"src_transform": transform, "src_crs": crs, "dst_transform": cell.transform, "dst_crs": str(cell.crs)}
+    if fineness <= 0.9 or cell.crs != crs or to_source.b or to_source.d:
+        places = {
+            "src_transform": transform,
+            "src_crs": str(crs),
+            "dst_transform": cell.transform,
+            "dst_crs": str(cell.crs),
+        }
         reproject(source, output, resampling=Resampling.average if fineness > 0.9 else Resampling.bilinear, **places)
         return output
     # The same means, one axis at a time, in a fifth of the time.
@@ -126,20 +161,3 @@ def _weigh_pixels(start: float, step: float, count: int, size: int) -> sparse.cs
     shares = (np.minimum(high, sources + 1) - np.maximum(low, sources)) / (high - low)
     rows, _ = used = np.nonzero(shares > 0)
     return sparse.csr_array((shares[used], (rows, sources[used])), (count, size))
-
-
-def _read_valid(
-    file: Any, assets: Sequence[Asset], inside: Window, nodata: float | None
-) -> tuple[NDArray[Any], NDArray[np.bool_]]:
-    """The stored bands of a window, and which of its pixels hold data."""
-    window, first = FileWindow.from_slices(*inside), assets[0]
-    stored = file.read([asset.index for asset in assets], window=window)
-    marker = file.nodata if nodata is None else nodata
-    valid = ~find_nodata(stored, marker)
-    if marker is None and len(assets) < 3:  # a file of one band has a black border too
-        valid &= stored.any(0)
-    if first.alpha not in (None, DATASET_MASK):
-        valid &= file.read(first.alpha, window=window) > 0
-    elif file.mask_flag_enums[first.index - 1] == [MaskFlags.per_dataset]:
-        valid &= file.read_masks(first.index, window=window) > 0
-    return stored, valid

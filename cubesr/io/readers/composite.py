@@ -2,10 +2,11 @@
 
 import json
 import logging
+import math
 import threading
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from datetime import date, timedelta
@@ -16,29 +17,35 @@ from typing import Any
 
 import cachetools
 import numpy as np
+import shapely
 import xarray as xr
 from numpy.typing import NDArray
 from odc.geo import Geometry
 from odc.geo.geobox import GeoBox
 from rasterio.enums import Resampling
+from scipy import ndimage
 
 from cubesr.blocks.cache import make_shared_cache
+from cubesr.blocks.sources import Urgency
 from cubesr.core.area import LON_LAT
 from cubesr.core.bands import SCL
 from cubesr.core.cube import EXPORT_KERNEL
-from cubesr.core.grid import Window, shape_of
+from cubesr.core.grid import Window, shape_of, shift_window
 from cubesr.core.provenance import ITEMS
 from cubesr.core.radiometry import HIGHEST_REFLECTANCE, decode_band
 from cubesr.core.scl import shows_ground
 from cubesr.errors import InputError, ReadError, SourceError
 from cubesr.io import exports
-from cubesr.io.readers.access import LostFileError, Settings
-from cubesr.io.readers.assets import read_file, read_grid, read_header, resample_onto
+from cubesr.io.readers.access import LostFileError, Settings, is_remote
+from cubesr.io.readers.assets import is_read_in_blocks, locate_parts, read_file, read_grid, read_header, resample_onto
+from cubesr.io.readers.block_reader import Part
+from cubesr.io.readers.downloads import start_download
 from cubesr.io.readers.grids import choose_native_grid, enclose_grid, find_aligned_window
-from cubesr.io.readers.mosaic import Mosaic, join_cells
+from cubesr.io.readers.mosaic import FileRead, Mosaic, enclose_cells, join_cells
 from cubesr.io.readers.offset import OffsetJudge, UnknownOffsetError
 from cubesr.io.readers.scene import (
     SATURATION,
+    Asset,
     NotSentinel2Error,
     Scene,
     describe_wrong_pixel,
@@ -48,7 +55,8 @@ from cubesr.io.readers.scene import (
 from cubesr.io.readers.search import PARALLEL_REQUESTS, Source, describe_source
 from cubesr.sensors import BANDS_20M, RGBN, SENTINEL2
 
-_OWNING_BAND = "red"  # a pixel takes all its bands and its class from the first scene that has this one
+_OWNING_BAND = "red"  # a pixel takes all its bands from the first scene that has this one, and a class for it
+_FOOTPRINT_ERROR_PX = 8
 _DEFECTIVE = 1  # the SCL's class of saturated or defective pixels
 _CACHE_BYTES = 64 * 2**20  # of stored windows that another band's read will want
 _CACHED_FACTS = 4096  # about files and scenes
@@ -166,18 +174,62 @@ class ReflectanceMosaic(Mosaic):
         scenes = self.find_scenes(step, window)
         if len(scenes) == 1:
             return self._read_pass(scenes[0], name, window)
-        composite = np.full(shape_of(window), _get_fill(name))
-        owned, filled = np.zeros((2, *composite.shape), bool)
+        composite, shown = np.full(shape_of(window), _get_fill(name)), np.zeros(shape_of(window), np.uint8)
+        unowned = np.ones(composite.shape, bool)
         for scene in scenes:
-            owning = self._read_pass(scene, _OWNING_BAND, window, keep=True)
-            values = owning if name == _OWNING_BAND else self._read_pass(scene, name, window)
-            take = ~owned & (_has_data(owning) | (~filled & _has_data(values)))
-            np.copyto(composite, values, where=take)
-            owned |= _has_data(owning)
-            filled |= take
-            if owned.all():
+            if not unowned.any():
                 break
+            (inner,) = ndimage.find_objects(unowned.view(np.uint8))
+            part = shift_window(inner, window[0].start, window[1].start)
+            values, owns = self._read_share(scene, name, part, shown[inner])
+            take = unowned[inner] & (owns | ~_has_data(composite[inner]))
+            np.copyto(composite[inner], values, where=take)
+            unowned[inner] &= ~owns
         return composite
+
+    def _read_share(self, scene: Scene, name: str, window: Window, shown: NDArray[np.uint8]) -> tuple[Any, Any]:
+        """A scene's values, and the pixels that it keeps from later scenes. Its classes fill the gaps of ``shown``."""
+        if name == SCL:
+            return (classes := self._read_pass(scene, SCL, window)), _has_data(classes)
+        owning = self._read_pass(scene, _OWNING_BAND, window, keep=True)
+        values, owns = owning if name == _OWNING_BAND else self._read_pass(scene, name, window), _has_data(owning)
+        if SCL in self.roles:
+            classes = self._read_pass(scene, SCL, window)
+            if shown.any():  # an SCL that reaches beyond its bands must not vouch for another scene's cloud
+                values = np.where(shows_ground(shown) & ~shows_ground(classes), _get_fill(name), values)
+            np.copyto(shown, classes, where=shown == 0)
+            owns &= _has_data(classes)
+        return values, owns
+
+    def list_files(self, name: str, step: int, window: Window) -> Iterator[FileRead]:
+        scenes, unseen = self.find_scenes(step, window), shapely.box(*_get_bounds(window))
+        for scene in scenes:
+            roles = {name} if len(scenes) == 1 or name == SCL else {name, _OWNING_BAND, SCL}
+            roles |= {SATURATION if SCL in scene.assets else _OWNING_BAND} if SCL in roles else set()
+            left, top, right, bottom = unseen.bounds
+            part = np.s_[math.floor(top) : math.ceil(bottom), math.floor(left) : math.ceil(right)]
+            grid = self.grid[part if self.grid.crs == scene.crs else enclose_cells(self.grid, part)]
+            for role in roles & scene.assets.keys():
+                for asset in scene.assets[role].tiles or [scene.assets[role]]:
+                    if is_read_in_blocks(scene, asset) and (scene, role) not in self._left_out:
+                        yield asset.href, partial(self._locate_parts, scene, role, asset, grid)
+            if scene is scenes[-1] or not (unseen := unseen.difference(self._outline(scene))).area:
+                break
+
+    def _locate_parts(self, scene: Scene, role: str, asset: Asset, grid: GeoBox) -> list[Part]:
+        if role == _OWNING_BAND:
+            self._confirm(scene)  # while GDAL has the header at hand
+        return locate_parts(self.blocks, asset, grid, f"{role} of item {scene.id}")
+
+    def prefetch(self, name: str, step: int, window: Window, urgency: Urgency) -> None:
+        super().prefetch(name, step, window, urgency)
+        for scene in self.find_scenes(step, window) if name == _OWNING_BAND and urgency < Urgency.NEXT_TASK else ():
+            if scene.is_doubtful and is_remote(href := scene.assets[name].href):
+                start_download(href, partial(self._judge_offset, scene), urgency)
+
+    def _judge_offset(self, scene: Scene) -> None:
+        if (confirmed := self._confirm(scene)).is_doubtful:
+            self._judge.find_radiometry(confirmed)
 
     def find_faults(self) -> dict[Scene, Exception]:
         """The scenes that reading would leave out, by opening all their files and judging their offsets."""
@@ -187,7 +239,7 @@ class ReflectanceMosaic(Mosaic):
                 for role in scene.assets:
                     self._read_grid((scene, role))
                 if scene.is_doubtful:
-                    self._judge.find_radiometry(self._confirm(scene))
+                    self._judge_offset(scene)
             except (LostFileError, UnknownOffsetError) as error:
                 return error if all(map(find_fault, scene.twins)) else None
             return None
@@ -295,10 +347,10 @@ class ReflectanceMosaic(Mosaic):
     def _decode(self, scene: Scene, role: str, grid: GeoBox, keep: bool) -> NDArray[Any]:
         asset = scene.assets[role]
         if role == SCL:
-            stored = read_file(scene, role, grid, self.settings)
+            stored = read_file(scene, role, grid, self.settings, self.blocks)
             classes = asset.to_classes(np.where(stored == asset.nodata, 0, stored) if asset.nodata else stored)
             if flags := scene.assets.get(SATURATION):
-                is_defective = flags.to_classes(read_file(scene, SATURATION, grid, self.settings)) > 0
+                is_defective = flags.to_classes(read_file(scene, SATURATION, grid, self.settings, self.blocks)) > 0
                 classes[is_defective & shows_ground(classes)] = _DEFECTIVE
             return classes
         stored = self._read_stored(scene, role, grid, keep)
@@ -344,7 +396,7 @@ class ReflectanceMosaic(Mosaic):
         with lock:
             stored = cache.get(key)
         if stored is None:
-            stored = read_file(scene, role, grid, self.settings)
+            stored = read_file(scene, role, grid, self.settings, self.blocks)
             if stored.nbytes <= _CACHE_BYTES and (keep or not stored.all()):
                 with lock:
                     cache[key] = stored
@@ -363,9 +415,21 @@ class ReflectanceMosaic(Mosaic):
     def _can_open(self, scene: Scene) -> bool:
         """Whether the files of its finest bands open now."""
         try:
-            return all(read_grid(scene, role, self.settings) is not None for role in RGBN)
+            return all(read_grid(scene, role, self.settings, self.blocks) is not None for role in RGBN)
         except (ReadError, SourceError):
             return False
+
+    def _find_outline(self, scene: Scene) -> shapely.Geometry:
+        """The ground that a scene says it covers, in the cube's pixels."""
+        outline = self.grid.project(
+            Geometry(scene.footprint, LON_LAT) if scene.declared_footprint else self.grid.extent
+        )
+        outline = outline.geom.buffer(_FOOTPRINT_ERROR_PX)
+        return outline.intersection(self.grid.project(scene.geobox.extent).geom) if scene.geobox else outline
+
+    @cached_property
+    def _outline(self) -> Callable[[Scene], shapely.Geometry]:
+        return make_shared_cache(self._find_outline, _CACHED_FACTS)
 
     @cached_property
     def _confirm(self) -> Callable[[Scene], Scene]:
@@ -377,7 +441,7 @@ class ReflectanceMosaic(Mosaic):
 
     @cached_property
     def _read_grid(self) -> Callable[[tuple[Scene, str]], GeoBox]:
-        return make_shared_cache(lambda key: read_grid(key[0], key[1], self.settings), _CACHED_FACTS)
+        return make_shared_cache(lambda key: read_grid(key[0], key[1], self.settings, self.blocks), _CACHED_FACTS)
 
     @cached_property
     def _judge(self) -> OffsetJudge:
@@ -406,6 +470,11 @@ def _repeat_pixels(values: NDArray[Any], own: GeoBox, grid: GeoBox) -> NDArray[A
     rows = ((grid.coords["y"].values - own.transform.f) / own.transform.e).astype(int)
     columns = ((grid.coords["x"].values - own.transform.c) / own.transform.a).astype(int)
     return values.take(columns, 1).take(rows, 0)
+
+
+def _get_bounds(window: Window) -> tuple[int, int, int, int]:
+    ys, xs = window
+    return xs.start, ys.start, xs.stop, ys.stop
 
 
 def _get_fill(role: str) -> Any:

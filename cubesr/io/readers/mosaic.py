@@ -2,9 +2,9 @@
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields
-from functools import cached_property
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, fields
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -13,16 +13,21 @@ from dask.base import tokenize
 from numpy.typing import NDArray
 from odc.geo.geobox import GeoBox
 
-from cubesr.blocks.sources import make_lazy_arrays
+from cubesr.blocks.sources import Urgency, make_lazy_arrays
 from cubesr.core.bands import SCL
 from cubesr.core.cube import EXPORT_KERNEL, EXPORT_KERNEL_ATTRS
-from cubesr.core.grid import Grid, Window, intersect_windows, iter_blocks_under, relative_window, shape_of
-from cubesr.io.readers.access import Settings, fingerprint_file
+from cubesr.core.grid import Grid, Window, full_window, intersect_windows, iter_blocks_under, relative_window, shape_of
+from cubesr.io.readers.access import Settings, fingerprint_file, is_remote
+from cubesr.io.readers.block_cache import BlockCache
+from cubesr.io.readers.block_reader import BlockReader, Part
+from cubesr.io.readers.downloads import start_download
 from cubesr.io.readers.grids import enclose_grid
 from cubesr.io.readers.scene import Scene
 
 # GDAL approximates a warp anew for each window, so warps are made in fixed cells of the cube's grid.
 CELL_PX = 512
+# A file's address, and a function that tells from its header which parts of it a read takes.
+FileRead = tuple[str, Callable[[], list[Part]]]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -33,10 +38,32 @@ class Mosaic(ABC):
     roles: Sequence[str]
     grid: GeoBox
     settings: Settings
+    cache: BlockCache = field(default_factory=BlockCache, kw_only=True)
 
     @abstractmethod
     def read(self, name: str, step: int, window: Window) -> NDArray[Any]:
         """The (y, x) pixels of one variable on one day."""
+
+    @abstractmethod
+    def list_files(self, name: str, step: int, window: Window) -> Iterator[FileRead]:
+        """What ``read`` will probably take from files."""
+
+    def prefetch(self, name: str, step: int, window: Window, urgency: Urgency) -> None:
+        def fetch(locate: Callable[[], list[Part]]) -> None:
+            for part in locate():
+                self.blocks.prefetch(part, urgency)
+
+        for href, locate in self.list_files(name, step, window):
+            if is_remote(href):
+                start_download(href, partial(fetch, locate), urgency)
+
+    @cached_property
+    def is_remote(self) -> bool:
+        return any(is_remote(asset.href) for day in self.days for scene in day for asset in scene.assets.values())
+
+    @cached_property
+    def blocks(self) -> BlockReader:
+        return BlockReader(self.settings, self.cache)
 
     def build_cube(self, times: Sequence[Any], chunk_px: int) -> xr.Dataset:
         # The token covers all that the pixels depend on, since a store is resumed only if it is unchanged.
@@ -69,7 +96,7 @@ class Mosaic(ABC):
         return {tile: enclose_grid(tile, self.grid) for tile in tiles}
 
     def __getstate__(self) -> dict[str, Any]:
-        """Caches stay in their process."""
+        """What is cached in memory stays in its process."""
         return {option.name: getattr(self, option.name) for option in fields(self)}
 
 
@@ -80,6 +107,12 @@ def join_cells(grid: GeoBox, window: Window, read_cell: Callable[[Window], NDArr
         shared = intersect_windows(cell, window)
         image[relative_window(shared, window)] = read_cell(cell)[relative_window(shared, cell)]
     return image
+
+
+def enclose_cells(grid: GeoBox, window: Window) -> Window:
+    """The whole cells that a window touches."""
+    ys, xs = (slice(span.start - span.start % CELL_PX, span.stop + -span.stop % CELL_PX) for span in window)
+    return intersect_windows((ys, xs), full_window(grid.shape.yx))
 
 
 def _identify_scene(scene: Scene) -> list[object]:

@@ -13,6 +13,7 @@ from cubesr.io.readers import access, search
 @pytest.fixture(autouse=True)
 def no_delays(monkeypatch):
     monkeypatch.setattr(access, "RETRY_DELAYS", (0,) * len(access.RETRY_DELAYS))
+    monkeypatch.setattr(access, "_COPERNICUS_REQUESTS_A_MINUTE", 1e9)
     monkeypatch.setattr(search, "_RETRY_DELAYS", (0,) * len(search._RETRY_DELAYS))
     monkeypatch.setenv("GDAL_HTTP_RETRY_DELAY", "0.001")
     monkeypatch.setenv("no_proxy", "127.0.0.1")

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import rasterio.shutil
-from helpers import BANDS, CLOUD, TARGET, item, no_computing, pixels, texture, write_raster
+from helpers import BANDS, CLEAR, CLOUD, TARGET, item, no_computing, pixels, texture, write_raster
 from pyproj import Transformer
 
 import cubesr
@@ -81,17 +81,22 @@ def test_bbox_snaps_outwards_to_an_offset_native_grid(tmp_path):
     assert np.abs(pixels(cube)[:, 0] - ground[:, 10:40, 10:40]).max() < 6e-5
 
 
-def test_same_day_tiles_are_mosaicked_with_their_own_offset_and_scl(tmp_path):
-    left = even(0.1)
-    left[:, :, 24:] = np.nan  # a swath edge inside the overlap, under an SCL that claims to see it
+@pytest.mark.parametrize(
+    ("classified_to", "beyond", "shown"),
+    [(24, CLOUD, 0.3), (32, CLEAR, 0.3), (32, CLOUD, np.nan)],  # its SCL ends with the swath, or claims to see more
+)
+def test_same_day_tiles_are_mosaicked_with_their_own_offset_and_scl(tmp_path, reads, classified_to, beyond, shown):
+    left, classes = even(0.1), np.full((16, 16), 5)
+    left[:, :, 24:], classes[:, classified_to // 2 :] = np.nan, 0  # a swath edge inside the overlap
     items = [
-        item(tmp_path, "left", left, scl=np.full((16, 16), 5), baseline="05.09", corner=(500_000, 6_100_000)),
-        item(tmp_path, "right", even(0.3), scl=CLOUD, baseline="03.01", corner=(500_160, 6_100_000)),
+        item(tmp_path, "left", left, scl=classes, baseline="05.09", corner=(500_000, 6_100_000)),
+        item(tmp_path, "right", even(0.3), scl=beyond, baseline="03.01", corner=(500_160, 6_100_000)),
     ]
-    cube = cubesr.open_sentinel2(items).compute()
-    assert cube.red.shape == (1, 32, 48)
-    assert np.allclose(cube.nir[0], np.where(np.arange(48) < 24, 0.1, 0.3))
-    assert (cube.scl[0] == np.where(np.arange(48) < 24, 5, CLOUD)).all()
+    cube = cubesr.open_sentinel2(items)
+    assert (cube.scl[0].values == np.where(np.arange(48) < classified_to, 5, beyond)).all()
+    assert reads == [("left", "scl"), ("right", "scl")]
+    assert cube.nir.shape == (1, 32, 48)
+    assert np.allclose(cube.nir[0], [0.1] * 24 + [shown] * 8 + [0.3] * 16, equal_nan=True)
 
 
 def test_duplicate_is_dropped_but_the_other_half_of_a_pass_is_kept(tmp_path):

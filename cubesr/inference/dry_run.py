@@ -151,8 +151,8 @@ def _count_clear_sky_dates(times: NDArray[np.datetime64], fine: xr.Dataset, revi
 
 def _time_network(model: Model, revisits: int, options: dict[str, Any]) -> float:
     """Seconds for a million input pixels."""
-    from cubesr.inference.resources import limit_threads
     from cubesr.inference.runner import get_runner
+    from cubesr.resources import limit_threads
 
     side, halo = 96, model.spec.halo
     noise = np.random.default_rng(0).uniform(0, 0.3, (revisits, len(model.spec.bands), side, side)).astype(np.float32)

@@ -16,7 +16,7 @@ from cubesr.imaging.inpaint import inpaint
 
 Taps = tuple[float, ...]
 SUBPIXEL_REACH_PX = 2  # kernels on sub-pixels are 5 x 5
-_STRIP_PX = 32
+_STRIP_PX, _UPSAMPLED_STRIP_PX = 32, 8
 
 
 def inpaint_to_tensor(image: Image) -> tuple[Tensor, Tensor]:
@@ -40,36 +40,43 @@ def smooth(image: Tensor, sigma: float, weight: Tensor | None = None) -> Tensor:
 
 def filter_separable(image: Tensor, taps: Taps, stride: int = 1) -> Tensor:
     """Weighted means of (..., y, x) along both axes, centred on each cell of ``stride`` pixels. Edges stay unbiased."""
-    rows, columns = (_sum_weights(size, taps, stride) for size in image.shape[-2:])
+    rows, columns = (_sum_weights(size, taps, stride, image.device) for size in image.shape[-2:])
     return _filter_x(_filter_y(image, taps, stride), taps, stride).div_(rows * columns.T)
+
+
+def _count_strip_outputs(stride: int) -> int:
+    return max(_STRIP_PX // stride, 8)
 
 
 def _cut_strips(image: Tensor, axis: int, taps: int, stride: int) -> Tensor:
     """Overlapping strips, along a new last axis. As matrix products they filter faster than convolutions do."""
-    reach, step = (taps - stride) // 2, _STRIP_PX * stride
+    reach, step = (taps - stride) // 2, _count_strip_outputs(stride) * stride
     padding = (0, 0) * (-1 - axis) + (reach, reach + -image.shape[axis] % step)
     return F.pad(image, padding).unfold(axis, step + 2 * reach, step)
 
 
 def _filter_y(image: Tensor, taps: Taps, stride: int) -> Tensor:
-    strips = _build_toeplitz(taps, stride) @ _cut_strips(image, -2, len(taps), stride).mT
+    strips = _build_toeplitz(taps, stride, image.device) @ _cut_strips(image, -2, len(taps), stride).mT
     return strips.flatten(-3, -2)[..., : image.shape[-2] // stride, :]
 
 
 def _filter_x(image: Tensor, taps: Taps, stride: int) -> Tensor:
-    strips = _cut_strips(image, -1, len(taps), stride).contiguous() @ _build_toeplitz(taps, stride).T
+    strips = _cut_strips(image, -1, len(taps), stride).contiguous() @ _build_toeplitz(taps, stride, image.device).T
     return strips.flatten(-2)[..., : image.shape[-1] // stride]
 
 
 @lru_cache(maxsize=64)
-def _build_toeplitz(taps: Taps, stride: int) -> Tensor:
-    rows = [F.pad(torch.tensor(taps), (n * stride, (_STRIP_PX - 1 - n) * stride)) for n in range(_STRIP_PX)]
-    return torch.stack(rows)
+@torch.inference_mode(False)
+def _build_toeplitz(taps: Taps, stride: int, device: torch.device) -> Tensor:
+    count = _count_strip_outputs(stride)
+    rows = [F.pad(torch.tensor(taps), (n * stride, (count - 1 - n) * stride)) for n in range(count)]
+    return torch.stack(rows).to(device)
 
 
 @lru_cache(maxsize=256)
-def _sum_weights(size: int, taps: Taps, stride: int) -> Tensor:
-    return _filter_y(torch.ones(size, 1), taps, stride)
+@torch.inference_mode(False)
+def _sum_weights(size: int, taps: Taps, stride: int, device: torch.device) -> Tensor:
+    return _filter_y(torch.ones(size, 1, device=device), taps, stride)
 
 
 def average_boxes(image: Tensor, side: int, stride: int) -> Tensor:
@@ -92,9 +99,29 @@ def resize(image: Tensor, shape: tuple[int, int], mode: str = "bicubic") -> Tens
     if image.shape[1] % shape[0] == 0:
         return average_boxes(image, image.shape[1] // shape[0], image.shape[1] // shape[0])
     if shape[0] % image.shape[1] == 0:
-        scale = shape[0] // image.shape[1]
-        return shuffle_subpixels(interpolate_subpixels(image[None], scale, mode), scale)[0]
+        return upsample(image, shape[0] // image.shape[1], mode)
     return F.interpolate(image[None], shape, mode=mode, antialias=image.shape[1] > shape[0])[0]
+
+
+def upsample(image: Tensor, scale: int, mode: str) -> Tensor:
+    """As ``F.interpolate`` of (..., y, x), by two matrix products on overlapping strips."""
+    (height, width), reach = image.shape[-2:], SUBPIXEL_REACH_PX
+    matrix, side = _build_upsampler(scale, mode, image.device).to(image.dtype), _UPSAMPLED_STRIP_PX
+    padding = (reach, reach + -width % side, reach, reach + -height % side)
+    padded = F.pad(image.reshape(-1, height, width), padding, mode="replicate")
+    wide = (padded.unfold(2, side + 2 * reach, side).contiguous() @ matrix.T).flatten(2)
+    strips = wide.unfold(1, side + 2 * reach, side).mT.flatten(0, 1)
+    fine = torch.bmm(matrix.expand(len(strips), -1, -1), strips).view(*image.shape[:-2], -1, wide.shape[-1])
+    return fine[..., : height * scale, : width * scale]
+
+
+@cache
+@torch.inference_mode(False)
+def _build_upsampler(scale: int, mode: str, device: torch.device) -> Tensor:
+    """The matrix from a strip with its margins to the strip's sub-pixels, as ``F.interpolate`` responds to impulses."""
+    impulses = torch.eye(_UPSAMPLED_STRIP_PX + 2 * SUBPIXEL_REACH_PX)[None, None]
+    margin = SUBPIXEL_REACH_PX * scale
+    return F.interpolate(impulses, scale_factor=(scale, 1), mode=mode)[0, 0, margin:-margin].to(device)
 
 
 def interpolate_subpixels(image: Tensor, scale: int, mode: str) -> Tensor:

@@ -15,9 +15,9 @@ from torch.nn import functional as F
 
 from cubesr.core.nodata import valid_pixels
 from cubesr.imaging import Image
-from cubesr.imaging.filters import SUBPIXEL_REACH_PX, Taps, cache_constant, filter_separable, sample_gaussian
+from cubesr.imaging.filters import SUBPIXEL_REACH_PX, Taps, cache_constant, filter_separable, sample_gaussian, upsample
 from cubesr.imaging.inpaint import coarsen_mask, inpaint
-from cubesr.sensors import SENTINEL2
+from cubesr.sensors import RGBN, SENTINEL2
 
 # The width of the detector and the sigma of the optics, in coarse pixels. Sentinel-2 lies near position 2.7.
 PSF_FAMILY = [(0.5, 0.0), (1.0, 0.0), (1.0, 0.3), (1.0, 0.5), (1.0, 0.75)]
@@ -29,7 +29,7 @@ def degrade(fine: Image, scale: int, bands: Sequence[str] | None = None) -> Imag
     A band that is not named, or whose PSF is not on record, has the mean of those that are.
     """
     sigmas, known = SENTINEL2.psf_sigma_px, valid_pixels(fine)
-    usual = float(np.mean(list(sigmas.values())))
+    usual = float(np.mean([sigmas[band] for band in RGBN]))
     subpixels = torch.pixel_unshuffle(torch.from_numpy(inpaint(fine, known))[None], scale)
     coarse = degrade_subpixels(subpixels, scale, tuple(sigmas.get(band, usual) for band in bands or [""] * len(fine)))
     return np.where(coarsen_mask(known, scale), coarse[0].numpy(), np.nan)
@@ -52,17 +52,38 @@ def _build_gaussian_kernels(scale: int, sigmas_px: tuple[float, ...]) -> list[li
     return torch.einsum("byi,bxj->bijyx", taps, taps).flatten(0, 2).tolist()
 
 
+def degrade_plane(fine: Tensor, scale: int, sigma_px: float) -> Tensor:
+    """Apply a Gaussian PSF to (..., Y, X), and give (..., y, x)."""
+    return filter_separable(fine, sample_gaussian(sigma_px, SUBPIXEL_REACH_PX, scale), scale)
+
+
+def degrade_bicubic(coarse: Tensor, scale: int, sigmas_px: tuple[float, ...]) -> Tensor:
+    """What each band's PSF would make of (batch, band, y, x) upsampled bicubically, without upsampling it."""
+    taps = cache_constant(_build_round_trips(scale, sigmas_px), coarse)
+    padded = F.pad(coarse, (2 * SUBPIXEL_REACH_PX,) * 4, mode="replicate")
+    rows = F.conv2d(padded, taps[:, None, :, None], groups=len(taps))
+    return F.conv2d(rows, taps[:, None, None, :], groups=len(taps))
+
+
+@cache
+def _build_round_trips(scale: int, sigmas_px: tuple[float, ...]) -> list[list[float]]:
+    reach = 2 * SUBPIXEL_REACH_PX
+    impulse = upsample(F.pad(torch.ones(1, 1), (2 * reach,) * 4), scale, "bicubic")
+    return [degrade_plane(impulse, scale, sigma).sum(0)[reach:-reach].tolist() for sigma in sigmas_px]
+
+
 def _sample_psfs(sigmas_px: Sequence[float], reach: int, scale: int) -> Tensor:
     taps = torch.tensor([sample_gaussian(sigma, reach, scale) for sigma in sigmas_px])
     return taps / taps.sum(1, keepdim=True)
 
 
-def blur_bands(image: Tensor, sigmas_px: Sequence[float]) -> Tensor:
-    """Apply a Gaussian PSF for each band to (band, y, x), and stay on its grid."""
-    reach = min(math.ceil(3.5 * max(sigmas_px)), min(image.shape[-2:]) - 1)
-    taps, padded = _sample_psfs(sigmas_px, reach, 1), F.pad(image[None], (reach,) * 4, mode="reflect")
-    rows = F.conv2d(padded, taps[:, None, :, None], groups=len(image))
-    return F.conv2d(rows, taps[:, None, None, :], groups=len(image))[0]
+def blur_bands(image: Tensor, sigmas_px: Sequence[float], sigmas_x_px: Sequence[float] | None = None) -> Tensor:
+    """Apply a Gaussian PSF for each band to (band, y, x), and stay on its grid. It may differ along x."""
+    axes = sigmas_px, sigmas_x_px or sigmas_px
+    reach = min(math.ceil(3.5 * max(map(max, axes))), min(image.shape[-2:]) - 1)
+    along_y, along_x = (_sample_psfs(sigmas, reach, 1) for sigmas in axes)
+    rows = F.conv2d(F.pad(image[None], (reach,) * 4, mode="reflect"), along_y[:, None, :, None], groups=len(image))
+    return F.conv2d(rows, along_x[:, None, None, :], groups=len(image))[0]
 
 
 def apply_psf_family(fine: Tensor, scale: int, members: slice = slice(None)) -> Tensor:

@@ -29,16 +29,27 @@ from cubesr.training.samples import Batches, held_out
 from cubesr.training.simulator.ground import Collection
 
 _KINDS: dict[str, dict[str, Any]] = {
-    "city": {"pixels_per_output": 2, "weight": 0.56, "real_change": 0.25},
-    "city-fine": {"pixels_per_output": 2, "weight": 0.06, "real_change": 0.25},
-    "desert": {"pixels_per_output": 2, "weight": 0.10},
-    "farmland": {"pixels_per_output": 2, "weight": 0.06},
-    "sentinel2": {"pixels_per_output": 1, "weight": 0.22, "real_change": 0.85},
+    "city": {"pixels_per_output": 2, "weight": 0.46, "real_change": 0.25},
+    "city-fine": {"pixels_per_output": 2, "weight": 0.04, "real_change": 0.25},
+    "massachusetts": {"pixels_per_output": 2, "weight": 0.11},
+    "forest": {"pixels_per_output": 2, "weight": 0.06},
+    "desert": {"pixels_per_output": 2, "weight": 0.06},
+    "farmland": {"pixels_per_output": 2, "weight": 0.03},
+    "alps": {"pixels_per_output": 2, "weight": 0.01},
+    "sentinel2": {"pixels_per_output": 1, "weight": 0.23, "real_change": 0.85},
 }
 # The network of gap filling is tested on 2020 and on Riverside, so it sees neither.
 _GAP_FILLING_WEIGHTS = {"city": 0.62, "city-fine": 0.28, "sentinel2": 0.10}
 _GAP_FILLING_VALIDATION = re.compile(r"(city|city-fine)/\D+_\d?7|sentinel2/site07")
+_SINGLE_DATES = {
+    "massachusetts": "massachusetts/*.jpg",
+    "forest": "forest/*.tif",
+    "desert": "desert/*.tif",
+    "farmland": "iowa/*.jpg",
+    "alps": "alps/*.jpg",
+}
 _TEST_SITES = ("site01", "site18")
+_OFF_GRID_SITES = ("site03", "site04", "site23")  # half of their dates were warped from the next UTM zone
 _VALIDATION_SITES = re.compile(r"(city|city-fine)/(bishop_\d+|riverside_[78]\d)|sentinel2/(site07|site22)")
 
 
@@ -97,11 +108,11 @@ def pack_imagery(folder: Path, file: Path, *, gap_filling: bool = False) -> None
         for path in sorted(folder.glob(pattern)):
             if path.name not in cross_year_test and not (gap_filling and re.search("_2020_|riverside", path.name)):
                 files[kind + "/" + re.sub(r"_20\d\d_", "_", path.stem)].append(path)
-    for kind, pattern in [("desert", "aerial/train/desert/*.tif"), ("farmland", "aerial/train/iowa/*.jpg")]:
-        for path in sorted(folder.glob(pattern)):
+    for kind, pattern in _SINGLE_DATES.items():
+        for path in sorted(folder.glob(f"aerial/train/{pattern}")):
             files[f"{kind}/{path.stem}"].append(path)
     for path in sorted(folder.glob("sentinel2/austria/*/*.tif")):
-        if path.parent.name not in _TEST_SITES:
+        if path.parent.name not in _TEST_SITES + _OFF_GRID_SITES:
             files[f"sentinel2/{path.parent.name}"].append(path)
     if not files:
         raise InputError(f"{folder} holds no training imagery. docs/recipe.md gives the layout that it needs.")

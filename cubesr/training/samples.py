@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count
 
 import numpy as np
@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from cubesr.imaging.resample import translate
+from cubesr.training.distil import Teacher
 from cubesr.training.losses import Sample
 from cubesr.training.simulator import change
 from cubesr.training.simulator.ground import Collection, draw_collection, draw_ground, draw_normal
@@ -27,7 +28,26 @@ _LONG_RARITY = 10
 _REVISIT_CYCLE = (8, 8, 1, 8, 16, 4, 8, 8, 2, 8, 6, 8, 1, 8, 3, 8, 11, 5, 8, 7)
 
 
-def simulate_scene(collections: Sequence[Collection], rng: np.random.Generator, dates: int = REVISITS) -> Sample:
+def _draw_optics(rng: np.random.Generator) -> Acquisition:
+    """Level-2A measures as about 0.8 times as soft as its published point spread; docs/recipe.md has the method."""
+    blurs = rng.normal(0.82, 0.04), rng.normal(1, 0.04), rng.uniform(0.75, 1.45)
+    noise = np.exp(rng.uniform(np.log(2e-4), np.log(2e-3)))
+    return Acquisition(
+        blur=blurs[rng.choice(3, p=[0.42, 0.38, 0.2])],
+        heading_deg=rng.uniform(7, 16) if rng.random() < 0.7 else rng.uniform(0, 35),
+        noise=noise,
+        band_blur=tuple(np.exp(rng.normal(0, rng.choice([0.02, 0.04, 0.1]), 4).clip(-0.12, 0.25)).tolist()),
+        smear=np.exp(rng.normal(0, 0.05)),
+        band_shift_px=rng.uniform(0, 0.04),
+        shot_noise=rng.uniform(0, 0.004) * (rng.random() < 0.6),
+        warp=[None, "bilinear", "bicubic"][rng.choice(3, p=[0.93, 0.05, 0.02])],
+        warp_deg=rng.uniform(0.5, 5),
+    )
+
+
+def simulate_scene(
+    collections: Sequence[Collection], rng: np.random.Generator, dates: int = REVISITS, teacher: Teacher | None = None
+) -> Sample:
     """Draw ground, a sensor and its dates, and give what the network would get after selection."""
     grounds = draw_ground(draw_collection(collections, rng), SCALE * (SCENE_PX + 2 * _RIM_PX), REVISITS, rng)
     if rng.random() < 0.3:
@@ -35,20 +55,19 @@ def simulate_scene(collections: Sequence[Collection], rng: np.random.Generator, 
     truth = grounds[0].clone()
     if rng.random() < 0.2:  # things that only the target date has
         change.add_objects(truth, int(rng.integers(1, 5)), rng)
-    glinting = rng.random() < 0.15
+    glinting = rng.random() < 0.12
     if glinting:
         change.add_glints(truth, int(rng.integers(2, 12)), rng)
     if rng.random() < 0.05:  # the target date is shown as it was, thin cloud and all
         truth = change.add_cloud(truth, rng, scale=SCALE)
 
-    blur = rng.normal(1, 0.05) if rng.random() < 0.55 else rng.uniform(0.85, 1.45)
-    heading = rng.uniform(7, 16) if rng.random() < 0.7 else rng.uniform(0, 35)
-    noise = np.exp(rng.uniform(np.log(2e-4), np.log(2.5e-3)))
+    optics = _draw_optics(rng)
     seasons = rng.uniform(0, 1.3) if rng.random() < (0.55 if len(grounds) == 1 else 0.25) else 0
     sky, cloudiness = rng.uniform(0.2, 1.3), rng.choice([0, 0, 0.15, 0.4])
     geolocation, misregistration = rng.uniform(0.1, 0.5), np.exp(rng.uniform(np.log(0.015), np.log(0.12)))
+    from_next_zone = 0.5 * (rng.random() < 0.04)
 
-    frames = [observe(truth, Acquisition(blur, heading, noise), rng)]
+    frames = [observe(truth, optics, rng)]
     for _ in range(dates - 1):
         date = (
             len(frames) if len(frames) < len(grounds) == REVISITS and rng.random() < 0.9 else rng.integers(len(grounds))
@@ -58,8 +77,14 @@ def simulate_scene(collections: Sequence[Collection], rng: np.random.Generator, 
             ground = ground.clone()
             change.add_glints(ground, 3, rng)
         shift = rng.normal(0, geolocation, 2)
-        optics = Acquisition(blur * rng.normal(1, 0.03), heading + rng.normal(0, 1), noise, (shift[0], shift[1]))
-        frame = change.change_atmosphere(observe(ground, optics, rng), sky, rng)
+        overpass = replace(
+            optics,
+            blur=optics.blur * rng.normal(1, 0.03),
+            heading_deg=optics.heading_deg + rng.normal(0, 1),
+            shift_px=(shift[0], shift[1]),
+            warp="nearest" if rng.random() < from_next_zone else optics.warp,
+        )
+        frame = change.change_atmosphere(observe(ground, overpass, rng), sky, rng)
         if rng.random() < cloudiness:
             frame = change.add_cloud(frame, rng)
         back = rng.normal(-shift, misregistration)
@@ -67,10 +92,25 @@ def simulate_scene(collections: Sequence[Collection], rng: np.random.Generator, 
     stack = torch.stack(frames)
     if glinting and rng.random() < 0.7:  # detectors saturate, and products cut off the ringing around them
         stack = stack.clamp(rng.choice([0, -0.1]), rng.uniform(1.4, 2.2))
+    if teacher is not None and not glinting:  # relabelling would ring around a glint
+        truth = teacher.relabel(Sample(stack, truth), optics)
+    if rng.random() < 0.4:
+        _add_ghosts(stack, optics, rng)
     if rng.random() < 0.2:
         stack = _mask_and_fill(stack, rng)
+    if rng.random() < 0.08:  # selection found too few dates, and repeats the target
+        stack[rng.integers(1, dates) :] = stack[0]
     rim, fine_rim = slice(_RIM_PX, -_RIM_PX), slice(SCALE * _RIM_PX, -SCALE * _RIM_PX)
     return Sample(stack[..., rim, rim], truth[..., fine_rim, fine_rim])
+
+
+def _add_ghosts(frames: Tensor, optics: Acquisition, rng: np.random.Generator) -> None:
+    """Add small things to most or all dates but the target, in place. They agree, yet must not show."""
+    objects = change.draw_small_objects(SCALE * frames.shape[-1], int(rng.integers(15, 70)), rng)
+    share = rng.choice([0.6, 1, 1])
+    for frame in frames[1:]:
+        if rng.random() < share:
+            frame += observe(objects, replace(optics, noise=0, shot_noise=0), rng)
 
 
 def _mask_and_fill(frames: Tensor, rng: np.random.Generator) -> Tensor:
@@ -117,13 +157,14 @@ class Batches:
         together: int = 1,
         workers: int = 0,
         device: torch.device | str = "cpu",
+        teacher: Teacher | None = None,
     ) -> None:
         together = math.gcd(together, batch)
         self.seed, self.draws, self.crop_px = seed, batch // together, crop_px
         self.stacks_per_step, self.stacks = self.draws * (crop_px / SCENE_PX) ** 2 / reuse, pool // together
         self._pools = {
             dates: _ScenePool(
-                _SceneStacks(collections, seed, dates, together), -(-workers // share), torch.device(device)
+                _SceneStacks(collections, seed, dates, together, teacher), -(-workers // share), torch.device(device)
             )
             for dates, share in [(REVISITS, 1), (LONG_REVISITS, 4)]
         }
@@ -148,11 +189,12 @@ class _SceneStacks(Dataset[Sample]):
     seed: int
     dates: int
     together: int
+    teacher: Teacher | None
 
     def __getitem__(self, index: int) -> Sample:
         numbers = range(index * self.together, (index + 1) * self.together)
         rngs = (np.random.default_rng([self.seed, self.dates, number]) for number in numbers)
-        return Sample.stack([simulate_scene(self.collections, rng, self.dates) for rng in rngs])
+        return Sample.stack([simulate_scene(self.collections, rng, self.dates, self.teacher) for rng in rngs])
 
 
 class _ScenePool:

@@ -40,6 +40,17 @@ def add_objects(ground: Tensor, count: int, rng: np.random.Generator) -> None:
         view.lerp_(colour + rng.uniform(0, 0.25) ** 2 * view, cover)
 
 
+def draw_small_objects(side: int, count: int, rng: np.random.Generator) -> Tensor:
+    """What sheds, vehicles, pools and tracks add to (band, side, side) ground, or take from it."""
+    added = torch.zeros(4, side, side)
+    for _ in range(count):
+        size = np.exp(rng.uniform(np.log(2.5), np.log(10)))
+        view, cover = _draw_rectangle(added, size * rng.choice([1, 1, 1, 5]), size * rng.uniform(0.6, 1), rng)
+        contrast = np.exp(rng.uniform(np.log(0.015), np.log(0.15))) * rng.choice([1, 1, -0.6])
+        view += cover * contrast * (1 + draw_normal(rng, rng.uniform(0, 0.5), 4, 1, 1))
+    return added
+
+
 def transplant_plots(ground: Tensor, donor: Tensor, count: int, rng: np.random.Generator) -> None:
     """Replace plots of (band, y, x), in place, with ground of the same size from ``donor``, lighter or darker."""
     for _ in range(count):

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from cubesr.errors import ModelError
 from cubesr.models import Model
-from cubesr.nn.hardware import choose_dtype
+from cubesr.nn.hardware import choose_inference_dtype
 from cubesr.resources import call_on, choose_device
 
 TileReader = Callable[[], NDArray[np.float32] | Tensor]  # gives (revisit, band, y, x) reflectance, on any device
@@ -33,7 +33,7 @@ class Runner:
         call_on(device, self._load, precision)
 
     def _load(self, precision: str) -> None:
-        dtype = choose_dtype(self.device) if precision == "auto" else torch.float32
+        dtype = choose_inference_dtype(self.device) if precision == "auto" else torch.float32
         self.network = self.model.load_on(self.device, dtype)
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)

@@ -24,6 +24,7 @@ class Family(NamedTuple):
 # The keys are the `architecture` of a checkpoint.
 FAMILIES = {
     "sen4x": Family("sen4x", "Sen4x", "Sen4xConfig"),
+    "compact": Family("compact", "Compact", "CompactConfig"),
     "lite": Family("sen4x", "Lite", "LiteConfig"),
     "highresnet": Family("baselines", "HighResNet", "HighResNetConfig"),
     "esrgan": Family("baselines", "Esrgan", "EsrganConfig"),
@@ -36,6 +37,7 @@ FAMILIES = {
     "segmenter": Family("segmenter", "Segmenter", "SegmenterConfig"),
 }
 _SHIPPED_EXTRAS = {"psf_sigma": tuple(SENTINEL2.psf_sigma_px[band] for band in RGBN), "error_width": 16}
+_LITE = {"view_width": 0, "width": 32, "blocks": 4, "block_convs": 2, "mlp_ratio": 0, "attention": False}
 # docs/model.md gives the reasons for these departures from the paper.
 _COMPACT_SEN4X = _SHIPPED_EXTRAS | {
     "view_width": 8,
@@ -64,12 +66,16 @@ class Architecture(NamedTuple):
     paper: dict[str, Any] | None  # likewise; None if there is no such size
     back_projects: bool = False  # when it is trained at the compact size on Sentinel-2
     loss: str | None = None  # that it is trained with, in place of the recipe's
+    paper_family: str | None = None  # if that size is another class
 
 
 ARCHITECTURES = {
-    "sen4x": Architecture("sen4x", "best quality; default", _COMPACT_SEN4X, {}, True),
-    "sen4x-lite": Architecture("lite", "speed on a CPU", _SHIPPED_EXTRAS, None, True),
+    "sen4x": Architecture(
+        "compact", "best quality; default", _SHIPPED_EXTRAS | {"extra_projections": 1}, {}, True, paper_family="sen4x"
+    ),
+    "sen4x-lite": Architecture("compact", "speed on a CPU", _SHIPPED_EXTRAS | _LITE, None, True),
     "bicubic": Architecture("bicubic", "a baseline", {}, {}),
+    "sen4x-teacher": Architecture("sen4x", "full attention; slow", _COMPACT_SEN4X, None, True),
     "sen4x-late": Architecture("sen4x", "revisits, fused last", _COMPACT_SEN4X | _LATE, _LATE, True),
     "swin2sr": Architecture("sen4x", "one image, attention", _COMPACT_SEN4X | _UNFUSED, _UNFUSED, True),
     "highresnet": Architecture("highresnet", "revisits, convolutions", {"width": 24}, {}, True),
@@ -88,8 +94,9 @@ def build(name: str = "sen4x", *, size: str = "compact", **changes: Any) -> Netw
     Parameters
     ----------
     name : str
-        ``"sen4x"``, ``"sen4x-lite"``, ``"sen4x-late"``, ``"swin2sr"``, ``"highresnet"`` or ``"esrgan"``;
-        ``"espcn"``, ``"drcn"``, ``"edsr"``, ``"rdn"`` or ``"rdn2"``, of the cross-year paper; or ``"bicubic"``.
+        ``"sen4x"``, ``"sen4x-lite"``, ``"sen4x-teacher"``, ``"sen4x-late"``, ``"swin2sr"``, ``"highresnet"`` or
+        ``"esrgan"``; ``"espcn"``, ``"drcn"``, ``"edsr"``, ``"rdn"`` or ``"rdn2"``, of the cross-year paper; or
+        ``"bicubic"``.
     size : str
         ``"paper"``, as published, or ``"compact"``, which a CPU can train.
     **changes
@@ -113,12 +120,14 @@ def build(name: str = "sen4x", *, size: str = "compact", **changes: Any) -> Netw
     """
     if name not in ARCHITECTURES:
         raise ModelError(f"Unknown architecture {name!r}. Use one of {list(ARCHITECTURES)}.")
-    family, _, compact, paper, *_ = ARCHITECTURES[name]
+    family, _, compact, paper, *_, paper_family = ARCHITECTURES[name]
     sizes = {"compact": compact} if paper is None else {"paper": paper, "compact": compact}
     if size not in sizes:
         raise ModelError(f"Unknown size {size!r} of {name!r}. Use one of {list(sizes)}.")
     other_bands = {"psf_sigma": ()} if changes.get("bands", len(RGBN)) != len(RGBN) else {}
-    return build_network(family, sizes[size] | other_bands | changes)
+    return build_network(
+        paper_family if paper_family and size == "paper" else family, sizes[size] | other_bands | changes
+    )
 
 
 def build_network(family: str, config: dict[str, Any]) -> Network:

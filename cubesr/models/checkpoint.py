@@ -82,9 +82,14 @@ class Checkpoint:
     def load_on(self, device: torch.device, dtype: torch.dtype) -> Network:
         import torch
 
-        from cubesr.nn.hardware import use_winograd
+        from cubesr.nn.hardware import choose_dtype, use_winograd
+        from cubesr.nn.quantise import is_calibrated, use_int8
 
         network = self.load()
+        if dtype == torch.int8 and is_calibrated(network):
+            use_int8(network)
+            return network
+        dtype = choose_dtype(device) if dtype == torch.int8 else dtype
         if device.type == "cpu":  # cuDNN has its own
             use_winograd(network)
         return network.to(device, dtype, memory_format=torch.channels_last)  # type: ignore[call-overload]

@@ -25,10 +25,23 @@ CONTEXT_FEATURES_PER_BAND = 4
 
 
 class NormalisedInputs(NamedTuple):
-    views: tuple[Tensor, ...]  # parts of (revisit, batch, y, x, feature)
-    agreeing: Tensor  # (batch, y, x, band): how many revisits show what the target does, itself included
-    context: Tensor  # (batch, y, x, feature)
-    gain: Tensor  # (batch, band, y, x): the target image's contrast, in reflectance, with a ceiling
+    """All are (batch, channel, y, x)."""
+
+    views: tuple[Tensor, ...]  # the target's detail; and for each revisit and band, what it lends and its weight
+    context: tuple[Tensor, ...]
+    agreeing: Tensor  # how many revisits show what the target does, itself included
+    gain: Tensor  # the target image's contrast, in reflectance, with a ceiling
+
+    def join_context(self, *, with_count: bool) -> Tensor:
+        # Past a few agreeing revisits, more change little, so the input is the reciprocal of their count.
+        parts = [*self.context, *[2 / self.agreeing - 1] * with_count]
+        return torch.cat([part.permute(0, 2, 3, 1) for part in parts], -1).permute(0, 3, 1, 2)
+
+
+def split_revisits(target: Tensor, *others: Tensor) -> list[Tensor]:
+    """The ``views`` as (revisit, batch, y, x, band) each."""
+    first, *rest = (part.unflatten(1, (-1, target.shape[1])).permute(1, 0, 3, 4, 2) for part in (target, *others))
+    return [first.expand_as(rest[0]), *rest]
 
 
 def _smooth(image: Tensor, taps: tuple[int, ...]) -> Tensor:
@@ -46,25 +59,19 @@ def normalise(frames: Tensor, dtype: torch.dtype) -> NormalisedInputs:
     """Split float32 (batch, revisit, band, y, x) reflectance into ``dtype`` inputs and the target's contrast."""
     _, revisits, bands, _, _ = frames.shape
     detail, level, variance = _normalise_detail(frames.flatten(1, 2), bands, dtype)
-    target = detail[:, :bands].permute(0, 2, 3, 1).repeat(1, 1, 1, revisits).permute(0, 3, 1, 2)
-    difference = detail - target
+    own = detail[:, :bands].contiguous(memory_format=torch.channels_last)
+    # Copies and sums over revisits are several times as fast as convolutions.
+    summing = torch.eye(bands, dtype=dtype, device=frames.device).repeat(1, revisits)[..., None, None]
+    difference = F.conv2d(-own, summing.transpose(0, 1)).add_(detail)
     agreement = _smooth(difference * difference, (1, 2, 2, 2, 1)).div_(_HALF_AGREEMENT).add_(1).reciprocal_()
     borrowed = (difference * agreement).mul_(4)
-
-    def by_revisit(image: Tensor) -> Tensor:
-        return image.unflatten(1, (revisits, bands)).permute(1, 0, 3, 4, 2)
-
-    def total(image: Tensor) -> Tensor:
-        """The sum over revisits. As a convolution it is ten times as fast."""
-        summing = torch.eye(bands, dtype=dtype, device=image.device).repeat(1, revisits)[..., None, None]
-        return F.conv2d(image, summing).permute(0, 2, 3, 1)
-
-    agreeing, all_borrowed = total(agreement), total(borrowed)
-    target, borrowed, agreement = map(by_revisit, (target, borrowed, agreement))
-    absolute = torch.cat([(variance + _NOISE_FLOOR**2).log() / 4 + 2.2, torch.asinh(10 * level) - 1], 1)
-    context = [target[0], all_borrowed / agreeing, absolute.permute(0, 2, 3, 1).to(dtype)]
+    agreeing, all_borrowed = F.conv2d(agreement, summing), F.conv2d(borrowed, summing)
+    brightness = (10 * level.abs() + (100 * level.square() + 1).sqrt()).log().copysign(level)  # a quick asinh
+    absolute = torch.cat([(variance + _NOISE_FLOOR**2).log() / 4 + 2.2, brightness - 1], 1)
     gain = (variance / (1 + variance / _MAX_GAIN**2)).sqrt()
-    return NormalisedInputs((target, borrowed, agreement), agreeing, torch.cat(context, -1), gain)
+    return NormalisedInputs(
+        (own, borrowed, agreement), (own, all_borrowed / agreeing, absolute.to(dtype)), agreeing, gain
+    )
 
 
 def _normalise_detail(stacked: Tensor, bands: int, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:

@@ -36,7 +36,15 @@ def choose_dtype(device: torch.device) -> torch.dtype:
     if device.type == "mps":
         return torch.float16
     # The public torch.cpu.get_capabilities is newer than the oldest torch that cubesr supports.
-    return torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32
+    native = torch.cpu._is_avx512_bf16_supported() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    # These two follow ATEN_CPU_CAPABILITY and ONEDNN_MAX_CPU_ISA.
+    return torch.bfloat16 if native and torch.ops.mkldnn._is_mkldnn_bf16_supported() else torch.float32
+
+
+def choose_inference_dtype(device: torch.device) -> torch.dtype:
+    """As ``choose_dtype``, but int8 on a CPU for which oneDNN has fast kernels."""
+    fast = device.type == "cpu" and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+    return torch.int8 if fast and torch.backends.mkldnn.is_available() else choose_dtype(device)
 
 
 @contextmanager

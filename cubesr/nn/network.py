@@ -1,14 +1,15 @@
 """What every architecture shares: a residual over bicubic interpolation, and what is done with it."""
 
 from dataclasses import dataclass
+from functools import reduce
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from cubesr.imaging.filters import interpolate_subpixels
-from cubesr.imaging.psf import degrade_subpixels
+from cubesr.imaging.filters import upsample
+from cubesr.imaging.psf import degrade_bicubic, degrade_plane
 
 # Around a saturated glint the input itself is wrong, and must not be projected onto its neighbours.
 _MAX_CORRECTION = 0.02
@@ -66,12 +67,17 @@ class ErrorHead(nn.Module):
         hidden = self.from_features(features.detach()) + self.from_residual(residual.detach().abs())
         ratio: Tensor = self.layers(hidden).float().clamp(-5, 5).exp()
         with torch.autocast(ratio.device.type, enabled=False):
-            unit = (
-                0.01
-                if gain is None
-                else interpolate_subpixels(gain.mean(1, keepdim=True) + 5e-4, self.scale, "bilinear")
-            )
-            return ratio * unit
+            unit = 0.01 if gain is None else upsample(gain.mean(1) + 5e-4, self.scale, "bilinear")
+            return _split_planes(ratio, self.scale)[0] * unit
+
+
+def _split_planes(subpixels: Tensor, scale: int) -> list[Tensor]:
+    """As ``pixel_shuffle`` of (batch, band and sub-pixel, y, x), but one float32 (batch, Y, X) a band."""
+    cells = subpixels.float().permute(0, 2, 3, 1).contiguous().unflatten(-1, (-1, scale, scale))
+    if scale % 4 == 0 and not cells.requires_grad and cells.is_cpu:
+        cells = cells.view(torch.complex128)  # copies four values at once
+    bands = (band.transpose(2, 3).contiguous().flatten(3).flatten(1, 2) for band in cells.unbind(3))
+    return [band.view(torch.float32) if band.is_complex() else band for band in bands]
 
 
 class Network(nn.Module):
@@ -103,38 +109,53 @@ class Network(nn.Module):
 
     def forward(self, frames: Tensor, *, with_error: bool = False) -> Tensor:
         """``with_error`` adds the expected error as one more band."""
-        cells = torch.stack(self.cells(frames, with_error=with_error), 1)
-        return cells.flatten(4).flatten(2, 3)
+        return torch.stack(self._compute_planes(frames, with_error), 1)
 
     def cells(self, frames: Tensor, *, with_error: bool = False) -> list[Tensor]:
-        """The output before it is copied into images: for each band, (batch, y, sub-row, x, sub-column)."""
-        prediction, scale = self.predict(frames), self.config.scale
+        """The output before it is stacked: for each band, (batch, y, sub-row, x, sub-column)."""
+        shape = (-1, self.config.scale)
+        return [plane.unflatten(2, shape).unflatten(1, shape) for plane in self._compute_planes(frames, with_error)]
+
+    def decode(self, features: Tensor) -> Tensor:
+        """A prediction's features in floating point."""
+        return features
+
+    def _compute_planes(self, frames: Tensor, with_error: bool) -> list[Tensor]:
+        prediction = self.predict(frames)
         with torch.autocast(frames.device.type, enabled=False):
-            parts = [self._reconstruct(frames[:, 0], prediction)]
+            planes = self._reconstruct(frames[:, 0], prediction)
         if with_error:
             if self.error is None:
                 raise ValueError("This network has no error head. Build it with error_width=16.")
-            parts.append(self.error(prediction))
-        pixels = (part.permute(0, 2, 3, 1).contiguous().unflatten(-1, (-1, scale, scale)) for part in parts)
-        return [band.transpose(2, 3) for part in pixels for band in part.unbind(3)]
+            planes.append(self.error(prediction._replace(features=self.decode(prediction.features))))
+        return planes
 
-    def _reconstruct(self, target: Tensor, prediction: Prediction) -> Tensor:
-        scale, (_, residual, gain) = self.config.scale, prediction
+    def _reconstruct(self, target: Tensor, prediction: Prediction) -> list[Tensor]:
+        """One (batch, Y, X) a band. A band at a time fits a CPU's cache."""
+        scale, sigmas, (_, residual, gain) = self.config.scale, self.config.psf_sigma, prediction
+        if not residual.ndim:
+            return list(upsample(target, scale, "bicubic").unbind(1))
+        details = _split_planes(residual, scale)
         if gain is not None:
-            residual = interpolate_subpixels(gain, scale, "bilinear").mul_(residual)
-        output = interpolate_subpixels(target, scale, "bicubic").add_(residual)
-        for _ in range(bool(self.config.psf_sigma) * (1 if self.training else 1 + self.config.extra_projections)):
-            misfit = target - degrade_subpixels(output, scale, self.config.psf_sigma)
-            correction = misfit.clamp(-_MAX_CORRECTION, _MAX_CORRECTION)
-            output = interpolate_subpixels(correction, scale, "bicubic").add_(output)
+            details = [upsample(g, scale, "bilinear").mul_(d) for g, d in zip(gain.unbind(1), details, strict=True)]
+        base = target
+        if sigmas:  # back-projection changes only what is interpolated, so it runs on the coarse grid
+            seen = [degrade_plane(detail, scale, sigma) for detail, sigma in zip(details, sigmas, strict=True)]
+            wanted = target - torch.stack(seen, 1)
+            for _ in range(1 if self.training else 1 + self.config.extra_projections):
+                base = base + (wanted - degrade_bicubic(base, scale, sigmas)).clamp(-_MAX_CORRECTION, _MAX_CORRECTION)
+        planes = [upsample(band, scale, "bicubic").add_(d) for band, d in zip(base.unbind(1), details, strict=True)]
         if gain is not None and not self.training:
-            output.unflatten(1, (self.config.bands, -1)).clamp_(min=_compute_floor(target)[:, :, None])
-        return output
+            for plane, floor in zip(planes, _compute_floor(target).unbind(1), strict=True):
+                plane.unflatten(1, (-1, scale)).clamp_(min=floor.repeat_interleave(scale, -1)[:, :, None])
+        return planes
 
 
 def _compute_floor(image: Tensor) -> Tensor:
     """Sharpening must not ring down to zero, except around pixels that were measured near or below it."""
-    darkest = -F.max_pool2d(-image.contiguous(memory_format=torch.channels_last), 3, 1, 1)
+    darkest = F.pad(image, (1, 1, 1, 1), mode="replicate")
+    for axis in (-2, -1):
+        darkest = reduce(torch.minimum, darkest.unfold(axis, 3, 1).unbind(-1))
     return torch.minimum(darkest / 5, 2 * darkest - 0.01)
 
 

@@ -1,8 +1,9 @@
 """Sen4x (Retnanto et al. 2025): multi-image fusion and a single-image Swin V2 prior, in either order.
 
-Without the fusion it is Swin2SR (Conde et al. 2022). Lite is its counterpart for speed on a CPU.
+Without the fusion it is Swin2SR (Conde et al. 2022).
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -29,11 +30,21 @@ def make_residual_branch(width: int) -> nn.Sequential:
     return nn.Sequential(conv3(width, width), _PReLU(), conv3(width, width), _PReLU())
 
 
-class RecursiveFusion(nn.Module):
-    """HighRes-net's fusion (Deudon et al. 2020): one shared block halves the number of views until one is left.
+def fuse_recursively(views: Tensor, count: int, merge: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+    """Map (``count`` views x batch, channel, y, x), best view first, to (batch, channel, y, x).
 
-    Any number of views works: the middle one of an odd number waits for the next round.
+    ``merge`` halves their number until one is left. The middle one of an odd number waits for the next round.
     """
+    batch = len(views) // count
+    while len(views) > batch:
+        half = len(views) // batch // 2 * batch
+        merged, middle = merge(views[:half], views[-half:]), views[half:-half]
+        views = torch.cat([merged, middle]) if len(middle) else merged
+    return views
+
+
+class RecursiveFusion(nn.Module):
+    """HighRes-net's fusion (Deudon et al. 2020), by one shared block. Any number of views works."""
 
     def __init__(self, width: int) -> None:
         super().__init__()
@@ -42,17 +53,11 @@ class RecursiveFusion(nn.Module):
         self.merge = nn.Sequential(conv3(pair, width), _PReLU())
 
     def forward(self, features: Tensor, count: int) -> Tensor:
-        """Map (``count`` views x batch, channel, y, x), best view first, to (batch, channel, y, x)."""
-        views = features.permute(0, 2, 3, 1).unflatten(0, (count, -1))
-        while len(views) > 1:
-            half = len(views) // 2
-            better, middle, worse = views[:half], views[half:-half], views[-half:]
-            pairs = torch.cat([better, worse], -1).flatten(0, 1).permute(0, 3, 1, 2)
-            merged = self.merge(self.update(pairs).add_(pairs)).permute(0, 2, 3, 1)
-            views = merged.unflatten(0, (half, -1)).add_(better)
-            if len(middle):
-                views = torch.cat([views, middle])
-        return views[0].permute(0, 3, 1, 2)
+        return fuse_recursively(features, count, self._merge_pairs)
+
+    def _merge_pairs(self, better: Tensor, worse: Tensor) -> Tensor:
+        pairs = torch.cat([better, worse], 1)
+        return self.merge(self.update(pairs).add_(pairs)).add_(better)  # type: ignore[no-any-return]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -122,8 +127,9 @@ class Sen4x(Network):
         revisits, dtype = frames.shape[1], self.shallow.weight.dtype
         if self.normalise_contrast:
             with torch.autocast(frames.device.type, enabled=False):
-                parts, _, context, gain = contrast.normalise(frames, dtype)
-            views = torch.cat(parts, -1)
+                inputs = contrast.normalise(frames, dtype)
+            views = torch.cat(contrast.split_revisits(*inputs.views), -1)
+            context, gain = inputs.join_context(with_count=False), inputs.gain
         else:
             views, context, gain = frames.to(dtype).permute(1, 0, 3, 4, 2), None, None
         features = self.shallow(views.flatten(0, 1).permute(0, 3, 1, 2))
@@ -132,7 +138,7 @@ class Sen4x(Network):
             features = self.fusion(features, revisits)
         if context is not None:
             context = context.to(features.dtype).repeat(len(features) // len(context), 1, 1, 1)
-            features = torch.cat([features.permute(0, 2, 3, 1), context], -1).permute(0, 3, 1, 2)
+            features = torch.cat([features, context], 1)
         features = self.backbone(self.widen(features))
         if self.fusion is not None and self.late:
             features = self.fusion(features, revisits)
@@ -157,10 +163,7 @@ class LiteConfig(Config):
 
 
 class Lite(Network):
-    """A fixed, agreement-weighted fusion, then plain convolutions.
-
-    Any number of revisits works, and the order of all but the first does not matter.
-    """
+    """The network of "sen4x-lite" checkpoints that were saved before release 0.5."""
 
     halo = 12
 
@@ -176,8 +179,7 @@ class Lite(Network):
     def predict(self, frames: Tensor) -> Prediction:
         with torch.autocast(frames.device.type, enabled=False):
             inputs = contrast.normalise(frames, self.shallow.weight.dtype)
-        # Past a few agreeing revisits, more change little, so the input is the reciprocal of their count.
-        features = self.shallow(torch.cat([inputs.context, 2 / inputs.agreeing - 1], -1).permute(0, 3, 1, 2))
+        features = self.shallow(inputs.join_context(with_count=True))
         for block in self.blocks:
             features = block(features).add_(features)
         return Prediction(features, self.head(features), inputs.gain)

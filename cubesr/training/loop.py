@@ -5,8 +5,9 @@ import math
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from copy import deepcopy
 from dataclasses import asdict, dataclass
-from itertools import accumulate
+from itertools import accumulate, islice
 from pathlib import Path
 from typing import Any, Literal
 
@@ -17,8 +18,9 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from cubesr.errors import InputError, ModelError
-from cubesr.nn.hardware import allow_stream_mismatch, choose_dtype, find_best_device
+from cubesr.nn.hardware import allow_stream_mismatch, choose_dtype, choose_inference_dtype, find_best_device
 from cubesr.nn.network import Network
+from cubesr.nn.quantise import calibrate, forget_calibration, list_encodings, use_int8
 from cubesr.training.losses import BatchErrors, Loss, Sample
 
 Record = dict[str, Any]
@@ -27,6 +29,7 @@ Tensors = dict[str, Tensor]
 _CALIBRATION_WEIGHT = 0.01
 _EPOCHS_TO_HALVE, _EPOCHS_TO_STOP, _LOWEST_RATE = 3, 10, 1e-6
 _MUON_WEIGHT_DECAY = 0.05
+_CALIBRATION_BATCHES, _MAX_INT8_LOSS_DB = 12, 0.05
 # Compact networks run as CUDA graphs, since launching their kernels takes longest. Larger ones keep a GPU busy as it
 # is, and need the memory that recordings would hold.
 _MAX_RECORDED_PARAMETERS = 5_000_000
@@ -259,6 +262,20 @@ def fit(
         on_step(step + 1, log[-1])
     if best:
         network.load_state_dict(best)
+    allow_int8(network, validation)
+
+
+def allow_int8(network: Network, validation: Callable[[], Iterable[Sample]]) -> None:
+    """Calibrate a network for 8 bits, if it has such layers and loses next to nothing by them."""
+    if not list_encodings(network):
+        return
+    exact = []
+    calibrate(network, lambda: exact.append(measure_gain_db(network, islice(validation(), _CALIBRATION_BATCHES))))
+    if choose_inference_dtype(torch.device("cpu")) == torch.int8:
+        quick = deepcopy(network).cpu()
+        use_int8(quick)
+        if exact[0] - measure_gain_db(quick, islice(validation(), _CALIBRATION_BATCHES)) > _MAX_INT8_LOSS_DB:
+            forget_calibration(network)
 
 
 def _save_state(path: Path, parts: dict[str, Tensors], identity: Record, log: list[Record]) -> None:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from cubesr.imaging.filters import interpolate_subpixels, shuffle_subpixels
+from cubesr.imaging.filters import upsample
 from cubesr.imaging.ssim import WINDOW_PX, compute_ssim
 from cubesr.nn.network import conv3
 from cubesr.nn.vgg import Vgg16
@@ -65,7 +65,7 @@ class BatchErrors:
 
     def bicubic_error(self) -> Tensor:
         frames, scale = self.sample.frames, self.sample.scale
-        bicubic = shuffle_subpixels(interpolate_subpixels(frames[:, 0], scale, "bicubic"), scale)
+        bicubic = upsample(frames[:, 0], scale, "bicubic")
         return self._subtract_truth(_compress_glints(self.sample.trim(bicubic)))
 
     def gain_db(self) -> Tensor:

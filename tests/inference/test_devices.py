@@ -71,7 +71,7 @@ def test_batches_shrink_when_memory_runs_out():
 @pytest.mark.parametrize("name", ["sen4x", "sen4x-lite"])
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=cuda)])
 def test_float16_where_there_is_no_bfloat16(name, device, monkeypatch):
-    monkeypatch.setattr(runner, "choose_dtype", lambda device: torch.float16)
+    monkeypatch.setattr(runner, "choose_inference_dtype", lambda device: torch.float16)
     images = revisits(8, 12, 12)
     images[0, :, 3, 3], images[:, :, 8:] = 3, 0.001
     half, full = (runner.Runner(models.find(name), torch.device(device), p) for p in ("auto", "float32"))

@@ -12,7 +12,7 @@ from torch.nn import functional as F
 
 from cubesr import models
 from cubesr.errors import ModelError, OutputExistsError
-from cubesr.imaging.filters import interpolate_subpixels, shuffle_subpixels
+from cubesr.imaging.filters import interpolate_subpixels, shuffle_subpixels, upsample
 from cubesr.imaging.psf import degrade_subpixels
 from cubesr.models.architectures import ARCHITECTURES
 from cubesr.models.checkpoint import SHIPPED
@@ -53,6 +53,8 @@ def test_paper_size_matches_table_4_and_runs(name, table_4):
 def test_every_revisit_and_parameter_has_a_say(name, options, views):
     torch.manual_seed(0)
     network, frames = models.build(name, **options), torch.rand(2, views, 4, 8, 8, requires_grad=True)
+    for parameter in network.parameters():
+        parameter.data += 0 if parameter.any() else 0.01 * torch.randn_like(parameter)  # some layers start from zero
     network(frames, with_error=network.error is not None).square().mean().backward()
     used = 1 if network.revisits == 1 else {"esrgan": 8}.get(name, views)
     assert frames.grad.flatten(2).any(2).tolist() == [[view < used for view in range(views)]] * 2
@@ -156,10 +158,27 @@ def test_interpolation_by_convolution_equals_torch(mode, scale):
     image = torch.rand(2, 3, 5, 7)
     expected = F.interpolate(image, scale_factor=scale, mode=mode)
     assert torch.allclose(shuffle_subpixels(interpolate_subpixels(image, scale, mode), scale), expected, atol=1e-5)
+    assert torch.allclose(upsample(image, scale, mode), expected, atol=1e-5)
+
+
+@torch.no_grad()
+def test_back_projection_on_the_coarse_grid_equals_that_on_the_fine_one():
+    torch.manual_seed(0)
+    sigmas, frames = (0.5, 0.6, 0.4, 0.5), 0.2 + 0.02 * torch.rand(1, 1, 4, 24, 24)
+    network, plain = (models.build("espcn", scale=3, psf_sigma=psf) for psf in (sigmas, ()))
+    for parameter in network.head.parameters():
+        parameter.data *= 0.1
+    plain.load_state_dict(network.state_dict())
+    before = plain(frames)[0].numpy()
+    seen = np.stack([ndimage.gaussian_filter(b, 3 * s)[1::3, 1::3] for b, s in zip(before, sigmas, strict=True)])
+    correction = F.interpolate(frames[:, 0] - torch.from_numpy(seen), scale_factor=3, mode="bicubic")[0].numpy()
+    error = (network(frames)[0].numpy() - before - correction)[:, 15:-15, 15:-15]
+    assert np.abs(error).max() < 0.005 * correction.std()
 
 
 def test_checkpoint_round_trip_through_upscale(tmp_path):
     network = models.build("sen4x", size="paper", scale=2, bands=2, **TINY_PAPER).eval()
+    network.head[-2].bias.data += 1  # so that random weights give nothing negative, which upscale would lift
     path = models.save(network, tmp_path / "mine.safetensors", bands=("nir", "red"), reflectance_scale=2, halo=24)
     frames = revisits(1, 8, 8)
     fine = as_cube(frames).sr.upscale(path, target=TARGET, precision="float32")

@@ -69,7 +69,7 @@ def _filter_x(image: Tensor, taps: Taps, stride: int) -> Tensor:
 @torch.inference_mode(False)
 def _build_toeplitz(taps: Taps, stride: int, device: torch.device) -> Tensor:
     count = _count_strip_outputs(stride)
-    rows = [F.pad(torch.tensor(taps), (n * stride, (count - 1 - n) * stride)) for n in range(count)]
+    rows = [F.pad(torch.tensor(taps).float(), (n * stride, (count - 1 - n) * stride)) for n in range(count)]
     return torch.stack(rows).to(device)
 
 

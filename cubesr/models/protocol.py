@@ -60,7 +60,7 @@ class Model(Protocol):
         """A copy of the network, in evaluation mode, on the CPU, in float32."""
 
     def load_on(self, device: torch.device, dtype: torch.dtype) -> nn.Module:
-        """A copy of the network for ``run``. Its layers are in ``dtype`` if they tolerate that, or else as near it as they do."""
+        """A copy of the network for ``run``. Its layers are in ``dtype``, or as near it as they tolerate."""
 
     def run(self, network: Any, frames: Tensor, with_error: bool) -> list[Tensor]:
         """Map (batch, revisit, band, y, x) to one float32 (batch, y, sub-row, x, sub-column) for each output."""

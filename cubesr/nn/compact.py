@@ -116,7 +116,7 @@ class Compact(Network):
 
     def predict(self, frames: Tensor) -> Prediction:
         with torch.autocast(frames.device.type, enabled=False):
-            inputs = contrast.normalise(frames, self.embed.weight.dtype)
+            inputs = contrast.normalise(frames, self.embed.weight.dtype, reject_change=True)
         features = self.context(inputs.join_context(with_count=True))
         if self.fusion is not None:
             fused = self.fusion(inputs.views)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from cubesr.imaging.filters import cache_constant
+from cubesr.imaging.filters import cache_constant, filter_separable
 
 # Reflectance contrast that is about the sensor's noise; flatter ground is not amplified further.
 _NOISE_FLOOR = 1e-3
@@ -55,7 +55,7 @@ def local_mean(image: Tensor, taps: tuple[int, ...]) -> Tensor:
     return _smooth(image, taps).div_(_smooth(torch.ones_like(image[:1, :1]), taps))
 
 
-def normalise(frames: Tensor, dtype: torch.dtype) -> NormalisedInputs:
+def normalise(frames: Tensor, dtype: torch.dtype, *, reject_change: bool = False) -> NormalisedInputs:
     """Split float32 (batch, revisit, band, y, x) reflectance into ``dtype`` inputs and the target's contrast."""
     _, revisits, bands, _, _ = frames.shape
     detail, level, variance = _normalise_detail(frames.flatten(1, 2), bands, dtype)
@@ -66,12 +66,26 @@ def normalise(frames: Tensor, dtype: torch.dtype) -> NormalisedInputs:
     agreement = _smooth(difference * difference, (1, 2, 2, 2, 1)).div_(_HALF_AGREEMENT).add_(1).reciprocal_()
     borrowed = (difference * agreement).mul_(4)
     agreeing, all_borrowed = F.conv2d(agreement, summing), F.conv2d(borrowed, summing)
+    if reject_change:
+        trust = _weigh_against_change((all_borrowed / agreeing).float()).to(dtype)
+        borrowed, all_borrowed = borrowed * trust, all_borrowed * trust
     brightness = (10 * level.abs() + (100 * level.square() + 1).sqrt()).log().copysign(level)  # a quick asinh
     absolute = torch.cat([(variance + _NOISE_FLOOR**2).log() / 4 + 2.2, brightness - 1], 1)
     gain = (variance / (1 + variance / _MAX_GAIN**2)).sqrt()
     return NormalisedInputs(
         (own, borrowed, agreement), (own, all_borrowed / agreeing, absolute.to(dtype)), agreeing, gain
     )
+
+
+def _weigh_against_change(difference: Tensor) -> Tensor:
+    """Near 0 where the other dates, taken together, differ from the target by a small object; else near 1.
+
+    Aliasing and noise differ at the finest scale, and a season differs all over. An object is a lone blob.
+    """
+    soft = filter_separable(difference, (1, 2, 1))
+    blobs, grain = soft.square().mean(1, keepdim=True), (difference - soft).square().mean(1, keepdim=True)
+    around = filter_separable(2.5 * blobs + 0.25 * grain, (1,) * 9)
+    return 1 / (1 + (filter_separable(blobs, (1, 2, 1)) / (around + 1e-5)).square().square())
 
 
 def _normalise_detail(stacked: Tensor, bands: int, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:

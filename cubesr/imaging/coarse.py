@@ -14,7 +14,6 @@ from cubesr.imaging.resample import translate
 from cubesr.imaging.warp import keep_positive
 
 Plane = NDArray[np.float32]
-Phase = tuple[int, int]  # the row and column at which the first whole block starts: 0 or 1
 # The kernels that double a line of pixels.
 _NEAREST, _BILINEAR, _CUBIC = (1, 1), (1, 3, 3, 1), (-3, -9, 29, 111, 111, 29, -9, -3)
 # A pixel is the mean of its pair, plus this much of what that exceeds the two values beside it by.
@@ -45,7 +44,7 @@ def _restore_rows(plane: Plane) -> Plane:
 
 
 def _measure_misfit(image: NDArray[np.float32], kernel: tuple[int, ...]) -> list[float]:
-    """For each phase, how far (..., y, x) is from anything that ``kernel`` gives along y.
+    """For pairs that start in even rows and in odd ones (the *phase*), how far (..., y, x) is from ``kernel``'s output.
 
     With every other sign turned, and centred on a pixel's pair, a kernel cancels its own output.
     """
@@ -66,18 +65,18 @@ def _choose_phase(misfit: list[float]) -> int:
     return int(misfit[1] < _TELLING * misfit[0])
 
 
-def find_phase(image: Image) -> Phase:
-    """Where the blocks of the standard form start."""
-    top, left = (_choose_phase(_measure_misfit(lines, _NEAREST)) for lines in (image, image.swapaxes(1, 2)))
-    return top, left
+def find_padding(image: Image) -> list[tuple[int, int]]:
+    """What the standard form lacks of whole blocks: 0 or 1 pixel before and after, along y and along x."""
+    phases = (_choose_phase(_measure_misfit(lines, _NEAREST)) for lines in (image, image.swapaxes(1, 2)))
+    return [(phase, (size + phase) % 2) for phase, size in zip(phases, image.shape[1:], strict=True)]
 
 
-def merge_blocks(image: Image) -> Image:
-    """One value for each 2 x 2 pixels: the mean of those that have data."""
-    for _ in range(2):
-        first, second = image[:, ::2], image[:, 1::2]
-        image = ((np.fmin(first, second) + np.fmax(first, second)) / 2).swapaxes(1, 2)
-    return np.ascontiguousarray(image)
+def merge_blocks(image: Image, padding: list[tuple[int, int]]) -> Image:
+    """One value for each block: the mean of its pixels that have data."""
+    image = np.pad(image, [(0, 0), *padding], mode="edge") if np.any(padding) else image
+    for first, second in (np.s_[:, ::2], np.s_[:, 1::2]), (np.s_[..., ::2], np.s_[..., 1::2]):
+        image = (np.fmin(image[first], image[second]) + np.fmax(image[first], image[second])) / 2
+    return image
 
 
 def fill_nodata(image: Image) -> Image:
@@ -92,8 +91,8 @@ def translate_pixels(image: Image, shift: tuple[float, float]) -> Image:
     """As ``translate`` of the standard form, by the grid's pixels. The blocks stay where they are."""
     if not any(shift):
         return image
-    (top, left), (_, height, width) = find_phase(image), image.shape
-    pixels = merge_blocks(np.pad(image, [(0, 0), (top, (height + top) % 2), (left, (width + left) % 2)], mode="edge"))
+    (top, _), (left, _) = padding = find_padding(image)
+    pixels, (_, height, width) = merge_blocks(image, padding), image.shape
     halved = shift[0] / 2, shift[1] / 2
     rows, columns = ((np.arange(n) + round(by)).clip(0, n - 1) for n, by in zip(pixels.shape[1:], halved, strict=True))
     nearest = pixels[:, rows][:, :, columns]

@@ -5,7 +5,9 @@ from __future__ import annotations
 import hashlib
 import math
 import operator
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Literal
 
 import dask
@@ -31,19 +33,19 @@ from cubesr.core.times import Date
 from cubesr.errors import InputError, ModelError
 from cubesr.imaging.morphology import dilate
 from cubesr.imaging.warp import Resampler, find_nearest_pixels
-from cubesr.inference.tiling import mask_fine_pixels, run_tiled
+from cubesr.inference.tiling import mask_fine_pixels, run_tiled, widen_halo
 from cubesr.io.exports import Resampling, check_resampling, enclose_pixels, map_pixels
 from cubesr.models import Model, ModelSpec
-from cubesr.models.registry import resolve_upscaler
+from cubesr.models.registry import list_shipped, resolve_upscaler
 from cubesr.revisits.mosaic import NativeStack, Stack
 from cubesr.revisits.native import CONTEXT_PX
 from cubesr.revisits.plan import plan_selected, plan_selection
 from cubesr.revisits.targets import MAX_DAYS, TargetLike, check_any_date, list_targets, parse_target
 from cubesr.revisits.user_mask import label_mask
-from cubesr.sensors import SENTINEL2
+from cubesr.sensors import BANDS_20M, SENTINEL2
 
 if TYPE_CHECKING:
-    from cubesr.inference.runner import Runner
+    from cubesr.inference.tile import Method
     from cubesr.models.registry import ModelLike
 
 CHUNK_PX = 512
@@ -75,7 +77,7 @@ def upscale(
     ----------
     cube : xarray.Dataset or xarray.DataArray
         Reflectance (time, y, x) with the model's bands, in any form of docs/cubes.md; or the result
-        of ``select_revisits``.
+        of ``select_revisits``. Any of Sentinel-2's 20 m bands in it are sharpened too (docs/bands.md).
     model : str, path or torch.nn.Module, default "sen4x"
         ``"sen4x"``, ``"sen4x-lite"`` or ``"bicubic"``; the path of a checkpoint; a Hugging Face repository
         as ``"hf://owner/name"``; or a torch module.
@@ -136,8 +138,18 @@ def upscale(
     (2.5, -2.5)
     """
     checkpoint = resolve_upscaler(model, scale, revisits)
-    spec: ModelSpec = checkpoint.spec
     dataset = normalise_cube(cube)
+    coarse = [role for role in BANDS_20M if role in dataset and role not in checkpoint.spec.bands]
+    bands = checkpoint.spec.bands
+    method: Method = "bicubic" if checkpoint.spec.architecture == "bicubic" else "guided"
+    if coarse and checkpoint.name in list_shipped() and not any(band in dataset for band in bands):
+        if method == "guided":
+            advice = f"Without {bands}, {coarse} are only interpolated. Load those too for detail finer than 20 m."
+            warnings.warn(advice, stacklevel=2)
+            method = "unguided"
+        checkpoint, bands = resolve_upscaler("bicubic"), coarse  # it selects by them, and its own output is dropped
+    carried = coarse if coarse and Grid.of(dataset).resembles(SENTINEL2.pixel_m) else []
+    spec: ModelSpec = checkpoint.spec
     if precision not in ("auto", "float32"):
         raise InputError(f"precision={precision!r} is unknown. Use 'auto' or 'float32'.")
     if uncertainty and not spec.predicts_error:
@@ -147,10 +159,10 @@ def upscale(
     check_resampling(export_resampling)
     targets, several = list_targets(target)
     several |= every is not None
-    settings = (checkpoint, device and str(device), precision, uncertainty)
+    settings = (checkpoint, device and str(device), precision, uncertainty, method)
     options: dict[str, object] = {"precision": precision}
     if "revisit" in dataset.dims:
-        plan = plan_selected(dataset, spec.bands, area=area, halo=spec.halo, key=settings)
+        plan = plan_selected(dataset, bands, area=area, halo=widen_halo(spec), coarse_bands=carried, key=settings)
         given = {"every": every is not None, "mask": mask is not None, "max_days": max_days != MAX_DAYS}
         given["export_resampling"] = export_resampling != "auto"
         _check_agrees(dataset, targets, revisits, given | {"geometry": geometry not in ("auto", "own")})
@@ -158,7 +170,7 @@ def upscale(
         n = spec.revisits if revisits is None else revisits
         plan = plan_selection(
             dataset,
-            spec.bands,
+            bands,
             n=n,
             targets=targets,
             every=every,
@@ -166,9 +178,12 @@ def upscale(
             mask=label_mask(mask, cube),
             max_days=max_days,
             area=area,
-            halo=spec.halo,
+            halo=widen_halo(spec),
             export_resampling=export_resampling if _suits_sentinel2(checkpoint) else "none",
             native_chunk_px=CHUNK_PX,
+            coarse_bands=carried,
+            shift_result=True,
+            device=device,
             key=settings,
         )
         assert plan.selector is not None
@@ -178,25 +193,29 @@ def upscale(
 
     if check_resolution:
         check_pixels(checkpoint, plan.grid)
+    numbers = {band: number for number, band in enumerate([*bands, *plan.coarse_bands])}
+    if left_out := [role for role in coarse if role not in numbers]:
+        cause = "are not reflectance like the other bands" if carried else "are sharpened only on a grid of 10 m"
+        warnings.warn(f"The result lacks {left_out}: they {cause}.", stacklevel=2)
     if plan.area is not None:
         options["area"] = hashlib.sha256(plan.area.wkb).hexdigest()[:16]
     weights = plan.graph.constant("model", checkpoint)
     chunks = plan.over_chunks(CHUNK_PX)
     calls: dict[tuple[int, ...], Call] = {
-        index: (_upscale_chunk, stack, window, len(chunks), weights, device, precision, uncertainty)
+        index: (_upscale_chunk, stack, window, len(chunks), weights, device, precision, uncertainty, method)
         for index, (stack, window) in chunks.items()
     }
     with dask.annotate(**{"resources": dict(resources)} if resources else {}):
         upscaled = plan.graph.add("upscale", calls)
     result = xr.Dataset(attrs=build_provenance(dataset, options, model=checkpoint.name, model_sha256=checkpoint.sha256))
-    for number, band in enumerate([*spec.bands, *[UNCERTAINTY] * uncertainty]):
+    for band, number in (numbers | ({UNCERTAINTY: -1} if uncertainty else {})).items():
         calls = {index: (operator.getitem, ref, number) for index, ref in upscaled.items()}
         data = plan.graph.array(band, calls, plan.chunks(CHUNK_PX, spec.scale), np.float32)
         meaning = "expected absolute error of the bands" if band == UNCERTAINTY else f"{band} surface reflectance"
         result[band] = ("time", "y", "x"), data, {"long_name": meaning, "units": "1"}
     result = result.assign(plan.quality(CHUNK_PX, spec.scale))
     result = result.assign_coords(time=plan.times) if several else plan.at_target(result.isel(time=0))
-    return restore_form(plan.grid.finer(spec.scale).label(result), cube, spec.bands)
+    return restore_form(plan.grid.finer(spec.scale).label(result), cube, list(numbers))
 
 
 def check_pixels(model: Model, grid: Grid) -> None:
@@ -234,7 +253,14 @@ def _check_agrees(
 
 
 def _upscale_chunk(
-    stack: Stack, window: Window, tasks: int, checkpoint: Model, device: str | None, precision: str, uncertainty: bool
+    stack: Stack,
+    window: Window,
+    tasks: int,
+    checkpoint: Model,
+    device: str | None,
+    precision: str,
+    uncertainty: bool,
+    method: Method,
 ) -> list[np.ndarray]:
     chunk, scale = relative_window(window, stack.window), checkpoint.spec.scale
     if not (wanted := stack.quality["clear_revisits"][chunk] > 0).any():
@@ -244,16 +270,16 @@ def _upscale_chunk(
                 "no data. Look at `cube.sr.cloud_mask()`; load more dates, raise max_days, or choose another target."
             )
         nothing = np.broadcast_to(np.float32(np.nan), (1, *shape_of(scale_window(window, scale))))
-        return [nothing] * (len(checkpoint.spec.bands) + uncertainty)
-    from cubesr.inference.resources import limit_threads  # only workers need torch
-    from cubesr.inference.runner import get_runner
+        return [nothing] * (stack.pixels.shape[1] + len(stack.coarse) + uncertainty)
+    from cubesr.inference.runner import get_runner  # only workers need torch
+    from cubesr.resources import limit_threads
 
     with limit_threads(tasks):
-        runner = get_runner(checkpoint, device, precision)
+        run = partial(run_tiled, get_runner(checkpoint, device, precision), with_error=uncertainty, method=method)
         if (native := stack.native.get((window[0].start, window[1].start))) is None:
-            output = run_tiled(runner, stack.images, chunk, wanted, uncertainty)
+            output = run(stack.pixels, chunk, wanted, coarse=stack.coarse, shift=stack.shift)
         else:
-            output = _run_on_native_grid(runner, native, wanted, uncertainty)
+            output = _run_on_native_grid(run, native, wanted, scale)
     if uncertainty:
         mask_fine_pixels(output[-1], stack.quality["target_hidden"][chunk])
     if (outside := stack.outside_area(window, scale)) is not None:
@@ -263,12 +289,12 @@ def _upscale_chunk(
 
 
 def _run_on_native_grid(
-    runner: Runner, native: NativeStack, wanted: NDArray[np.bool_], uncertainty: bool
+    run: Callable[..., list[NDArray[np.float32]]], native: NativeStack, wanted: NDArray[np.bool_], scale: int
 ) -> list[NDArray[np.float32]]:
-    """As ``run_tiled``, with the output warped onto the chunk's finer grid."""
-    scale, under = runner.model.spec.scale, np.zeros(native.grid.shape, bool)
+    """As ``run``, which is ``run_tiled``, with the output warped onto the chunk's finer grid."""
+    under = np.zeros(native.grid.shape, bool)
     under.flat[find_nearest_pixels(map_pixels(native.chunk_grid, native.grid).locate(), under.shape)[wanted]] = True
-    layers = run_tiled(runner, native.images, native.core, dilate(under, CONTEXT_PX + 1), uncertainty)
+    layers = run(native.images, native.core, dilate(under, CONTEXT_PX + 1), coarse=native.coarse, shift=native.shift)
     source, target = native.grid.finer(scale), native.chunk_grid.finer(scale)
     output = np.empty((len(layers), 1, *target.shape), np.float32)
     for _, tile in iter_blocks(target.shape, _WARP_TILE_PX):

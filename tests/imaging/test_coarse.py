@@ -27,7 +27,7 @@ def resample(kernel):
 def test_own_pixels_are_restored(kernel, error, crop):
     restored = coarse.restore_pixels(resample(kernel)[crop])
     assert np.abs(restored - BLOCKS[crop])[:, 4:-4, 4:-4].mean() < error
-    assert coarse.find_phase(restored) == tuple((span.start or 0) % 2 for span in crop[1:])
+    assert coarse.find_padding(restored) == [((span.start or 0) % 2, (span.stop or 0) % 2) for span in crop[1:]]
 
 
 def test_no_data_stays_in_its_own_band_and_place():

@@ -5,6 +5,7 @@ import pytest
 import rasterio
 import torch
 from helpers import as_cube, pixels, revisits
+from scipy import ndimage
 
 from cubesr import models
 from cubesr.inference import runner, tiling
@@ -51,3 +52,17 @@ def test_the_water_index_of_a_real_reservoir_is_in_range(real_data, model):
         frames = (file.read()[None, :, :256, :256] / 1e4).astype("float32")
     _, green, _, nir = pixels(as_cube(frames).sr.upscale(model))
     assert np.abs((green - nir) / (green + nir)).max() <= 1
+
+
+@pytest.mark.parametrize("halo", [0, 8])
+def test_the_result_is_shifted_with_its_no_data(halo):
+    model = models.wrap(torch.nn.Upsample(scale_factor=4, mode="bicubic"), scale=4, patch_px=32 + 2 * halo, halo=halo)
+    frames, shift = revisits(1, 32, 32), np.float32([0.3 + np.mgrid[:32, :32][1] / 300, np.full((32, 32), -1.4)])
+    coarse = frames[0, :1, ::2, ::2].repeat(2, 1).repeat(2, 2)
+    coarse[:, :2, 10:12] = np.nan
+    arguments = runner.get_runner(model, "cpu", "float32"), frames, np.s_[0:32, 0:32], np.ones((32, 32), bool)
+    still, moved = (np.concatenate(tiling.run_tiled(*arguments, coarse=coarse, shift=by)) for by in (None, shift))
+    at = np.mgrid[:128, :128] + 4 * shift.repeat(4, 1).repeat(4, 2)
+    expected = np.stack([ndimage.map_coordinates(np.nan_to_num(band, nan=0.15), at) for band in still])
+    assert np.abs(moved - expected)[:, 16:-8, 8:-8].max() < 1e-3
+    assert np.array_equal(np.isnan(moved), np.roll(np.isnan(still), 4, 2))

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional as F
 
-from cubesr.imaging.morphology import Mask, erode
+from cubesr.imaging.morphology import Mask, erode, to_cells
 from cubesr.imaging.resample import REACH, Shift, lanczos
 
 # Brightness is matched by a ratio, so that dark water stays dark. The pedestal, in reflectance, keeps it finite.
@@ -51,41 +51,36 @@ def translate_images(images: Tensor, clear: Sequence[Mask], shifts: Sequence[Shi
         return images
     if holed := [item for item in moving if not clear[item].all()]:
         put(images, holed, inpaint_images(take(images, holed), [clear[item] for item in holed]))
-    count, bands, height, width = images.shape
-    distances = np.array(shifts).T
-    taps = [np.arange(np.floor(min(each.min(), 0)) + 1 - REACH, max(each.max(), 0) + REACH) for each in distances]
-    moved = _pad_symmetric(images, [(-int(each[0]), int(each[-1])) for each in taps]).flatten(0, 1)[None]
-    for offsets, distance, shape in zip(taps, distances, [(-1, 1), (1, -1)], strict=True):
-        weights = lanczos(offsets - distance[:, None], REACH)
-        weights[np.abs(weights) < 1e-9] = 0  # so that a whole shift gives the pixels exactly
-        kernels = upload(weights.repeat(bands, 0), images.device).view(count * bands, 1, *shape)
-        moved = F.conv2d(moved, kernels, groups=count * bands)
+    (height, width), distances = images.shape[2:], np.array(shifts).T
+    moved = _translate_rows(_translate_rows(images.mT, distances[1]).mT, distances[0])
 
     def find_nearest(item: Tensor, band: Tensor, y: Tensor, x: Tensor) -> Tensor:
         down, right = upload(np.rint(distances).astype(np.int64), images.device)[:, item]
         return images[item, band, (y + down).clamp(0, height - 1), (x + right).clamp(0, width - 1)]
 
-    return _keep_positive(moved.view(images.shape), find_nearest)
+    return _keep_positive(moved, find_nearest)
 
 
-def _pad_symmetric(images: Tensor, margins: Sequence[tuple[int, int]]) -> Tensor:
-    """As NumPy's mode of that name, which torch lacks."""
-    (top, bottom), (left, right), (height, width) = *margins, images.shape[2:]
-    padded = images.new_empty(*images.shape[:2], top + height + bottom, left + width + right)
-    padded[..., top : top + height, left : left + width] = images
-    for axis, size, (before, after) in zip((2, 3), (height, width), margins, strict=True):
-        outer = np.r_[-before:0, size : size + after]
-        mirrored = np.minimum(outer % (2 * size), (-1 - outer) % (2 * size))
-        edges = padded.index_select(axis, upload(before + mirrored, images.device))
-        padded.narrow(axis, 0, before).copy_(edges.narrow(axis, 0, before))
-        padded.narrow(axis, before + size, after).copy_(edges.narrow(axis, before, after))
-    return padded
+def _translate_rows(images: Tensor, distances: NDArray[np.float64]) -> Tensor:
+    """Each new row is a weighted sum of rows, which torch computes several times as fast as a convolution."""
+    count, bands, height, width = images.shape
+    offsets = np.floor(distances)[:, None] + np.arange(1 - REACH, REACH + 1)
+    weights = lanczos(offsets - distances[:, None], REACH)
+    weights[np.abs(weights) < 1e-9] = 0  # so that a whole shift gives the pixels exactly
+    rows = (np.arange(height, dtype=np.int32)[:, None] + offsets.astype(np.int32)[:, None]) % (2 * height)
+    mirrored = upload(np.minimum(rows, 2 * height - 1 - rows).reshape(count, 1, -1), images.device)
+    firsts = upload(np.arange(0, count * bands * height, height, np.int32).reshape(count, bands, 1), images.device)
+    shares = upload(np.tile(weights, height), images.device)[:, None].expand(-1, bands, -1)
+    taps, shares = (each.reshape(-1, 2 * REACH) for each in (firsts + mirrored, shares))
+    return F.embedding_bag(taps, images.reshape(-1, width), mode="sum", per_sample_weights=shares).view(images.shape)
 
 
 def _keep_positive(altered: Tensor, find_measured: Callable[..., Tensor]) -> Tensor:
     """As ``warp.keep_positive``, in place. The measured values are looked up for the few pixels that need them."""
     if altered.amin() <= 0:
-        low = (altered <= 0).nonzero(as_tuple=True)
+        item, band, y = (altered.amin(3) <= 0).nonzero(as_tuple=True)
+        row, x = (altered[item, band, y] <= 0).nonzero(as_tuple=True)
+        low = item[row], band[row], y[row], x
         measured = find_measured(*low)
         altered[low] = torch.where(measured >= 0, measured / 2, altered[low])
     return altered
@@ -94,14 +89,16 @@ def _keep_positive(altered: Tensor, find_measured: Callable[..., Tensor]) -> Ten
 def inpaint_images(images: Tensor, known: Sequence[Mask]) -> Tensor:
     """As ``inpaint.inpaint``, of finite images."""
     weights = upload_masks(known, images.device)
-    levels = [(images * weights, weights)]
-    while max(levels[-1][1].shape[2:]) > 1:
-        levels.append((_halve(levels[-1][0]), _halve(levels[-1][1])))
-    total, weights = levels.pop()
-    filled = total / weights.clamp(min=1)
-    for total, weights in reversed(levels):  # weights count pixels, so a cell has either its mean or none
-        filled = torch.addcmul(total.div_(weights.clamp(min=1)), _double(filled, total), (1 - weights).relu_())
-    return filled
+    return _push_pull(images * weights, weights, ~np.array(known))
+
+
+def _push_pull(total: Tensor, counts: Tensor, empty: Mask) -> Tensor:
+    """``total`` is the sum over each cell's ``counts`` of known pixels. ``empty`` cells take from a coarser level."""
+    coarse = None
+    if empty.any() and max(empty.shape[1:]) > 1:
+        coarse = _push_pull(_halve(total), _halve(counts), to_cells(empty, np.logical_and))
+    mean = total.div_(counts.clamp(min=1))
+    return mean if coarse is None else mean.addcmul_(_double(coarse, mean, "bilinear"), (1 - counts).relu_())
 
 
 def _halve(images: Tensor) -> Tensor:
@@ -112,8 +109,8 @@ def _halve(images: Tensor) -> Tensor:
     return rows[..., ::2] + rows[..., 1::2]
 
 
-def _double(images: Tensor, like: Tensor) -> Tensor:
-    return F.interpolate(images, scale_factor=2, mode="bilinear")[..., : like.shape[2], : like.shape[3]]
+def _double(images: Tensor, like: Tensor, mode: str) -> Tensor:
+    return F.interpolate(images, scale_factor=2, mode=mode)[..., : like.shape[2], : like.shape[3]]
 
 
 def fill_holes(
@@ -127,10 +124,11 @@ def fill_holes(
 
     That is compared in the pixels that are ``shared``. From their share, ``strength`` tells how fully to match it.
     """
-    compared = [erode(mask, _FRINGE_PX)[::2, ::2] for mask in shared]
+    compared = [erode(mask, _FRINGE_PX) for mask in shared]
     strengths = np.array([strength(np.count_nonzero(mask) / mask.size) for mask in compared], np.float32)
-    if strengths.any():
-        ours, theirs = ((each[..., ::2, ::2] + _PEDESTAL).clamp_(min=_PEDESTAL / 2) for each in (images, donors))
+    if strengths.any():  # the gain is smooth, so it is found for cells of 2 x 2 pixels
+        compared = [to_cells(mask, np.logical_or) for mask in compared]
+        ours, theirs = (_halve(each).add_(4 * _PEDESTAL).clamp_(min=2 * _PEDESTAL) for each in (images, donors))
         ratio = ours.div_(theirs).log_()
         samples = upload(np.array([_spread_samples(mask) for mask in compared]), images.device)
         median = (
@@ -140,7 +138,7 @@ def fill_holes(
         local.add_(median.clamp(-_IMAGE_LIMIT, _IMAGE_LIMIT)).mul_(upload(strengths, images.device).view(-1, 1, 1, 1))
         lifted, measured = (donors + _PEDESTAL).clamp_(min=_PEDESTAL / 2), donors
         donors = _keep_positive(
-            lifted.mul_(_double(local.exp_().sub_(1), images)).add_(donors), lambda *at: measured[at]
+            lifted.mul_(_double(local.exp_().sub_(1), images, "nearest")).add_(donors), lambda *at: measured[at]
         )
     return torch.lerp(donors, images, upload_masks(clear, images.device))
 

@@ -1,5 +1,7 @@
 """Binary morphology with square elements, and connected regions. On small masks, faster than scipy.ndimage."""
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 from scipy import ndimage
@@ -8,9 +10,20 @@ Mask = NDArray[np.bool_]
 _EIGHT_NEIGHBOURS = np.ones((3, 3), bool)
 
 
+def to_cells(values: NDArray[Any], combine: np.ufunc = np.add) -> NDArray[Any]:
+    """Reduce each cell of 2 x 2 pixels of (..., y, x). An odd last row or column counts twice."""
+    height, width = values.shape[-2:]
+    if height % 2 or width % 2:
+        values = np.pad(values, [(0, 0)] * (values.ndim - 2) + [(0, height % 2), (0, width % 2)], "edge")
+    rows = combine(values[..., ::2, :], values[..., 1::2, :])
+    return combine(rows[..., ::2], rows[..., 1::2])
+
+
 def dilate(mask: Mask, radius: int) -> Mask:
     """As one long row, in which a vertical shift is a horizontal one of a row's length. The reach doubles each pass."""
     height, width = mask.shape
+    if np.count_nonzero(mask) in (0, mask.size):
+        return mask.copy()
     padded = np.zeros((height + 2 * radius + 1, width + 2 * radius), bool)
     padded[radius : radius + height, radius : radius + width] = mask
     line = padded.ravel()
@@ -36,15 +49,21 @@ class Regions:
     """The connected regions of a mask. Their statistics are arrays with an item for each, after one for the rest."""
 
     def __init__(self, mask: Mask) -> None:
-        self.labels, count = ndimage.label(mask, _EIGHT_NEIGHBOURS)
-        self.areas = np.bincount(self.labels.ravel(), minlength=count + 1)
+        labels, count = ndimage.label(mask, _EIGHT_NEIGHBOURS)
+        # As runs of one label, of which there are far fewer than pixels.
+        line, self._shape = labels.ravel(), mask.shape
+        edges = np.concatenate([[0], np.flatnonzero(line[1:] != line[:-1]) + 1, [line.size]])
+        self._starts, self._lengths, self._labels = edges[:-1], edges[1:] - edges[:-1], line[edges[:-1]].astype(np.intp)
+        self.areas = np.bincount(self._labels, self._lengths, count + 1)
+        self._divisors = np.maximum(self.areas, 1)
 
     def mean(self, values: NDArray[np.generic]) -> NDArray[np.float64]:
-        return np.bincount(self.labels.ravel(), values.ravel(), len(self.areas)) / self.areas.clip(1)
+        runs = np.add.reduceat(values.ravel(), self._starts, dtype=np.float32)
+        return np.bincount(self._labels, runs, len(self.areas)) / self._divisors
 
     def select(self, chosen: Mask) -> Mask:
         """The pixels of the regions for which ``chosen`` is true."""
-        return np.r_[False, chosen[1:]].take(self.labels)
+        return (chosen[self._labels] & (self._labels > 0)).repeat(self._lengths).reshape(self._shape)
 
 
 def connected_to(seeds: Mask, mask: Mask) -> Mask:

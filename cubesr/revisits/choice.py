@@ -82,7 +82,9 @@ class Anchor:
     def __init__(self, detector: CloudDetector, distances: NDArray[np.float64]) -> None:
         step, _ = next(best_first(detector, distances, showing=False), (None, 0))
         self.observation = None if step is None else detector.observation(step, quick=True)
-        self.shifts: dict[int, Shift | None] = {} if step is None else {step: (0.0, 0.0)}
+        self.shifts = detector.notes.anchor_shifts
+        if step is not None:
+            self.shifts[step] = 0.0, 0.0
 
 
 @dataclass
@@ -96,7 +98,7 @@ class Tile:
     views: NDArray[np.uint8]  # how many revisits saw each pixel; 0 where nothing can be shown
     anchor: Anchor | None
     unanchored: dict[int, Observation]  # the dates whose shift to the anchor is not known yet
-    shifts: dict[int, Shift] = field(default_factory=dict)  # against the lead
+    shifts: dict[int, Shift]  # against the lead, as far as they are known
     fills: dict[int, Mask] = field(default_factory=dict)  # the pixels that each donor shows
 
     @classmethod
@@ -116,6 +118,7 @@ class Tile:
             anchor,
             # By one kind of mask, so that a shift does not depend on which target asks first.
             {step: detector.observation(step, quick=True) for step in unknown},
+            detector.notes.shifts.setdefault((dates.lead, *dates.donors.items()), {}),
         )
 
     @property

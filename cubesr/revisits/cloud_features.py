@@ -3,20 +3,19 @@
 Features are on cells of 2 x 2 pixels. That averages out noise and small shifts, and takes a quarter of the time.
 """
 
-from functools import cached_property
-from typing import Any
+from functools import cached_property, reduce
+from operator import or_
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy import ndimage
 
 from cubesr.core.grid import Window
-from cubesr.imaging.morphology import Regions, connected_to, dilate, erode, opening
+from cubesr.imaging.morphology import Regions, connected_to, dilate, erode, opening, to_cells
 from cubesr.revisits.frames import Frames, Mask, Plane
 from cubesr.sensors import SENTINEL2
 
 _CLASSES = SENTINEL2.mask
-_GROUND, _OBSCURED = (np.isin(np.arange(256), codes) for codes in (_CLASSES.ground, _CLASSES.cloud + _CLASSES.shadow))
 # The SCL takes bright roofs for cloud and dark ponds for shadow. Patches up to this size are checked in the bands.
 _DOUBTFUL_PIXELS, _DOUBTFUL_SHARE = 1600, 0.25
 # Blue reflectance that vegetation, soil and water do not reach.
@@ -29,12 +28,9 @@ _CLEAR_LINE_SLOPE = 0.55
 _SHARP_RATIO, _SOFT_RATIO = 0.35, 0.3
 
 
-def to_cells(plane: NDArray[Any], combine: np.ufunc = np.add) -> NDArray[Any]:
-    """Reduce each cell of 2 x 2 pixels. An odd last row or column counts twice."""
-    if plane.shape[0] % 2 or plane.shape[1] % 2:
-        plane = np.pad(plane, [(0, size % 2) for size in plane.shape], "edge")
-    rows = combine(plane[::2], plane[1::2])
-    return combine(rows[:, ::2], rows[:, 1::2])
+def is_any_of(classes: NDArray[np.uint8], codes: tuple[int, ...]) -> Mask:
+    """As ``np.isin``, in a fraction of its time."""
+    return reduce(or_, (classes == code for code in codes))
 
 
 def to_pixels(cells: Mask, shape: tuple[int, ...]) -> Mask:
@@ -51,12 +47,12 @@ class SceneFeatures:
     def __init__(self, frames: Frames, window: Window, step: int) -> None:
         self._frames, self._at = frames, (step, window)
         self.classes = np.ascontiguousarray(frames.classes(step, window))
-        self.scl_ground: Mask = _GROUND.take(self.classes) if frames.layers.has_scl else self.classes > 0
+        self.scl_ground: Mask = is_any_of(self.classes, _CLASSES.ground) if frames.layers.has_scl else self.classes > 0
 
     @cached_property
     def scl_obscured(self) -> Mask:
         """The pixels that the SCL calls cloud or shadow."""
-        return ~self.scl_ground if self.scl_ground.all() else _OBSCURED.take(self.classes)
+        return ~self.scl_ground if self.scl_ground.all() else is_any_of(self.classes, _CLASSES.cloud + _CLASSES.shadow)
 
     @property
     def scl_classified(self) -> Mask:
@@ -129,28 +125,39 @@ class SceneFeatures:
             return np.zeros(self.blue.shape, bool)
         return self._cells("swir22") > self.sunlight + self.blue
 
-    def _derivatives(self, role: str) -> tuple[Plane, Plane]:
-        """The mean absolute Laplacian and gradient of each cell, from the full pixels."""
-        padded = np.pad(self._frames.band(role, *self._at), 1, "edge")
-        north, south, west, east = padded[:-2, 1:-1], padded[2:, 1:-1], padded[1:-1, :-2], padded[1:-1, 2:]
-        laplacian = np.abs(padded[1:-1, 1:-1] - 0.25 * (north + south + west + east))
-        gradient = 0.5 * np.sqrt(np.square(north - south) + np.square(west - east))
-        weight = np.float32(0.25) if self._no_data is None else ~dilate(self._no_data, 1) * np.float32(0.25)
-        return to_cells(laplacian) * weight, to_cells(gradient) * weight
+    def _list_neighbours(self, role: str) -> tuple[Plane, ...]:
+        """Of each pixel: north, south, west and east."""
+        plane = self._frames.band(role, *self._at)
+        padded = np.empty(np.add(plane.shape, 2), np.float32)
+        padded[1:-1, 1:-1], padded[0, 1:-1], padded[-1, 1:-1] = plane, plane[0], plane[-1]
+        padded[:, 0], padded[:, -1] = padded[:, 1], padded[:, -2]
+        return padded[:-2, 1:-1], padded[2:, 1:-1], padded[1:-1, :-2], padded[1:-1, 2:]
+
+    def _average_derivative(self, pixels: Plane) -> Plane:
+        """Over each cell, or 0 near no data."""
+        cells = to_cells(pixels) * np.float32(0.25)
+        return cells if self._no_data is None else cells * ~dilate(self._no_data, 1)
+
+    def _measure_edges(self, role: str) -> Plane:
+        """The mean absolute Laplacian of each cell, from the full pixels."""
+        north, south, west, east = self._list_neighbours(role)
+        return self._average_derivative(
+            np.abs(self._frames.band(role, *self._at) - 0.25 * (north + south + west + east))
+        )
 
     @cached_property
-    def _blue_derivatives(self) -> tuple[Plane, Plane]:
-        return self._derivatives("blue")
+    def _blue_edges(self) -> Plane:
+        return self._measure_edges("blue")
 
     @cached_property
     def blue_detail(self) -> Plane:
         """The local mean of the absolute Laplacian."""
-        return local_mean(self._blue_derivatives[0])
+        return local_mean(self._blue_edges)
 
     @cached_property
     def nir_edges(self) -> Plane:
         """The absolute Laplacian of each cell."""
-        return self._derivatives("nir" if "nir" in self._frames.layers.cloud_bands else "red")[0]
+        return self._measure_edges("nir" if "nir" in self._frames.layers.cloud_bands else "red")
 
     @cached_property
     def nir_detail(self) -> Plane:
@@ -164,7 +171,8 @@ class SceneFeatures:
 
     @cached_property
     def _blue_gradient(self) -> Plane:
-        return local_mean(self._blue_derivatives[1])
+        north, south, west, east = self._list_neighbours("blue")
+        return local_mean(self._average_derivative(0.5 * np.sqrt(np.square(north - south) + np.square(west - east))))
 
     @cached_property
     def soft_edges(self) -> Mask:
@@ -188,15 +196,15 @@ class SceneFeatures:
     def large_and_blank(self, bright: Mask) -> Mask:
         """The regions of ``bright`` of several hectares that have no detail inside."""
         inside, regions = erode(bright, 1), Regions(bright)
-        detail, level = (regions.mean(np.where(inside, each, 0)) for each in (self._blue_derivatives[0], self.blue))
+        detail, level = (regions.mean(np.where(inside, each, 0)) for each in (self._blue_edges, self.blue))
         return regions.select((regions.areas >= 80) & (detail < 0.015 * level))
 
     @cached_property
     def opaque(self) -> Mask:
         """The cells that look like thick cloud: bright, white, and without the ground's edges."""
         bright = self.blue > BRIGHT
-        if not bright.any() or not (bright := opening(bright & (self.blue > 0.8 * self.red), 2)).any():
-            return bright
+        if not erode(bright, 2).any() or not (bright := opening(bright & (self.blue > 0.8 * self.red), 2)).any():
+            return np.zeros_like(bright)
         flagged = to_cells(self.scl_obscured & ~self.doubtful, np.logical_or)
         return self.clouds_among(bright, self.blue_detail > 0.025 * self.blue, flagged) & ~self.snow
 

@@ -5,13 +5,15 @@ so that one of them agrees with it, or has sharp edges.
 """
 
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from functools import cached_property, reduce
+from operator import attrgetter
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from cubesr.imaging.morphology import Regions, connected_to, dilate, erode, opening
-from cubesr.revisits.cloud_features import BRIGHT, SceneFeatures, local_mean, to_cells, to_pixels
+from cubesr.imaging.morphology import Regions, connected_to, dilate, erode, opening, to_cells
+from cubesr.revisits.cloud_features import BRIGHT, SceneFeatures, is_any_of, local_mean, to_pixels
 from cubesr.revisits.frames import Mask, Plane
 from cubesr.sensors import SENTINEL2
 
@@ -24,48 +26,82 @@ _CLOUD_CORE = 0.38  # blue reflectance
 # Smaller regions are left alone unless they are plainly cloud, or the tile has other cloud.
 _LEAST_CELLS = 36
 _SHADOW_REACH_CELLS, _FRINGE_CELLS, _BUFFER_PX = 24, 12, 3
+_PARALLAX_CELLS, _PARALLAX_RISE = 3, 0.12
+Feature = Callable[[SceneFeatures], Plane]
+_BLUE, _SUNLIGHT = attrgetter("blue"), attrgetter("sunlight")
 
 
-class Reference(NamedTuple):
-    """For each cell, the clearer of its two nearest views on one side of a date, or NaN."""
+class Reference:
+    """For each cell, the clearer of its two nearest views on one side of a date, or NaN.
 
-    blue: Plane
-    hot: Plane
-    sunlight: Plane
-    red: Plane
-    views: list[tuple[SceneFeatures, Mask]]
+    Each feature is computed on first use, since blue and sunlight settle most dates.
+    """
 
-    @classmethod
-    def merge(cls, before: "Reference", after: "Reference") -> "Reference":
-        """The envelope of both sides."""
-        return cls(
-            np.fmax(before.blue, after.blue),
-            np.fmax(before.hot, after.hot),
-            np.fmin(before.sunlight, after.sunlight),
-            np.fmin(before.red, after.red),
-            before.views + after.views,
-        )
+    def __init__(self, views: list[tuple[SceneFeatures, Mask]], shape: tuple[int, ...]) -> None:
+        self.views, self.shape = views, shape
+
+    def _reduce(self, combine: np.ufunc, feature: Feature) -> Plane:
+        planes = [
+            feature(scene) if cells.all() else np.where(cells, feature(scene), np.nan) for scene, cells in self.views
+        ]
+        return reduce(combine, planes) if planes else np.full(self.shape, np.nan, np.float32)
+
+    def pick(self, feature: Feature, by: Callable[[Any], Plane], default: float = np.nan) -> Plane:
+        """A feature of the view that gave each cell another one."""
+        picked = np.full(self.shape, default, np.float32)
+        for number, (scene, cells) in enumerate(self.views):
+            # A later view overrules the first wherever that did not give the value.
+            picked = np.where(cells & (by(scene) == by(self)) if number else cells, feature(scene), picked)
+        return picked
+
+    @cached_property
+    def blue(self) -> Plane:
+        return self._reduce(np.fmin, _BLUE)
+
+    @cached_property
+    def sunlight(self) -> Plane:
+        return self._reduce(np.fmax, _SUNLIGHT)
+
+    @cached_property
+    def hot(self) -> Plane:
+        return self.pick(attrgetter("hot"), _BLUE)
+
+    @cached_property
+    def red(self) -> Plane:
+        return self.pick(attrgetter("red"), _SUNLIGHT)
 
     @property
     def veiled(self) -> bool:
         """Whether all its views are hazy."""
         return bool(self.views) and all(scene.veiled for scene, _ in self.views)
 
-    def mean(self, feature: Callable[[SceneFeatures], Plane]) -> Plane:
-        """Of a feature over the views; 0 where there is none."""
-        total = sum((feature(scene) * cells for scene, cells in self.views), np.zeros_like(self.blue))
-        count = sum((cells for _, cells in self.views), np.zeros_like(self.blue))
-        return total / count.clip(1)
+    @cached_property
+    def _counts(self) -> Plane:
+        return np.maximum(sum((cells for _, cells in self.views), np.zeros(self.shape, np.float32)), 1)
 
-    def least(self, feature: Callable[[SceneFeatures], Plane]) -> Plane:
-        return np.min([np.where(cells, feature(scene), np.inf) for scene, cells in self.views], 0, initial=np.inf)
+    def mean(self, feature: Feature) -> Plane:
+        """Of a feature over the views; 0 where there is none."""
+        return sum(feature(scene) * cells for scene, cells in self.views) / self._counts
+
+    def least(self, feature: Feature) -> Plane:
+        """Of a feature over the views; NaN where there is none."""
+        return self._reduce(np.fmin, feature)
+
+
+class _Envelope(Reference):
+    """Of the references before and after a date: the brighter in blue, and the darker in sunlight."""
+
+    def __init__(self, before: Reference, after: Reference) -> None:
+        super().__init__(before.views + after.views, before.shape)
+        self.blue, self.hot = np.fmax(before.blue, after.blue), np.fmax(before.hot, after.hot)
+        self.sunlight, self.red = np.fmin(before.sunlight, after.sunlight), np.fmin(before.red, after.red)
 
 
 def find_obscured(scene: SceneFeatures, sides: list[Reference], neighbours: Iterable[SceneFeatures]) -> Mask:
     """The pixels under cloud, haze or shadow. ``neighbours`` are the nearest dates, clear or not."""
     sides = _drop_veiled(sides)
     first, last = sides[0], sides[-1]
-    reference = Reference.merge(first, last) if len(sides) == 2 else first
+    reference = _Envelope(first, last) if len(sides) == 2 else first
     both_sides = np.isfinite(first.blue + last.blue) & (len(sides) == 2)
     obscured = scene.scl_obscured & ~_find_lasting_patches(scene, reference)
     flagged, changed = to_cells(obscured, np.logical_or), _differs_in_blue(scene, first) & _differs_in_blue(scene, last)
@@ -75,7 +111,10 @@ def find_obscured(scene: SceneFeatures, sides: list[Reference], neighbours: Iter
     cloud, bright_ground = (cloud | alone) & ~lasting, bright_ground | lasting
     near_cloud = dilate(opening(cloud | flagged, 1), _SHADOW_REACH_CELLS)
     shadow = _find_shadows(scene, reference, both_sides, near_cloud)
-    shadow |= flagged & to_cells(np.isin(scene.classes, SENTINEL2.mask.shadow), np.logical_or)
+    shadow |= flagged & to_cells(is_any_of(scene.classes, SENTINEL2.mask.shadow), np.logical_or)
+    # The bands are taken a moment apart, so on one side a thick cloud's red reaches beyond its blue.
+    reddened = (scene.red - reference.red > _PARALLAX_RISE) & (scene.red - scene.blue > _PARALLAX_RISE / 2)
+    cloud |= dilate(cloud & (scene.blue > BRIGHT), _PARALLAX_CELLS) & reddened
     found = cloud | shadow | flagged
     found = (found | _find_fringes(scene, reference, found, shadow) & ~bright_ground) & ~flagged
     if not found.any():
@@ -87,7 +126,7 @@ def find_obscured(scene: SceneFeatures, sides: list[Reference], neighbours: Iter
 def find_suspects(scene: SceneFeatures, sides: list[Reference]) -> Mask:
     """The pixels that may be cloud or shadow, found quickly: brief snow and floods are among them."""
     sides = _drop_veiled(sides)
-    reference = Reference.merge(sides[0], sides[-1])
+    reference = _Envelope(sides[0], sides[-1])
     brighter = _is_brighter(scene, reference, *_CLOUD_RISE) & (reference.blue <= BRIGHT)
     brighter |= scene.opaque & _differs_in_blue(scene, reference)
     cores = erode(brighter, 2) | erode(_is_darker(scene, reference, _SHADOW_SHARE), 2)
@@ -106,9 +145,14 @@ def measure_haze(scene: SceneFeatures, sides: Iterable[Reference], clear: Mask) 
     cells, rises = to_cells(clear, np.logical_and) & (scene.blue <= BRIGHT), []
     for side in sides:
         if (compared := cells & np.isfinite(side.blue)).any():
-            blue, hot = (np.median(rise[compared]) for rise in (scene.blue - side.blue, scene.hot - side.hot))
+            blue, hot = (_find_median(rise[compared]) for rise in (scene.blue - side.blue, scene.hot - side.hot))
             rises.append(min(blue / _CLOUD_RISE[0], hot / _CLOUD_RISE[1]))
     return float(np.clip(1.1 * min(rises, default=0) - 0.1, 0, 1))
+
+
+def _find_median(values: Plane) -> float:
+    """In a fifth of the time of ``np.median``."""
+    return float(np.sort(values)[len(values) // 2])
 
 
 def _is_brighter(scene: SceneFeatures, reference: Reference, blue: float, hot: float) -> Mask:
@@ -127,12 +171,18 @@ def may_differ(scene: SceneFeatures, side: Reference, radius: int) -> bool:
     if side.veiled:
         return True
     unknown = np.isnan(side.blue) & np.isfinite(scene.blue)
-    brighter = (scene.blue - side.blue > _CLOUD_RISE[0]) & (scene.hot - side.hot > _CLOUD_RISE[1])
-    if scene.opaque.any():
-        if (scene.opaque & unknown).any():
-            return True
-        brighter |= scene.opaque & _differs_in_blue(scene, side)
-    return any(erode(suspect | unknown, radius).any() for suspect in (brighter, _is_darker(scene, side, _SHADOW_SHARE)))
+    white = scene.opaque & _differs_in_blue(scene, side) if scene.opaque.any() else scene.opaque
+    if (scene.opaque & unknown).any():
+        return True
+
+    def reaches(suspect: Mask) -> bool:
+        return bool(erode(suspect | unknown, radius).any())
+
+    # Blue and sunlight are tried alone first, since that spares the other features.
+    bluer = scene.blue - side.blue > _CLOUD_RISE[0]
+    if reaches(bluer | white) and reaches(bluer & (scene.hot - side.hot > _CLOUD_RISE[1]) | white):
+        return True
+    return reaches(scene.sunlight < _SHADOW_SHARE * side.sunlight) and reaches(_is_darker(scene, side, _SHADOW_SHARE))
 
 
 def _differs_in_blue(scene: SceneFeatures, side: Reference) -> Mask:
@@ -186,9 +236,7 @@ def _find_clouds(
     # Sun glint and sediment whiten water by as much as thin haze does.
     glint = (regions.mean(reference.sunlight < 0.02) > 0.8) & (regions.mean(rise) < 0.08)
     # Pale ground also gets whiter when it leaves a shadow, and then sunlight rises too.
-    before = np.zeros_like(rise)
-    for view, cells in reference.views:
-        np.copyto(before, view.sunlight, where=cells & (view.blue == reference.blue))
+    before = reference.pick(_SUNLIGHT, _BLUE, 0)
     lit = regions.mean(np.nan_to_num(scene.sunlight)) > 1.6 * regions.mean(before).clip(0.05) + 0.02
     cloud = regions.select((neutral & ~glint & ~lit) | (regions.mean(scene.opaque) > 0.5))
     sure = cloud & regions.select((regions.areas >= _LEAST_CELLS) | (regions.mean(scene.soft_edges) > 0.3))
@@ -258,7 +306,7 @@ def _find_fringes(scene: SceneFeatures, reference: Reference, found: Mask, shado
     # Where much of the tile is hazy, or most is hidden, what is left is probably under the same veil.
     thin = (found & (np.abs(rise - 0.05) < 0.03)).mean()
     veiled = thin > 0.15 or found.mean() > 0.6
-    aerosol = 0 if veiled else float(np.clip(np.median(rise[rest]), 0, _AEROSOL_RISE))
+    aerosol = 0 if veiled else float(np.clip(_find_median(rise[rest]), 0, _AEROSOL_RISE))
     hazy = _is_brighter(scene, reference, _FRINGE_RISE[0] + aerosol, _FRINGE_RISE[1] + aerosol / 2)
     hazy &= reference.blue <= BRIGHT
     if thin > 0.1 or (shadow.mean() > 0.1 and (found & ~shadow).any()):

@@ -31,16 +31,17 @@ class CloudDetector:
         self.frames, self.window, self._days = frames, window, days
         self.scene: Callable[[int], SceneFeatures] = cache(lambda step: SceneFeatures(frames, window, step))
         self._references: dict[tuple[int, int], Reference] = {}
+        self.notes = frames.block.get_notes(window)
         self._clear: dict[tuple[int, bool], Mask] = {}
 
     def clear(self, step: int, *, quick: bool = False) -> Mask:
-        """Where a date has data and shows the ground. The block keeps the mask for its other targets.
+        """Where a date has data and shows the ground. The mask is noted for other targets and blocks.
 
         The ``quick`` test is for dates that are not shown. It takes the SCL as it is, and overlooks wisps under
         100 m, which a network does not copy.
         """
         if (step, quick) not in self._clear:
-            masks, key = self.frames.block.masks, (str(self.window), step, quick)
+            masks, key = self.notes.masks, (step, quick)
             if key in masks:
                 clear = np.unpackbits(masks[key], 1, shape_of(self.window)[1]).view(bool)
             else:
@@ -92,25 +93,17 @@ class CloudDetector:
 
     def _find_reference(self, step: int, direction: int) -> Reference:
         own = self.scene(step)
-        blue = hot = sunlight = red = np.full_like(own.blue, np.nan)
         count = np.isnan(own.blue) * np.float32(_VIEWS)
         views: list[tuple[SceneFeatures, Mask]] = []
         for scene in map(self.scene, self._neighbours(step, direction)):
             if (cells := scene.usable & (count < _VIEWS)).any():
-                seen, lit = (f if cells.all() else np.where(cells, f, np.nan) for f in (scene.blue, scene.sunlight))
-                if views:
-                    blue, sunlight = np.fmin(blue, seen), np.fmax(sunlight, lit)
-                    hot, red = np.where(seen == blue, scene.hot, hot), np.where(lit == sunlight, scene.red, red)
-                else:
-                    blue, sunlight = seen, lit
-                    hot, red = (f if cells.all() else np.where(cells, f, np.nan) for f in (scene.hot, scene.red))
                 count += cells * np.float32(0.5 if scene.veiled else 1)
                 views.append((scene, cells))
             if 0 < np.count_nonzero(scene.opaque) < 0.5 * count.size:
                 count += ~cells & own.looks_like(scene)  # bright ground that no date will show otherwise
             if np.count_nonzero(count < _VIEWS) <= 0.1 * count.size:
                 break
-        return Reference(blue, hot, sunlight, red, views)
+        return Reference(views, count.shape)
 
     def _find_obscured(self, step: int, quick: bool) -> Mask:
         scene, radius = self.scene(step), 2 if quick else 1

@@ -1,11 +1,13 @@
 """The dates of one window of a cube, each read at most once and only when it is needed."""
 
 import math
+import threading
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, NamedTuple
 
+import cachetools
 import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
@@ -19,6 +21,7 @@ from cubesr.core.nodata import find_nodata, get_marker
 from cubesr.core.radiometry import BRIGHTEST_GROUND, check_reflectance, decode_band
 from cubesr.core.scl import decode_scl
 from cubesr.imaging.coarse import restore_pixels
+from cubesr.imaging.resample import Shift
 from cubesr.sensors import RGBN, SENTINEL2
 
 Mask = NDArray[np.bool_]
@@ -29,6 +32,7 @@ _CACHED_PIXELS = 16 * 1184**2
 _CLOUD_BANDS, _SWIR = ("red", "blue", "nir"), ("swir16", "swir22")
 # Finer imagery is mostly aerial and in display values, which the rules for clouds do not fit.
 _FINEST_SATELLITE_M = 7
+_NOTED_TILES = 256  # of about 40 kB for one target
 _OVEREXPOSED = 0.8
 _CLASSES_AHEAD = 12  # dates on each side whose SCL is fetched along with one that is read
 USER_MASK = "user_mask"
@@ -74,14 +78,35 @@ class Layers:
         return list(dict.fromkeys([*bands, *self.mask_names, *[EXPORT_KERNEL] * self.has_export_kernel]))
 
 
+@dataclass
+class TileNotes:
+    """What is slow to find out about a tile, and is the same whichever task asks."""
+
+    masks: dict[tuple[int, bool], NDArray[np.uint8]] = field(default_factory=dict)  # by time step and test, as bits
+    shifts: dict[object, dict[int, Shift]] = field(default_factory=dict)  # by what is shown, and time step
+    anchor_shifts: dict[int, Shift | None] = field(default_factory=dict)
+
+
+class RecentTiles:
+    """Notes on the tiles that a process last worked on. Those on a block's edge serve its neighbours too."""
+
+    def __init__(self) -> None:
+        self.get = cachetools.cached(cachetools.LRUCache(_NOTED_TILES), lock=threading.Lock())(lambda _: TileNotes())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RecentTiles, ()
+
+
 class Block:
     """What the targets of one window share: the pixels that were last read, cloud masks and shifts."""
 
-    def __init__(self, read: Read, window: Window, layers: Layers, dates: int) -> None:
+    def __init__(
+        self, read: Read, window: Window, layers: Layers, dates: int, recent: RecentTiles | None = None
+    ) -> None:
         self.read, self.window, self.layers, self.dates = read, window, layers, dates
         kept = max(_CACHED_PIXELS // math.prod(shape_of(window)), 1)
         self.image, self.classes = make_shared_cache(_read_image, kept), make_shared_cache(_read_classes, 4 * kept)
-        self.masks: dict[tuple[str, int, bool], NDArray[np.uint8]] = {}  # by window, time step and test, as bits
+        self._recent, self._notes = recent or RecentTiles(), dict[str, TileNotes]()
         self.anchors: dict[tuple[int, int], Any] = {}  # by tile
         self.on_other_grids: dict[str, Block] = {}  # for their masks and anchors
         self._classes_fetched: set[int] = set()
@@ -94,9 +119,8 @@ class Block:
         """With empty caches."""
         return Block(self.read, self.window, self.layers, self.dates)
 
-    @property
-    def can_prefetch(self) -> bool:
-        return hasattr(self.read, "prefetch")
+    def get_notes(self, tile: Window) -> TileNotes:
+        return self._notes.setdefault(str(tile), self._recent.get(str(tile)))
 
     def prefetch(self, steps: Iterable[int], names: Sequence[str]) -> None:
         if names:

@@ -16,7 +16,7 @@ import numpy as np
 import shapely
 from numpy.typing import NDArray
 
-from cubesr.blocks.windows import Read
+from cubesr.blocks.windows import Read, downloads
 from cubesr.core.area import clip_to_window, rasterise_outside
 from cubesr.core.cube import AS_GIVEN, EXPORT_KERNEL, QUALITY
 from cubesr.core.grid import Grid, Window, intersect_windows, pad_window, relative_window, scale_window, shape_of
@@ -24,7 +24,7 @@ from cubesr.io.exports import Export
 from cubesr.revisits.choice import Anchor, Choice, Dates, Distances, Tile, choose_dates
 from cubesr.revisits.clouds import CloudDetector, CloudForecast
 from cubesr.revisits.exports import RestoredFrames
-from cubesr.revisits.frames import Block, Frames, Layers, Mask
+from cubesr.revisits.frames import Block, Frames, Layers, Mask, RecentTiles
 from cubesr.revisits.targets import Target, days_from
 
 if TYPE_CHECKING:
@@ -162,8 +162,8 @@ class Selector:
         cores = slice(first[0].start, last[0].stop), slice(first[1].start, last[1].stop)
         return pad_window(cores, FADE_PX, self.shape)
 
-    def block(self, read: Read, window: Window) -> Block:
-        return Block(read, window, self.layers, len(self.times))
+    def block(self, read: Read, window: Window, recent: RecentTiles | None = None) -> Block:
+        return Block(read, window, self.layers, len(self.times), recent)
 
     def unseen(self, region: Window) -> Stack:
         stack = Stack.unseen(region, self.n, len(self.layers.bands), len(self.layers.coarse_bands))
@@ -262,7 +262,7 @@ class Selector:
 
 def _list_forecasts(block: Block, windows: Sequence[Window], days: NDArray[np.float64]) -> Iterator[CloudForecast]:
     """For a sample of the tiles, or for none if nothing is downloaded."""
-    if block.can_prefetch:
+    if downloads(block.read):
         frames = Frames(block)
         for window in windows[:: len(windows) // (_FORECAST_TILES + 1) + 1]:
             yield CloudForecast(frames, window, days)

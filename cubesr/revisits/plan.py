@@ -10,7 +10,7 @@ import xarray as xr
 from dask.task_spec import List, Task, TaskRef
 
 from cubesr.blocks.graph import Call, Graph
-from cubesr.blocks.windows import Pixels, Read, plan_reads, prefetch
+from cubesr.blocks.windows import Pixels, Read, downloads, plan_reads, prefetch
 from cubesr.core.area import Area, clip_to_window, project_to_pixels
 from cubesr.core.cube import EXPORT_KERNEL, EXPORT_KERNEL_ATTRS, QUALITY, check_bands, prepare_series
 from cubesr.core.grid import Grid, Window, get_chunk_sizes, iter_blocks, join_windows, pad_window, split_axis
@@ -20,7 +20,7 @@ from cubesr.core.times import Date, parse_date
 from cubesr.errors import InputError
 from cubesr.io.exports import Export, Resampling
 from cubesr.revisits.clouds import CloudDetector, CloudForecast
-from cubesr.revisits.frames import Frames, Layers
+from cubesr.revisits.frames import Frames, Layers, RecentTiles
 from cubesr.revisits.mosaic import LAYER_DTYPES, MARGIN_PX, Selector, Stack
 from cubesr.revisits.native import compose_native, measure_reach
 from cubesr.revisits.ranking import find_clearest
@@ -169,12 +169,14 @@ def plan_selection(
     if not wanted:
         values = graph.array("time", {(0,): (_time_of, settled[0])}, [[1]], "M8[ns]")
     regions = list(_regions(grid, pixels.block_px, halo, polygon))
+    # As the result of a task, the notes last for one computation.
+    recent = graph.add("tiles", {(0,): (RecentTiles,)})[0,] if len(regions) > 1 else None
     opening: dict[tuple[int, ...], Call] = {}
     composing: dict[tuple[int, ...], Call] = {}
     for index, core, region, part in regions:
         if part is None or part.area:
             needed = join_windows(selector.needs(region), pad_window(core, reach, grid.shape))
-            opening[index] = selector.block, pixels.task(needed), needed
+            opening[index] = selector.block, pixels.task(needed), needed, recent
             composing[index] = (compose_native, selector, native_chunk_px, core) if reach else (selector.compose,)
     # Several targets share a block, as a result of its own. For one, it would only outlive its use.
     shared = graph.add("block", opening) if len(settled) > 1 else {i: Task(None, *call) for i, call in opening.items()}
@@ -256,7 +258,7 @@ def _find_clearest_date(selector: Selector, reads: list[Read], windows: list[Win
     days = days_from(times, period.middle) if period else elapsed - elapsed[-1] / 2
     distances = selector.distances(period).own if period else _CUBE_END_DAYS * np.abs(days) / max(days[-1], 1)
     blocks = [selector.block(read, window) for read, window in zip(reads, windows, strict=True)]
-    if blocks[0].can_prefetch:
+    if downloads(reads[0]):
         for block in blocks:
             block.prefetch_classes(int(distances.argmin()))
         forecasts = [CloudForecast(Frames(block), block.window, days) for block in blocks]

@@ -12,12 +12,14 @@ from skimage.metrics import structural_similarity
 from torch.nn import functional as F
 
 from cubesr.demo.town import draw_town
-from cubesr.imaging import filters, psf
+from cubesr.imaging import batches, filters, psf
 from cubesr.imaging.inpaint import inpaint
 from cubesr.imaging.nodes import NodeGrid
 from cubesr.imaging.register import estimate_shift, refine_shift, translate_valid
+from cubesr.imaging.resample import translate
 from cubesr.imaging.ssim import compute_ssim_map
 from cubesr.imaging.tone import Histogram, estimate_blur, match_histograms, match_tone
+from cubesr.imaging.warp import keep_positive
 from cubesr.sensors import RGBN, SENTINEL2
 from cubesr.training.simulator.sensor import Acquisition, observe
 
@@ -62,6 +64,18 @@ def test_inpainting_keeps_the_data_and_follows_it():
     filled = inpaint(np.where(known, ramp, np.nan), known)
     assert np.array_equal(filled[:, known], ramp[:, known])
     assert np.abs(filled - ramp).max() < 0.04
+
+
+@pytest.mark.parametrize("shape", [(37, 50), (2, 3)])
+def test_batches_are_translated_and_inpainted_as_single_images_are(shape):
+    image, shifts = texture(*shape) ** 8 * 1e3, [(0.0, 0.0), (0.3, -0.45), (-3.4, 2.0), (0.0, 6.7)]
+    known = [np.ones(shape, bool), *(texture(*shape, seed=seed)[0] > 0.14 for seed in range(3))]
+    moved = batches.translate_images(torch.from_numpy(np.stack([image] * 4)), known, shifts).numpy()
+    assert np.array_equal(moved[0], image)
+    for found, mask, shift in zip(moved, known, shifts, strict=True):
+        filled = inpaint(image, mask)
+        nearest = ndimage.shift(filled, (0, *-np.round(shift)), order=0, mode="nearest")
+        assert np.allclose(found, keep_positive(translate(filled, shift), nearest), atol=1e-7)
 
 
 @pytest.mark.parametrize("white", [1, 255])

@@ -2,6 +2,7 @@
 
 import pickle
 from collections import Counter
+from functools import partial
 
 import numpy as np
 import pytest
@@ -31,17 +32,23 @@ class OnDevice(torch.Tensor):
         return super().__torch_function__(function, types, args, kwargs)
 
 
+def move(tensor, device):
+    return tensor.clone().as_subclass(OnDevice) if device == OnDevice.device else tensor
+
+
+def make(factory, *args, device=None, **options):
+    return move(factory(*args, **options), device)
+
+
 @pytest.fixture(params=["stand-in", "cuda"])
 def gpu(request, monkeypatch):
     if request.param == "cuda" and not torch.cuda.is_available():
         pytest.skip("no CUDA device")
     if request.param == "stand-in":
-        empty, is_cuda = torch.empty, lambda device: device == OnDevice.device
         monkeypatch.setattr(resources, "choose_device", torch.device)
-        monkeypatch.setattr(torch, "empty", lambda size, device: empty(size).as_subclass(OnDevice))
-        monkeypatch.setattr(
-            torch.Tensor, "to", lambda self, to, **_: self.clone().as_subclass(OnDevice) if is_cuda(to) else self
-        )
+        monkeypatch.setattr(torch.Tensor, "to", lambda self, device, **_: move(self, device))
+        for name in ("empty", "arange"):
+            monkeypatch.setattr(torch, name, partial(make, getattr(torch, name)))
     OnDevice.calls.clear()
     yield
     correlate._plan_spectra.cache_clear()

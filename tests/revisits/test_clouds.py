@@ -337,6 +337,10 @@ def test_real_cloudy_days_show_the_ground(flanders):
         assert (best.blue > 0.2).mean() < 0.005, day
 
 
+def test_a_real_cloud_s_coloured_fringe_is_not_shown(flanders):
+    assert shown(flanders, target="2018-05-21").target_hidden.all()
+
+
 def test_real_harvests_and_clear_days_stay(flanders):
     days = ["2017-09-26", "2018-02-25", "2018-05-04", "2018-05-26", "2018-07-08", "2018-09-26", "2018-10-08"]
     assert max(shown(flanders, target=day).target_hidden.mean() for day in days) < 0.01

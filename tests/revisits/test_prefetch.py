@@ -23,6 +23,7 @@ class Downloads:
             self.used.add(key)
             return read(name, step)
 
+        wait.is_remote = True
         wait.prefetch = lambda names, steps: self.announced.update((window, n, s) for n in names for s in steps)
         return wait
 

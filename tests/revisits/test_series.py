@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 import shapely
 import xarray as xr
-from helpers import BANDS, TARGET, as_cube, item, no_computing, pixels, revisits, texture
+from helpers import BANDS, CLOUD, TARGET, as_cube, clear_scl, cover, item, no_computing, pixels, revisits, texture
 from odc.geo import Geometry
 from scipy import ndimage
 from skimage.registration import phase_cross_correlation
@@ -20,7 +20,8 @@ from cubesr.cli import main
 from cubesr.errors import InputError
 from cubesr.inference.runner import Runner
 from cubesr.io.readers import composite as reader
-from cubesr.revisits import composite, mosaic
+from cubesr.revisits import clouds, composite, mosaic
+from cubesr.revisits.plan import plan_selection
 
 MONTHS = [str((pd.Timestamp(TARGET) + pd.Timedelta(days=30 * month)).date()) for month in range(12)]
 
@@ -77,9 +78,32 @@ def test_a_date_upscaled_later_can_join_the_geometry():
     )
 
 
+def test_a_series_keeps_its_pixels_and_tells_their_shift():
+    frames = np.stack([shifted(texture(40, 280), shift) for shift in [(0.5, -1.8), (0, 0), (-0.3, 0.4)]])
+    scl = clear_scl(frames)
+    cover(frames, scl, np.s_[0, 10:20, 100:120])
+    options = {"n": 3, "targets": [TARGET], "geometry": "2023-06-20", "shift_result": True}
+    (stack,) = plan_selection(as_cube(frames, scl=scl), BANDS, **options).compute_stacks()
+    clear = scl[0] != CLOUD
+    assert np.abs(stack.images[0] - frames[0])[:, clear].max() < 1e-7
+    assert np.abs(stack.images - shifted(texture(40, 280), (0.5, -1.8)))[..., 6:-6, 6:-6].max() < 0.003
+    assert np.abs(stack.shift.T - (0.5, -1.8)).max() < 0.03
+    assert np.array_equal(stack.quality["target_hidden"].any(0), np.roll(~clear.all(0), 2))
+
+
+def test_blocks_share_what_they_found_out_about_the_tiles_between_them(monkeypatch):
+    cube = as_cube(revisits(3, 16, 1100))
+    matches = count_calls(monkeypatch, composite, "find_shifts", lambda images, clear, pairs, _: len(pairs))
+    searches = count_calls(monkeypatch, clouds.CloudDetector, "_find_obscured")
+    best = cube.sr.select_revisits(target=TARGET)
+    for computed in (1, 2):  # nothing outlives a computation
+        best.red.compute(scheduler="sync")
+        assert (sum(matches.elements()), searches.total()) == (computed * 2 * 8, computed * 3 * 8)
+
+
 @pytest.mark.parametrize("scheduler", ["sync", "threads"])
-def test_twelve_targets_share_reads_and_registration(tmp_path, monkeypatch, scheduler):
-    cube = cubesr.open_sentinel2([item(tmp_path, f"d{day}", texture(24, 24), day=day) for day in range(0, 340, 10)])
+def test_twelve_targets_share_reads_and_registration(year_of_files, tmp_path, monkeypatch, scheduler):
+    cube = cubesr.open_sentinel2(year_of_files)
     reads = count_calls(monkeypatch, reader, "read_file", lambda scene, name, *_: (scene.id, name))
     matches = count_calls(monkeypatch, composite, "find_shifts", lambda images, clear, pairs, _: len(pairs))
     with dask.config.set(scheduler=scheduler):
@@ -87,6 +111,12 @@ def test_twelve_targets_share_reads_and_registration(tmp_path, monkeypatch, sche
     assert len(reads) == 34 * 5
     assert reads.total() <= 1.15 * len(reads)  # each target by itself would read 2.8 times as much
     assert sum(matches.elements()) < 1.5 * 34  # and would register 84 times
+
+
+@pytest.fixture(scope="module")
+def year_of_files(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("year")
+    return [item(folder, f"d{day}", texture(24, 24), day=day) for day in range(0, 340, 10)]
 
 
 def utm(*corners):

@@ -17,7 +17,7 @@ from cubesr.errors import InputError
 from cubesr.sensors import SENTINEL2
 from cubesr.training.settings import RECIPES, Settings
 
-_MODEL = ("model", "size", "pretrained", "recipe", "device")
+_MODEL = ("model", "size", "pretrained", "recipe", "segmenter", "device")
 _NUMBERS = ("steps", "batch", "seed", "max_days", "tile_px", "patch_px", "stride_px", "scale", "hold_out_year")
 _SETTINGS = (*_NUMBERS, "learning_rate", "loss", "perceptual", "align", "masked_pairs")
 _SEGMENTER_NUMBERS = ("seeds", "epochs", "epoch_steps", "patience", "batch", "patch_px")
@@ -48,7 +48,8 @@ def configure_train(parser: argparse.ArgumentParser) -> None:
     for name in _NUMBERS:
         add(f"--{name.replace('_', '-')}", type=int, metavar="N")
     add("--learning-rate", type=float)
-    add("--loss", choices=["relative", "l1", "mse+ssim", "adversarial"])
+    add("--loss", choices=["relative", "l1", "mse+ssim", "adversarial", "task"])
+    add("--segmenter", metavar="FILE", help="a land-cover network, to tune for maps by the task loss")
     add("--perceptual", metavar="WEIGHTS", help="VGG-16 for the adversarial loss: a file or hf://owner/name")
     add("--align", action=switch, help="register each pair (default: yes)")
     add("--masked-pairs", action=switch, help="also pair each date with the others, where the ground is stable")

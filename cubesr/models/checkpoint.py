@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 FORMAT_VERSION = 3
 SHIPPED = Path(__file__).parent / "weights"
-_SPEC_KEY, _CHECKSUM_KEY = "cubesr", "cubesr_sha256"
+_SPEC_KEY, _CHECKSUM_KEY, _FOOTPRINT_KEY = "cubesr", "cubesr_sha256", "cubesr_footprint"
 _LENGTH_BYTES = 8  # a safetensors file starts with the length of its JSON header
 _MAX_HEADER_BYTES = 2**20
 # Settings that cost memory or time but no weights, so that the size of the file does not bound them.
@@ -77,6 +77,7 @@ class Checkpoint:
                 )
         network = build_network(self.spec.architecture, self.spec.config)
         network.load_state_dict(tensors)
+        vars(network)["footprint"] = self.spec.footprint  # for the checkpoints that are made of it
         return network.eval()
 
     def load_on(self, device: torch.device, dtype: torch.dtype) -> Network:
@@ -113,7 +114,8 @@ def read_checkpoint(path: Path) -> Checkpoint:
                 )
             file.seek(0)
             content = file.read()
-        spec, tensors = ModelSpec(**header), safetensors.numpy.load(content)
+        footprint = tuple((str(crs), str(wkt)) for crs, wkt in json.loads(metadata.get(_FOOTPRINT_KEY, "[]")))
+        spec, tensors = ModelSpec(**header, footprint=footprint), safetensors.numpy.load(content)
         _check_spec(spec, len(tensors), path)
     except ModelError:
         raise
@@ -230,6 +232,7 @@ def make_checkpoint(
         size_multiple=multiple,
         license=license,
         pixel_m=pixel_m,
+        footprint=vars(network).get("footprint", ()),
     )
     tensors = {key: value.cpu().float().contiguous().numpy() for key, value in network.state_dict().items()}
     _check_spec(spec, len(tensors), name)
@@ -242,10 +245,10 @@ def _serialise(tensors: dict[str, np.ndarray], spec: ModelSpec) -> bytes:
     """safetensors writes several metadata keys in random order, and the same weights must give the same bytes."""
     bare = safetensors.numpy.save(tensors)
     start = _LENGTH_BYTES + int.from_bytes(bare[:_LENGTH_BYTES], "little")
-    metadata = {
-        _SPEC_KEY: json.dumps({key: value for key, value in asdict(spec).items() if value is not None}),
-        _CHECKSUM_KEY: hashlib.sha256(bare[start:]).hexdigest(),
-    }
+    fields = {key: value for key, value in asdict(spec).items() if value is not None}
+    footprint = fields.pop("footprint")  # under a key of its own, which readers of the same format can pass over
+    metadata = {_SPEC_KEY: json.dumps(fields), _CHECKSUM_KEY: hashlib.sha256(bare[start:]).hexdigest()}
+    metadata |= {_FOOTPRINT_KEY: json.dumps(footprint)} if footprint else {}
     header = json.dumps({"__metadata__": metadata} | json.loads(bare[_LENGTH_BYTES:start])).encode()
     header += b" " * (-len(header) % _LENGTH_BYTES)  # aligns the tensors
     return len(header).to_bytes(_LENGTH_BYTES, "little") + header + bare[start:]

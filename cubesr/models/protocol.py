@@ -9,6 +9,9 @@ if TYPE_CHECKING:
     import torch
     from torch import Tensor, nn
 
+# The ground that weights learnt from, as pairs of a CRS and polygons in WKT. Empty if it is not known.
+Footprint = tuple[tuple[str, str], ...]
+
 
 @dataclass(frozen=True, kw_only=True)
 class ModelSpec:
@@ -25,6 +28,7 @@ class ModelSpec:
     size_multiple: int  # the sides of a tile, without its halo, are padded to a multiple of this
     license: str
     pixel_m: float | None = None  # the size of input pixel that it was trained for, if that is known
+    footprint: Footprint = ()
 
     @property
     def classes(self) -> tuple[str, ...]:

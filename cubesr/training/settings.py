@@ -18,7 +18,7 @@ class Settings:
     optimiser: Literal["muon", "adam"] = "muon"
     plateau: bool = False
     learning_rate: float | None = None
-    loss: Literal["relative", "l1", "mse+ssim", "adversarial"] = "relative"
+    loss: Literal["relative", "l1", "mse+ssim", "adversarial", "task"] = "relative"
     perceptual: str = "hf://timm/vgg16.tv_in1k"
     max_days: int = 730
     clip: bool = False

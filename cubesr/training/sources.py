@@ -27,10 +27,12 @@ from cubesr.imaging.register import Shift, estimate_shift, translate_valid
 from cubesr.imaging.tone import match_histograms, match_tone
 from cubesr.revisits.plan import plan_selection
 from cubesr.revisits.select import cloud_mask
-from cubesr.sensors import RGB, RGBN, SENTINEL2
+from cubesr.sensors import BANDS_20M, RGB, RGBN, SENTINEL2
+from cubesr.training.interpolation import find_source_pixel
 from cubesr.training.samples import SCALE
 from cubesr.training.settings import Settings
 
+NO_DATA = "no data"
 _MIN_STABLE_SHARE = 0.1
 _CLIP_SHARES = (0.02, 0.98)
 _HISTOGRAM = np.linspace(-1, 7, 80_001) - 0.5e-4  # one bin for each stored value
@@ -54,6 +56,12 @@ class TrainingTile(NamedTuple):
 
 # Gives the tile in a part of the window that was read, or why there is none.
 TileCutter = Callable[[Window], TrainingTile | str]
+
+
+class TrainingBlock(NamedTuple):
+    cut: TileCutter
+    contrast: float = 0  # the fine image's coefficient of variation, times its pixels with data
+    source_m: float | None = None  # the size of the coarser pixels that it was interpolated from
 
 
 def _normalise_archive(archive: xr.Dataset | xr.DataArray) -> tuple[xr.Dataset, list[str]]:
@@ -112,13 +120,24 @@ class ArchiveSource:
         """The coarse pixels that have data all over."""
         return coarsen_mask(valid_pixels(fine), self.scale)
 
-    def read(self, step: DatePair, window: Window) -> TileCutter:
+    def read(self, step: DatePair, window: Window) -> TrainingBlock:
         fine = self.read_fine(step.truth, window)
+        if not (values := fine[0][valid_pixels(fine)]).size:
+            return TrainingBlock(lambda _: NO_DATA)
+        contrast = float(values.size * values.std() / max(np.abs(values).mean(), 1e-9))
+        if (source_px := find_source_pixel(fine)) is None:
+            return TrainingBlock(self._make_cutter(step, window, fine), contrast)
 
+        def cut(part: Window) -> str:
+            return NO_DATA if np.isnan(fine[:, *scale_window(part, self.scale)]).all() else "interpolated"
+
+        return TrainingBlock(cut, contrast, source_px * min(self.grid.ground_m))
+
+    def _make_cutter(self, step: DatePair, window: Window, fine: Image) -> TileCutter:
         def cut(part: Window) -> TrainingTile | str:
             image = fine[:, *scale_window(part, self.scale)]
             if not (known := self.find_known(image)).any():
-                return "no data"
+                return NO_DATA
             # The simulator cannot leave out pixels, as the loss does for real pairs.
             return TrainingTile(known, {"truth": _to_simulator_units(np.nan_to_num(image))}, needed=1)
 
@@ -145,11 +164,12 @@ class PairSource(ArchiveSource):
         self.bands = [band for band in self.bands if band in cube]
         if not self.bands:
             raise InputError(f"The cube and the archive share none of the bands {list(RGBN)}. {remedy}")
-        cube = prepare_series(cube, self.bands)
+        cube = prepare_series(cube.drop_vars(BANDS_20M, errors="ignore"), self.bands)
         coarse = Grid.of(cube)
         self.scale, _ = find_nesting(coarse, self.grid)
         inside, (ys, xs) = find_shared_pixels(coarse, self.grid)
         self.archive = self.archive.isel(y=ys, x=xs)
+        self.grid = self.grid.part((ys, xs))
         self.cube, self.shape, self._origin = cube, shape_of(inside), (inside[0].start, inside[1].start)
         self._limits = cache(self._find_clip_limits)
 
@@ -175,13 +195,13 @@ class PairSource(ArchiveSource):
     def inputs(self) -> list[xr.Dataset]:
         return [self.cube, self.archive]
 
-    def read(self, step: DatePair, window: Window) -> TileCutter:
-        if not len(near := self._near[step.input]):
-            return lambda _: "no revisit near its date"
-        fine = self.read_fine(step.truth, window)
-        if np.isnan(fine).all():
-            return lambda _: "no data"
-        frames = self._read_frames(near, window, self.archive["time"].values[step.input])
+    def read(self, step: DatePair, window: Window) -> TrainingBlock:
+        if not len(self._near[step.input]):
+            return TrainingBlock(lambda _: "no revisit near its date")
+        return super().read(step, window)
+
+    def _make_cutter(self, step: DatePair, window: Window, fine: Image) -> TileCutter:
+        frames = self._read_frames(self._near[step.input], window, self.archive["time"].values[step.input])
         return lambda part: self._prepare_pair(frames[..., *part], fine[:, *scale_window(part, self.scale)])
 
     def _read_frames(self, near: NDArray[np.int_], window: Window, day: np.datetime64) -> Image:
@@ -222,13 +242,13 @@ class PairSource(ArchiveSource):
     def _prepare_pair(self, frames: Image, fine: Image) -> TrainingTile | str:
         seen = valid_pixels(frames[0])
         if not (self.find_known(fine) & seen).any():
-            return "no clear revisit" if np.isfinite(fine).any() else "no data"
+            return "no clear revisit" if np.isfinite(fine).any() else NO_DATA
         if (registered := self.coregister(fine, frames[0])) is None:
             return "no match between the images"
         fine, shift = registered
         fine = np.where(seen.repeat(self.scale, 0).repeat(self.scale, 1), fine, np.nan)
         if (known := self.find_known(fine)).sum() < self.settings.patch_px**2 / 2:
-            return "no data"
+            return NO_DATA
         truth = _MATCHERS[self.settings.matching](fine, frames[0])
         if self.settings.matching == "none" and guess_white(np.nanmedian(truth)) != 1:
             raise InputError("The archive is not in reflectance, so it cannot be used with matching='none'.")
@@ -293,8 +313,8 @@ class MaskedPairSource(PairSource):
         days = np.datetime_as_string(self.archive["time"].values, "D")
         return {"stable_shares": {f"{days[a]}/{days[b]}": round(share, 4) for (a, b), share in self.shares.items()}}
 
-    def read(self, step: DatePair, window: Window) -> TileCutter:
-        cut = super().read(step, window)
+    def _make_cutter(self, step: DatePair, window: Window, fine: Image) -> TileCutter:
+        cut = super()._make_cutter(step, window, fine)
         if step.input == step.truth:
             return cut
         own = self.read_fine(step.input, window)

@@ -14,16 +14,16 @@ from safetensors.numpy import save_file
 from torch import Tensor
 
 from cubesr.blocks.scheduler import make_progress_bar
-from cubesr.core.grid import iter_blocks, shape_of
+from cubesr.core.grid import Window, iter_blocks, shape_of
 from cubesr.errors import InputError
 from cubesr.training.losses import Sample
 from cubesr.training.samples import augment, count_revisits
 from cubesr.training.settings import Settings
-from cubesr.training.sources import ArchiveSource
+from cubesr.training.sources import NO_DATA, ArchiveSource, TileCutter
 
 Place = tuple[int, int]  # a tile's row and column
 PAPER_TILE_PX = 158
-ENOUGH_TILES = 10
+ENOUGH_TILES, _FEWEST_TILES = 10, 3
 
 
 def choose_tile_side(shape: tuple[int, int], patch_px: int) -> int:
@@ -43,11 +43,6 @@ def split_tiles(texture: Mapping[Place, float]) -> dict[Place, str]:
     The test tiles are two compact regions, in the north and in the east. The validation tiles are spread
     evenly from the smoothest ground to the most built up.
     """
-    if len(texture) < 3:
-        raise InputError(
-            f"The imagery fills {len(texture)} tile(s), and training, validation and testing need one each. "
-            "Give more ground, or a smaller tile_px."
-        )
     left = sorted(texture)
     parts: dict[Place, str] = {}
     tests, validations = (max(round(share * len(left)), 1) for share in (0.1, 0.2))
@@ -65,6 +60,8 @@ Entry = dict[str, Any]
 # A group of tiles fits in one block of revisit selection.
 _GROUP_PX = 512
 _MAX_SCORED_PATCHES = 96
+# Up to this share of an archive is left out for being interpolated. With more, the archive is refused.
+_MAX_INTERPOLATED = 0.7
 
 
 def prepare_tiles(
@@ -74,43 +71,78 @@ def prepare_tiles(
     side = settings.tile_px or choose_tile_side(source.shape, settings.patch_px)
     if side > _GROUP_PX:
         raise InputError(f"Tiles of {side} px are too large. Keep tile_px and patch_px within {_GROUP_PX}.")
-    across, patch = _GROUP_PX // side, settings.patch_px
-    groups = list(product(source.list_date_pairs(), iter_blocks(source.shape, across * side)))
     folder.mkdir(parents=True, exist_ok=True)
-    entries: list[Entry] = []
+    while True:
+        found = _write_tiles(source, settings, side, folder, progress)
+        entries = [entry for entry in found if "file" in entry]
+        left_out = Counter(entry["left_out"] for entry in found if "left_out" in entry)
+        if len(_measure_places(entries, source.held_out)) >= _FEWEST_TILES:
+            return _assign_split(entries, source.held_out), dict(left_out)
+        # The archive may fill only a small part of its grid.
+        is_small = len({tuple(entry["place"]) for entry in found if entry.get("left_out") != NO_DATA}) < ENOUGH_TILES
+        if settings.tile_px or side == settings.patch_px or not is_small:
+            raise InputError(_explain_shortage(source, settings, side, left_out))
+        side = max(side // 2, settings.patch_px)
+
+
+def _explain_shortage(source: ArchiveSource, settings: Settings, side: int, left_out: Mapping[str, int]) -> str:
+    side_m = side * source.scale * max(source.grid.ground_m)
+    message = (
+        f"Too few tiles can be trained on. Training, validation and testing need one each, of {side} input pixels: at "
+        f"least {_FEWEST_TILES * side_m:,.0f} x {side_m:,.0f} m with data ({_FEWEST_TILES * side_m**2 / 1e6:.2g} km²). "
+        f"Give more ground, or a smaller {'tile_px' if side > settings.patch_px else 'patch_px, down to 16'}."
+    )
+    if set(left_out) - {NO_DATA}:
+        message += (
+            f" Left out: {dict(left_out)}. Check that the archive and the cube show the same ground, within 3 of the "
+            "cube's pixels, and that the cube has clear dates."
+        )
+    return message
+
+
+def _write_tiles(source: ArchiveSource, settings: Settings, side: int, folder: Path, progress: bool) -> list[Entry]:
+    """An entry for each tile of each pair of dates, also for those that are left out."""
+    across, blocks = _GROUP_PX // side, []
+    groups = list(product(source.list_date_pairs(), iter_blocks(source.shape, across * side)))
     for step, ((top, left), window) in make_progress_bar(groups, desc="preparing", unit="block", show=progress):
-        label = "-".join(map(str, dict.fromkeys(step)))
+        label = "-".join(map(str, [f"{side}px", *dict.fromkeys(step)]))
         index = folder / f"{label}-{top}-{left}.json"
         if not index.exists():
-            cut = source.read(step, window)
-            found: list[Entry] = []
+            block, tiles = source.read(step, window), []
             for (row, column), part in iter_blocks(shape_of(window), side):
-                if not (
-                    starts := list(product(*(list_patch_starts(n, patch, settings.stride_px) for n in shape_of(part))))
-                ):
-                    continue
-                if isinstance(tile := cut(part), str):
-                    found.append({"left_out": tile})
-                elif patches := [
-                    (y, x) for y, x in starts if tile.known[y : y + patch, x : x + patch].mean() >= tile.needed
-                ]:
-                    place = top * across + row, left * across + column
-                    name = "tile-{}-{}-{}.safetensors".format(label, *place)
-                    save_file({key: np.ascontiguousarray(a) for key, a in tile.arrays.items()}, folder / name)
-                    texture = float(np.nanmean(np.abs(np.diff(tile.arrays["truth"].astype(np.float32)))))
-                    found.append({"file": name, "place": place, "side": side, "texture": texture, "patches": patches})
-                    found[-1] |= {"shift_px": tile.shift_px, "input_date": step.input, "truth_date": step.truth}
-            write_json(index, found)
-        entries += json.loads(index.read_text())
+                place = top * across + row, left * across + column
+                path = folder / "tile-{}-{}-{}.safetensors".format(label, *place)
+                if entry := _write_tile(block.cut, part, settings, path):
+                    tiles.append(entry | {"place": place, "side": side, "input_date": step[0], "truth_date": step[1]})
+            write_json(index, {"tiles": tiles, "contrast": block.contrast, "source_m": block.source_m})
+        blocks.append(json.loads(index.read_text()))
+    _check_not_interpolated(blocks)
+    return [entry for block in blocks for entry in block["tiles"]]
 
-    left_out = Counter(entry["left_out"] for entry in entries if "left_out" in entry)
-    entries = [entry for entry in entries if "file" in entry]
-    if len(entries) < 3 and set(left_out) - {"no data"}:
+
+def _write_tile(cut: TileCutter, part: Window, settings: Settings, path: Path) -> Entry:
+    """Empty if no patch fits."""
+    patch = settings.patch_px
+    if not (starts := list(product(*(list_patch_starts(size, patch, settings.stride_px) for size in shape_of(part))))):
+        return {}
+    if isinstance(tile := cut(part), str):
+        return {"left_out": tile}
+    if not (patches := [(y, x) for y, x in starts if tile.known[y : y + patch, x : x + patch].mean() >= tile.needed]):
+        return {}
+    save_file({key: np.ascontiguousarray(values) for key, values in tile.arrays.items()}, path)
+    texture = float(np.nanmean(np.abs(np.diff(tile.arrays["truth"].astype(np.float32)))))
+    return {"file": path.name, "texture": texture, "patches": patches, "shift_px": tile.shift_px}
+
+
+def _check_not_interpolated(blocks: Sequence[Entry]) -> None:
+    """Blocks count by their contrast, since those of smooth ground show little either way."""
+    coarse = [block for block in blocks if block["source_m"]]
+    if sum(block["contrast"] for block in coarse) > _MAX_INTERPOLATED * sum(block["contrast"] for block in blocks):
+        size = np.median([block["source_m"] for block in coarse])
         raise InputError(
-            f"Too few tiles can be trained on; left out: {dict(left_out)}. Check that the archive and the cube show "
-            "the same ground, within 3 of the cube's pixels, and that the cube has clear dates."
+            f"The archive was interpolated from pixels of about {size:.2g} m, so it holds no finer detail to learn. "
+            "Give sharper imagery, or train for a smaller scale: open it with resolution= at that size or coarser."
         )
-    return _assign_split(entries, source.held_out), dict(left_out)
 
 
 def write_json(path: Path, document: object) -> None:
@@ -119,10 +151,15 @@ def write_json(path: Path, document: object) -> None:
     path.with_suffix(".partial").replace(path)
 
 
+def _measure_places(entries: Sequence[Entry], held_out: Sequence[int]) -> dict[Place, float]:
+    """The texture of the places that can be split: those with a pair of one date that is not held out."""
+    plain = (entry for entry in entries if entry["input_date"] == entry["truth_date"] not in held_out)
+    return {tuple(entry["place"]): entry["texture"] for entry in plain}
+
+
 def _assign_split(entries: list[Entry], held_out: Sequence[int]) -> list[Entry]:
     """With dates held out, all their tiles are the test. Masked pairs are only trained on."""
-    plain = [entry for entry in entries if entry["input_date"] == entry["truth_date"] not in held_out]
-    parts = split_tiles({tuple(entry["place"]): entry["texture"] for entry in plain})
+    parts = split_tiles(_measure_places(entries, held_out))
     kept = []
     for entry in entries:
         part = parts.get(tuple(entry["place"]), "train")
@@ -133,6 +170,13 @@ def _assign_split(entries: list[Entry], held_out: Sequence[int]) -> list[Entry]:
     if not any(entry["split"] == "test" for entry in kept):
         raise InputError("No tile of the year that is held out can be scored. Check that the cube has dates near it.")
     return kept
+
+
+def locate_patches(entry: Entry, patch_px: int) -> Window:
+    """The part of a tile that its patches span, in input pixels of the whole area."""
+    starts = np.multiply(entry["place"], entry["side"]) + np.array(entry["patches"])
+    (top, left), (bottom, right) = starts.min(0).tolist(), (starts.max(0) + patch_px).tolist()
+    return slice(top, bottom), slice(left, right)
 
 
 class TilePatches(Sequence[Tensor]):

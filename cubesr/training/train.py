@@ -21,20 +21,22 @@ from cubesr.blocks.scheduler import make_progress_bar
 from cubesr.core.cube import normalise_cube
 from cubesr.core.grid import Grid
 from cubesr.errors import InputError, ModelError, OutputExistsError
-from cubesr.models import hub
+from cubesr.models import Checkpoint, hub
 from cubesr.models.architectures import ARCHITECTURES, get_family
 from cubesr.models.checkpoint import make_checkpoint
 from cubesr.models.registry import list_shipped
 from cubesr.nn.hardware import parse_device
 from cubesr.nn.network import Network
 from cubesr.sensors import RGBN, SENTINEL2
+from cubesr.training.footprint import record_footprint
 from cubesr.training.loop import Schedule, check_same_run, fit, measure_gain_db, seed_weights
 from cubesr.training.losses import AdversarialLoss, Loss, RelativeLoss, Sample, StructuralLoss
 from cubesr.training.samples import SCALE, SCENE_PX, Batches, held_out
 from cubesr.training.settings import Settings, resolve_settings
 from cubesr.training.simulator.ground import Collection
 from cubesr.training.sources import ArchiveSource, MaskedPairSource, PairSource, downsample_archive
-from cubesr.training.tiles import TilePatches, prepare_tiles, write_json
+from cubesr.training.task_loss import TaskLoss
+from cubesr.training.tiles import TilePatches, locate_patches, prepare_tiles, write_json
 
 _RATES = {"muon": 1.5e-3, "adam": 1e-4}
 _FINE_TUNING_SLOWDOWN = 5
@@ -49,6 +51,7 @@ def train(
     size: str = "compact",
     pretrained: bool | None = None,
     recipe: str = "cubesr",
+    segmenter: Checkpoint | str | os.PathLike[str] | None = None,
     device: str | None = None,
     progress: bool = True,
     **settings: Any,
@@ -73,6 +76,8 @@ def train(
         Whether a name starts from its shipped weights. By default it does, if they fit the bands and the scale.
     recipe : {"cubesr", "paper", "cross-year"}, default "cubesr"
         Our settings; the Sen4X paper's preparation and optimiser; or the cross-year paper's.
+    segmenter : cubesr.models.Checkpoint, str or path, optional
+        A land-cover network that learnt reflectance, for the loss ``"task"``, which it makes the default.
     device : str, optional
         A torch device. By default CUDA, else MPS, else the CPU.
     progress : bool, default True
@@ -84,12 +89,13 @@ def train(
     Returns
     -------
     pathlib.Path
-        The checkpoint, which ``upscale`` takes as its model.
+        The checkpoint, which ``upscale`` takes as its model. It records the ground that it learnt from.
 
     Raises
     ------
     InputError
-        If a setting is wrong, the imagery gives too few tiles, or ``out`` holds a run with other data or settings.
+        If a setting is wrong, the imagery gives too few tiles or was interpolated from coarser pixels, or ``out``
+        holds a run with other data or settings.
     ModelError
         If the model does not fit the bands and the scale, or training diverges.
     OutputExistsError
@@ -108,7 +114,9 @@ def train(
     if archive is None:
         raise InputError("Training needs high-resolution imagery. Pass archive=; the cube may be None.")
     named = ARCHITECTURES.get(model) if isinstance(model, str) else None
-    chosen = resolve_settings(recipe, ({"loss": named.loss} if named and named.loss else {}) | settings)
+    teacher = segmenter if segmenter is None or isinstance(segmenter, Checkpoint) else models.find(segmenter)
+    usual_loss = "task" if teacher else named and named.loss
+    chosen = resolve_settings(recipe, ({"loss": usual_loss} if usual_loss else {}) | settings)
     folder, hardware = Path(out).expanduser().resolve(), parse_device(device)
     downsampled = cube is None and bool(chosen.scale or chosen.masked_pairs)
     if downsampled:
@@ -127,7 +135,7 @@ def train(
     bands = source.bands if real else RGBN
     with seed_weights(chosen.seed):
         network, start = _build_or_load(model, size, pretrained, bands, source.scale, cube is None or grid.is_sentinel2)
-        loss = _build_loss(chosen, len(bands))
+        loss = _build_loss(chosen, bands, teacher)
     if chosen.patch_px % network.size_multiple or (cube is None and chosen.patch_px > SCENE_PX):
         raise InputError(
             f"patch_px={chosen.patch_px} must be a multiple of {network.size_multiple}, "
@@ -135,8 +143,9 @@ def train(
         )
     if pairs:
         pairs.revisits, pairs.detect_clouds = network.revisits, not downsampled
-    weights = make_checkpoint(network, bands=bands).sha256
-    _claim_folder(folder, asdict(chosen) | {"starting weights": weights, "data": tokenize(source.inputs())})
+    initial = make_checkpoint(network, bands=bands)
+    inputs = {"starting weights": initial.sha256, "segmenter": teacher and teacher.sha256}
+    _claim_folder(folder, asdict(chosen) | inputs | {"data": tokenize(source.inputs())})
 
     entries, left_out = prepare_tiles(source, chosen, folder / "tiles", progress)
     training, validation, test = (
@@ -144,10 +153,12 @@ def train(
         for part in ("train", "validation", "test")
     )
     rate = chosen.learning_rate or _RATES[chosen.optimiser] / (1 if start == "scratch" else _FINE_TUNING_SLOWDOWN)
-    validate = _make_scoring_batches(validation, real)
+    validate, score = (_make_scoring_batches(patches, real) for patches in (validation, test))
     every = math.ceil(len(training) / chosen.batch) if chosen.plateau else min(max(chosen.steps // 10, 1), 200)
-    # The adversarial loss does not aim at PSNR, so PSNR cannot choose its checkpoint.
-    schedule = Schedule(chosen.steps, rate, chosen.optimiser, chosen.loss != "adversarial", every, chosen.plateau)
+    # These losses do not aim at PSNR, so PSNR cannot choose their checkpoint.
+    keep_best = chosen.loss not in ("adversarial", "task")
+    schedule = Schedule(chosen.steps, rate, chosen.optimiser, keep_best, every, chosen.plateau)
+    start_db = measure_gain_db(network.train().to(hardware), score())
     with make_progress_bar(desc="training", total=chosen.steps, unit="step", show=progress) as bar:
 
         def show(step: int, line: dict[str, Any]) -> None:
@@ -168,8 +179,10 @@ def train(
     report = {
         "started_from": start,
         "revisits": "downsampled" if downsampled else "real" if real else "simulated",
+        "start_validation_db": json.loads((folder / "log.jsonl").read_text().partition("\n")[0])["validation_db"],
         "validation_db": round(measure_gain_db(network, validate()), 3),
-        "test_db": round(measure_gain_db(network, _make_scoring_batches(test, real)()), 3),
+        "start_test_db": round(start_db, 3),
+        "test_db": round(measure_gain_db(network, score()), 3),
         "tiles": Counter(entry["split"] for entry in entries),
         "masked_tiles": sum(entry["input_date"] != entry["truth_date"] for entry in entries),
         "left_out": left_out,
@@ -177,7 +190,13 @@ def train(
     (folder / "report.json").write_text(json.dumps(report, indent=2))
     (folder / "tiles.json").write_text(json.dumps(entries))
     if progress:
-        print(f"From {start}: {report['test_db']:+.2f} dB over bicubic on the test tiles. See {folder}/report.json.")
+        print(
+            f"On the test tiles: {report['test_db']:+.2f} dB over bicubic, from {start_db:+.2f} at the start "
+            f"({start}). See {folder}/report.json."
+        )
+    learnt = (locate_patches(entry, chosen.patch_px) for entry in entries if entry["split"] != "test")
+    inherited = (each.spec.footprint for each in (initial, teacher) if each)
+    vars(network)["footprint"] = record_footprint(learnt, source.grid.coarser(source.scale), *inherited)
     return models.save(network, folder / hub.MODEL_FILE, bands=bands, pixel_m=pixel_m, overwrite=True)
 
 
@@ -221,12 +240,18 @@ def _check_trainable(network: Network, name: str) -> Network:
     return network
 
 
-def _build_loss(settings: Settings, bands: int) -> Loss:
+def _build_loss(settings: Settings, bands: Sequence[str], segmenter: Checkpoint | None) -> Loss:
+    if (settings.loss == "task") != (segmenter is not None):
+        raise InputError(
+            f"loss='task' and segmenter= go together, and loss is {settings.loss!r}. Give both or neither."
+        )
+    if segmenter:
+        return TaskLoss(segmenter, bands)
     if settings.loss != "adversarial":
         return {"relative": RelativeLoss, "l1": Loss, "mse+ssim": StructuralLoss}[settings.loss]()
     if (vgg := hub.locate(settings.perceptual)) is None:
         raise ModelError(f"perceptual={settings.perceptual!r} is no file or Hugging Face repository of VGG-16.")
-    return AdversarialLoss(bands, vgg)
+    return AdversarialLoss(len(bands), vgg)
 
 
 def _claim_folder(folder: Path, identity: dict[str, Any]) -> None:

@@ -28,16 +28,16 @@ from cubesr.inference.runner import get_runner
 from cubesr.inference.upscale import upscale
 from cubesr.landcover.labels import UNLABELLED, count_confusion, get_classes, get_pixels, score_confusion
 from cubesr.landcover.report import BICUBIC, IMAGE_SCORES, MAJORITY, REFERENCE, Crop, Report
-from cubesr.landcover.segmentation import parse_settings, prepare_output, segment, train_on_tiles
-from cubesr.landcover.tiles import LabelledTile, TileSplit, as_single_date
+from cubesr.landcover.segmentation import parse_settings, prepare_output, run_resumably, segment, train_on_tiles
+from cubesr.landcover.tiles import LabelledTile, Learnt, TileSplit, as_single_date
 from cubesr.metrics.reference import match_reference
 from cubesr.metrics.scores import evaluate
 from cubesr.models import Checkpoint, Model
-from cubesr.models.checkpoint import make_checkpoint
 from cubesr.models.registry import resolve_upscaler
 from cubesr.revisits.select import select_revisits
 from cubesr.revisits.targets import parse_target
-from cubesr.sensors import RGBN
+from cubesr.sensors import BANDS_20M, RGBN
+from cubesr.training.footprint import locate_footprint
 from cubesr.training.tiles import Place
 
 Candidate = Model | xr.Dataset  # a model, or an image that another tool upscaled
@@ -78,11 +78,12 @@ def compare(
         Anything that ``upscale`` takes as ``model``, or images that are upscaled already. A dict names them, and
         there a list stands for several trainings of one model. Bicubic interpolation is always compared.
     out : str or os.PathLike, optional
-        An HTML file for the report.
+        An HTML file for the report. With it, the same call goes on with the segmenters where a killed one stopped.
     target : str or datetime, optional
         The day or period to upscale. By default the reference's.
     test, validation : area, optional
         Areas to score on, and to stop training by. By default a tenth and a fifth of the labelled tiles.
+        No model is scored on ground that ``cubesr.train`` taught it.
     seeds : int
         How many segmenters to train.
     controls : sequence of str
@@ -103,7 +104,8 @@ def compare(
     Raises
     ------
     InputError
-        If the images and the labels do not fit each other, or the labels are too few to split.
+        If the images and the labels do not fit each other, the labels are too few to split, or a model learnt
+        from the test ground.
     ModelError
         If a model is unknown, or enlarges by another factor than the reference.
     OutputExistsError
@@ -129,39 +131,46 @@ def compare(
     if unknown := [name for name in controls if name not in candidates]:
         raise InputError(f"The controls {unknown} are not among the models, {list(candidates)}.")
     chosen.build_network(get_classes(labels), np.zeros(3), np.ones(3))  # so that a bad encoder or file fails at once
-    cube = prepare_series(cube, RGBN)
+    cube = prepare_series(normalise_cube(cube).drop_vars(BANDS_20M, errors="ignore"), RGBN)
     scale = find_scale(cube, as_single_date(reference, "reference")[0])
     for name, runs in candidates.items():
         scales = {find_scale(cube, run) if isinstance(run, xr.Dataset) else run.spec.scale for run in runs}
         if scales != {scale}:
             raise ModelError(f"{name} enlarges {scales.pop()} times, and the reference is {scale} times finer.")
     options = {"target": target, "validation": validation, "test": test, "align": align, "harmonise": harmonise}
-    experiment = Experiment(cube, reference, labels, lpips=lpips, device=chosen.device, **options)  # type: ignore[arg-type]
+    learnt = _locate_learnt_ground(candidates, Grid.of(cube).finer(scale))
+    experiment = Experiment(cube, reference, labels, learnt=learnt, lpips=lpips, device=chosen.device, **options)  # type: ignore[arg-type]
     split, training_tiles = experiment.split, experiment.split.tiles("train", "validation")
 
-    def train_segmenters(images: Mapping[Any, Any]) -> list[Checkpoint]:
+    def train_segmenters(images: Mapping[Any, Any], work: Path | None) -> list[Checkpoint]:
         tiles = {at: LabelledTile(images[at], experiment.tiles[at].labels) for at in training_tiles}
-        networks = (
-            train_on_tiles(tiles, split, experiment.classes, chosen, seed=s, progress=progress) for s in range(seeds)
-        )
-        return [make_checkpoint(network, bands=experiment.bands) for network in networks]
+        inputs = tiles, split, experiment.bands, experiment.classes, chosen, work
+        return [train_on_tiles(*inputs, seed=seed, progress=progress) for seed in range(seeds)]
 
     # Everything that a model can fail at comes before the segmenters' training.
     for name, runs in make_progress_bar(candidates.items(), desc="upscaling", unit="model", leave=False, show=progress):
         for run in runs:
             experiment.add_run(name, run)
-    segmenters = train_segmenters({at: tile.image for at, tile in experiment.tiles.items()})
-    rows = {REFERENCE: experiment.score_maps(REFERENCE, segmenters), MAJORITY: experiment.score_majority()}
-    rows |= {name: experiment.score_maps(name, segmenters) for name in candidates}
-    for name in controls:
-        own = train_segmenters(experiment.upscale_tiles(candidates[name][0], training_tiles))
-        rows[f"{name}, own segmenter"] = experiment.score_maps(name, own, control=True)
 
-    attrs = {"encoder": chosen.encoder, "seeds": seeds} | experiment.describe()
-    report = Report(join_rows(rows).assign_attrs(attrs), experiment.pick_crops(), segmenters)
-    if path is not None:
-        path.write_text(report.html(), encoding="utf-8")
-    return report
+    def make_report(work: Path | None) -> Report:
+        segmenters = train_segmenters({at: tile.image for at, tile in experiment.tiles.items()}, work)
+        rows = {REFERENCE: experiment.score_maps(REFERENCE, segmenters), MAJORITY: experiment.score_majority()}
+        rows |= {name: experiment.score_maps(name, segmenters) for name in candidates}
+        for name in controls:
+            own = train_segmenters(experiment.upscale_tiles(candidates[name][0], training_tiles), work)
+            rows[f"{name}, own segmenter"] = experiment.score_maps(name, own, control=True)
+        attrs = {"encoder": chosen.encoder, "seeds": seeds} | experiment.describe()
+        return Report(join_rows(rows).assign_attrs(attrs), experiment.pick_crops(), segmenters)
+
+    return run_resumably(make_report, path, lambda report: report.html().encode())
+
+
+def _locate_learnt_ground(candidates: Mapping[str, Sequence[Candidate]], grid: Grid) -> Learnt:
+    areas = {
+        name: locate_footprint(sum((run.spec.footprint for run in runs if not isinstance(run, xr.Dataset)), ()), grid)
+        for name, runs in candidates.items()
+    }
+    return {name: area for name, area in areas.items() if area.area}
 
 
 def _name_candidates(models: Any) -> dict[str, list[Candidate]]:
@@ -222,6 +231,7 @@ class Experiment:
         target: Date | None = None,
         validation: Area = None,
         test: Area = None,
+        learnt: Learnt | None = None,
         align: bool = True,
         harmonise: bool = True,
         lpips: bool = False,
@@ -234,12 +244,14 @@ class Experiment:
             raise InputError(f"The reference has {list(markers)}, and none of {list(RGBN)}. Open it with bands=.")
         grid, self.scale = Grid.of(reference), find_scale(cube, reference)
         numbers = get_pixels(labels, grid)
-        self.split = split = TileSplit.of(numbers, grid, validation=validation, test=test, with_test=True)
+        self.split = split = TileSplit.of(
+            numbers, grid, validation=validation, test=test, with_test=True, learnt=learnt
+        )
         shown = select_revisits(cube, 1, target=target or _get_reference_day(reference, cube))
         self.target = str(shown["time"].values.astype("M8[D]"))
         if target is not None and is_period(target):
             self.target = str(parse_target(target, cube["time"].values))
-        self.tested, every = split.tiles("test"), list(split.parts)
+        self.tested, every = split.tiles("test"), split.tiles("train", "validation", "test")
         coarse = split.cut(da.stack([shown[band].data[0] for band in self.bands]), every, self.scale)
         images, cut = self._read(reference, every), split.cut(numbers, every)
         self.tiles = {at: self._match(images.pop(at), cut[at], coarse[at], align, harmonise) for at in every}

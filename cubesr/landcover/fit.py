@@ -1,15 +1,18 @@
 """Training a segmenter on tiles in memory, from scratch or from weights that were trained on red, green and blue."""
 
 import math
+import os
 import pickle
 import re
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from importlib.metadata import version
 from numbers import Integral
 from pathlib import Path
 
 import numpy as np
 import torch
+from dask.base import tokenize
 from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -136,10 +139,12 @@ def fit_segmenter(
     *,
     seed: int,
     progress: bool,
+    work: Path | None = None,
 ) -> tuple[Segmenter, list[float]]:
     """Train with early stopping. Give the network at its best epoch, and the validation mIoU after each epoch.
 
     The paper stops on the loss. With few labels, that rises from overconfidence before the rare classes are learnt.
+    Each epoch is saved in the folder ``work``, under a hash of all that decides it, for a later call to resume.
     """
     patches, held_out = (_Patches(tiles, settings.patch_px) for tiles in (training, validation))
     sample = np.concatenate([tile.image[:, ::4, ::4][:, valid_pixels(tile.image[:, ::4, ::4])] for tile in training], 1)
@@ -147,6 +152,9 @@ def fit_segmenter(
         network = settings.build_network(classes, sample.mean(1, np.float64), sample.std(1, np.float64))
     device = parse_device(settings.device)
     dtype, rng = choose_dtype(device), np.random.default_rng(seed)
+    first_weights = [value.numpy() for value in network.state_dict().values()]
+    inputs = training, validation, first_weights, asdict(settings), seed, str(device), str(dtype), version("cubesr")
+    saved = work and work / f"{tokenize(*inputs, ensure_deterministic=True)}.pt"
     network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
     optimiser = Optimiser(network, muon=False, scale_loss=dtype == torch.float16)
 
@@ -159,7 +167,15 @@ def fit_segmenter(
         return forward(images[:, None]), labels
 
     history: list[float] = []
-    for epoch in make_progress_bar(range(settings.epochs), desc="segmenter", unit="epoch", leave=False, show=progress):
+    best: dict[str, Tensor] = {}
+    if saved and saved.exists():
+        last, best, moments, rng.bit_generator.state, history = torch.load(saved, "cpu", weights_only=True)
+        network.load_state_dict(last)
+        optimiser.restore(moments)
+    epochs = range(len(history), settings.epochs)
+    for epoch in make_progress_bar(epochs, desc="segmenter", unit="epoch", leave=False, show=progress):
+        if history and epoch - np.argmax(history) > settings.patience:
+            break
         network.train()
         for step in range(epoch * settings.epoch_steps, (epoch + 1) * settings.epoch_steps):
             optimiser.step(
@@ -171,10 +187,14 @@ def fit_segmenter(
             for logits, labels in (run(apply, batch) for batch in held_out.batch_whole_tiles(settings.batch)):
                 counts += count_confusion(labels.cpu().numpy(), logits.argmax(1).byte().cpu().numpy(), len(classes))
         history.append(float(score_confusion(counts, list(classes))["miou"]))
-        if (stale := epoch - np.argmax(history)) == 0:
+        if np.argmax(history) == epoch:
             best = {name: value.clone() for name, value in network.state_dict().items()}
-        elif stale >= settings.patience:
-            break
+        if saved:
+            with saved.with_suffix(".partial").open("wb") as file:
+                torch.save([network.state_dict(), best, optimiser.state(), rng.bit_generator.state, history], file)
+                file.flush()
+                os.fsync(file.fileno())
+            saved.with_suffix(".partial").replace(saved)
     network.load_state_dict(best)
     return network, history
 

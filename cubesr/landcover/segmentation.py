@@ -1,11 +1,12 @@
 """``train_segmenter`` and ``segment``: a map of classes from a high-resolution or an upscaled image."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import product
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import xarray as xr
@@ -22,22 +23,23 @@ from cubesr.core.grid import Grid, Window, get_chunk_sizes, iter_blocks, pad_win
 from cubesr.core.nodata import valid_pixels
 from cubesr.core.radiometry import BRIGHTEST_GROUND
 from cubesr.errors import InputError, ModelError
-from cubesr.inference.resources import limit_threads
 from cubesr.inference.runner import get_runner
 from cubesr.inference.tiling import run_tiled
-from cubesr.io.writers.staging import check_overwrite, local
+from cubesr.io.writers.staging import Staging, check_overwrite, local
 from cubesr.landcover.fit import SegmenterSettings, fit_segmenter
 from cubesr.landcover.labels import UNLABELLED, get_classes, get_pixels, make_map
 from cubesr.landcover.tiles import LabelledTile, TileSplit, as_single_date
-from cubesr.models import Checkpoint, find, save
+from cubesr.models import Checkpoint, find
 from cubesr.models.checkpoint import make_checkpoint
-from cubesr.nn.segmenter import Segmenter
+from cubesr.resources import limit_threads
+from cubesr.training.footprint import record_footprint
 from cubesr.training.settings import check_names
 from cubesr.training.tiles import Place
 
 # With its halo, a tile is the paper's patch of 256 px.
 _TILE_PX = 192
 _CHUNK_PX = 8 * _TILE_PX
+Result = TypeVar("Result")
 
 
 def parse_settings(options: Mapping[str, Any]) -> SegmenterSettings:
@@ -48,18 +50,23 @@ def parse_settings(options: Mapping[str, Any]) -> SegmenterSettings:
 def train_on_tiles(
     tiles: Mapping[Place, LabelledTile],
     split: TileSplit,
+    bands: Sequence[str],
     classes: Sequence[str],
     settings: SegmenterSettings,
+    work: Path | None,
     *,
     seed: int,
     progress: bool,
-) -> Segmenter:
+) -> Checkpoint:
     parts = {part: [tiles[tile] for tile in split.tiles(part)] for part in ("train", "validation")}
     for part, members in parts.items():
         if not any((valid_pixels(image) & (labels != UNLABELLED)).any() for image, labels in members):
             raise InputError(f"The image has no data under the labels of the {part} tiles. Check its date and extent.")
     settings = replace(settings, patch_px=min(settings.patch_px, split.side))
-    return fit_segmenter(parts["train"], parts["validation"], classes, settings, seed=seed, progress=progress)[0]
+    training, validation = parts.values()
+    network, _ = fit_segmenter(training, validation, classes, settings, seed=seed, progress=progress, work=work)
+    vars(network)["footprint"] = record_footprint(map(split.window, split.tiles(*parts)), split.grid)
+    return make_checkpoint(network, bands=bands)
 
 
 def train_segmenter(
@@ -82,7 +89,7 @@ def train_segmenter(
     labels : xarray.DataArray
         From ``open_labels(..., like=image)``.
     out : str or os.PathLike, optional
-        A file to save the checkpoint to as well.
+        A file to save the checkpoint to as well. With it, the same call goes on where a killed one stopped.
     validation : area, optional
         The area whose mIoU stops the training. By default, a fifth of the labelled tiles.
     seed : int
@@ -121,11 +128,22 @@ def train_segmenter(
     wanted = split.tiles("train", "validation")
     images, cut = split.read(dataset, markers, wanted), split.cut(numbers, wanted)
     tiles = {tile: LabelledTile(images[tile], cut[tile]) for tile in wanted}
-    network = train_on_tiles(tiles, split, classes, chosen, seed=seed, progress=progress)
     bands = [name for name in markers if name != SCL]
+    job = partial(train_on_tiles, tiles, split, bands, classes, chosen, seed=seed, progress=progress)
+    segmenter = run_resumably(job, path, lambda checkpoint: checkpoint.content or b"")
+    return segmenter if path is None else find(path)
+
+
+def run_resumably(job: Callable[[Path | None], Result], path: Path | None, encode: Callable[[Result], bytes]) -> Result:
+    """Write the result of ``job`` to ``path``. Until then, the job has a folder beside it that outlasts a kill."""
     if path is None:
-        return make_checkpoint(network, bands=bands)
-    return find(save(network, path, bands=bands, overwrite=True))
+        return job(None)
+    staging = Staging(path)
+    with staging.claim():
+        result = job(staging.work)
+        (staging.new / path.name).write_bytes(encode(result))
+        staging.commit("", [path])
+    return result
 
 
 def prepare_output(out: str | os.PathLike[str], overwrite: bool) -> Path:

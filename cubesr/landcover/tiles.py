@@ -31,11 +31,14 @@ from cubesr.errors import InputError
 from cubesr.imaging import Image
 from cubesr.landcover.labels import BLOCK_PX, UNLABELLED
 from cubesr.sensors import RGBN
+from cubesr.training.footprint import outline_windows
 from cubesr.training.tiles import ENOUGH_TILES, Place, split_tiles
 
 _SIDES_PX = (256, 128, 64)
 # The tiles are held in memory. This is 1,000 km² at 2.5 m.
 MAX_PIXELS = 160_000_000
+# By the name of a model, the ground that it learnt from, in pixels.
+Learnt = Mapping[str, shapely.Geometry]
 
 
 class LabelledTile(NamedTuple):
@@ -59,11 +62,23 @@ def as_single_date(image: xr.Dataset | xr.DataArray, what: str = "image") -> tup
 class TileSplit:
     grid: Grid
     side: int
-    parts: dict[Place, str]  # "train", "validation" or "test"
+    parts: dict[Place, str]  # "train", "validation", "test" or "unused"
 
     @classmethod
-    def of(cls, labels: da.Array, grid: Grid, *, validation: Area, test: Area, with_test: bool) -> "TileSplit":
-        """A tile that an area touches belongs to it. Parts without an area are chosen as ``cubesr.train`` does."""
+    def of(
+        cls,
+        labels: da.Array,
+        grid: Grid,
+        *,
+        validation: Area,
+        test: Area,
+        with_test: bool,
+        learnt: Learnt | None = None,
+    ) -> "TileSplit":
+        """A tile that an area touches belongs to it. Parts without an area are chosen as ``cubesr.train`` does.
+
+        No test tile touches ground that a model has ``learnt`` from.
+        """
         cell, labelled = _SIDES_PX[-1], labels != UNLABELLED
         padding = [(0, -size % _SIDES_PX[0]) for size in labels.shape]
         by_cell = dask.compute(
@@ -80,13 +95,31 @@ class TileSplit:
         if len(unassigned) * side**2 > MAX_PIXELS:
             raise InputError(f"The labelled tiles hold over {MAX_PIXELS:,} pixels. Keep a part of the labels.")
         places = cls(grid, side, {})
-        for part, area in {"test": test, "validation": validation}.items():
-            if area is not None:
-                inside = project_to_pixels(area, grid).buffer(-0.5)
-                places.parts.update({p: part for p in unassigned if clip_to_window(inside, places.window(p)).area})
-                unassigned = {place: value for place, value in unassigned.items() if place not in places.parts}
+
+        def take(part: str, tiles: Iterable[Place]) -> None:
+            for place in tiles:
+                places.parts[place] = part
+                del unassigned[place]
+
+        def find_touched(*areas: shapely.Geometry) -> set[Place]:
+            return {p for p in unassigned if any(clip_to_window(area, places.window(p)).area for area in areas)}
+
+        learnt = learnt or {}
+        seen = find_touched(*learnt.values())
+        if test is not None and (touched := find_touched(inside := project_to_pixels(test, grid).buffer(-0.5))):
+            _check_unseen([name for name, own in learnt.items() if touched <= seen or own.intersects(inside)])
+            take("test", touched - seen)
+            take("unused", touched & seen)
+        if validation is not None:
+            take("validation", find_touched(project_to_pixels(validation, grid).buffer(-0.5)))
         wanted = ["validation"] * (validation is None) + ["test"] * (with_test and test is None)
         chosen = split_tiles(unassigned) if wanted and len(unassigned) >= 3 else {}
+        usual = {place for place, part in chosen.items() if part == "test" and part in wanted}
+        if usual & seen:
+            unseen = sorted(unassigned.keys() - seen)
+            _check_unseen([] if unseen else list(learnt))
+            take("test", unseen[: len(usual)])
+            chosen = {place: part for place, part in split_tiles(unassigned).items() if part != "test"}
         places.parts.update({place: chosen[place] if chosen.get(place) in wanted else "train" for place in unassigned})
         if lacking := [part for part in ["train", "validation", *["test"] * with_test] if not places.tiles(part)]:
             raise InputError(
@@ -105,10 +138,7 @@ class TileSplit:
         )
 
     def area(self, tiles: Sequence[Place]) -> Geometry:
-        boxes = shapely.union_all([shapely.box(x.start, y.start, x.stop, y.stop) for y, x in map(self.window, tiles)])
-        return Geometry(
-            shapely.affinity.affine_transform(boxes, self.grid.transform.to_shapely()), self.grid.crs.to_wkt()
-        )
+        return outline_windows(map(self.window, tiles), self.grid)
 
     def cut(self, array: Any, tiles: Sequence[Place], scale: int = 1) -> dict[Place, NDArray[Any]]:
         """Compute tiles of (..., y, x), whose pixels are ``scale`` times as large as the grid's."""
@@ -159,6 +189,14 @@ class TileSplit:
         """``cut``, for an array on the grid that ``pack`` gave for these tiles."""
         windows = self._pack_windows(tiles)
         return dict(zip(windows, dask.compute(*(array[window] for window in windows.values())), strict=True))
+
+
+def _check_unseen(models: Sequence[str]) -> None:
+    if models:
+        raise InputError(
+            f"{list(models)} learnt from the ground that would test it, and would be flattered. Give as test= (--test) "
+            "labelled ground that it has not seen, or train it on a slice of the archive that leaves the test out."
+        )
 
 
 def _paste(pieces: Sequence[tuple[int, int, NDArray[Any]]], shape: tuple[int, ...]) -> NDArray[np.float32]:

@@ -1,5 +1,8 @@
+import itertools
 import json
 import re
+from contextlib import nullcontext
+from dataclasses import replace
 from html.parser import HTMLParser
 
 import geopandas
@@ -9,7 +12,7 @@ import shapely
 import torch
 import xarray as xr
 from affine import Affine
-from helpers import BANDS, as_cube, no_computing, revisits, texture, write_raster
+from helpers import BANDS, as_cube, no_computing, pixels, revisits, texture, write_raster
 from scipy.stats import spearmanr
 from sklearn import metrics
 
@@ -21,6 +24,11 @@ from cubesr.landcover import CLASSES, UNLABELLED, fit, open_labels
 from cubesr.landcover.comparison import Experiment, join_rows
 from cubesr.landcover.labels import make_map
 from cubesr.landcover.tiles import LabelledTile, TileSplit
+from cubesr.models.checkpoint import make_checkpoint
+from cubesr.sensors import BANDS_20M
+from cubesr.training.footprint import locate_footprint, outline_windows, record_footprint
+from cubesr.training.losses import BatchErrors, Sample, TextureLoss
+from cubesr.training.task_loss import TaskLoss
 
 LEFT, TOP = 400_000, 5_000_000
 QUICK = {"epochs": 1, "epoch_steps": 4, "batch": 1, "patch_px": 64, "progress": False}
@@ -151,6 +159,14 @@ def survey(town, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
+def centre(survey):
+    """The cube, the image and the labels of 192 px of the town, in nine tiles."""
+    cube, reference, labels, _ = survey
+    fine = {"y": slice(256, 448), "x": slice(256, 448)}
+    return cube.isel(y=slice(64, 112), x=slice(64, 112)), reference.isel(fine), labels.isel(fine)
+
+
+@pytest.fixture(scope="module")
 def segmenter(survey, tmp_path_factory):
     path = tmp_path_factory.mktemp("segmenter") / "new" / "town.safetensors"
     _, reference, labels, _ = survey
@@ -232,17 +248,17 @@ def test_augmented_patches_keep_their_labels_on_their_pixels():
         np.testing.assert_array_equal(patch.image[0][labelled] > 0, patch.labels[labelled])
 
 
-def test_labels_count_only_where_the_cube_and_the_reference_have_data(survey):
-    cube, reference, labels, _ = survey
+def test_labels_count_only_where_the_cube_and_the_reference_have_data(centre):
+    cube, reference, labels = centre
     holed = cube.where(cube.x > cube.x[7]), reference.where(reference.y < reference.y[9])
     found = Experiment(*holed, labels, align=False).tiles[0, 0].labels
-    expected = labels.values[:128, :128].copy()
+    expected = labels.values[:64, :64].copy()
     expected[:10] = expected[:, :32] = UNLABELLED
     np.testing.assert_array_equal(found, expected)
 
 
-def test_a_period_is_upscaled_as_a_period(survey):
-    experiment = Experiment(*survey[:3], target="2023-06", align=False)
+def test_a_period_is_upscaled_as_a_period(centre):
+    experiment = Experiment(*centre, target="2023-06", align=False)
     assert experiment.target == "2023-06-01/2023-06-30"
 
 
@@ -268,8 +284,10 @@ def test_training_stops_early_and_keeps_its_best_weights(monkeypatch):
     assert not torch.equal(second, trained(0.5, 0.4, 0.3))
 
 
-def test_a_reference_that_lies_off_is_moved_with_its_labels(survey):
+def test_a_reference_that_lies_off_is_moved_with_its_labels(survey, monkeypatch):
     cube, reference, labels, _ = survey
+    monkeypatch.setattr("cubesr.landcover.tiles._SIDES_PX", (128,))
+    labels = labels.where((abs(labels.x - labels.x[384]) < 300) & (labels.y < labels.y[263]), UNLABELLED)  # four tiles
     moved = reference.roll(x=5, y=-3), labels.roll(x=5, y=-3)
     true, found = (Experiment(cube, *pair).tiles[2, 2] for pair in [(reference, labels), moved])
     inner = np.s_[..., 8:-8, 8:-8]
@@ -292,16 +310,16 @@ class Page(HTMLParser):
         self.text.append(data)
 
 
-def test_one_call_compares_models_and_writes_a_report(survey, tmp_path):
-    cube, reference, labels, _ = survey
+def test_one_call_compares_models_and_writes_a_report(centre, tmp_path):
+    cube, reference, labels = centre
     name, bicubic = "<script>ours</script>", cube.sr.upscale("bicubic", target=demo.TARGET)
     models = {name: ["sen4x-lite", "sen4x-lite"], "the same again": bicubic, "dim": bicubic[BANDS] * 0.5}
     report = landcover.compare(cube, reference, labels, models, out=tmp_path / "r.html", seeds=2, **QUICK)
     scores = report.scores
     assert list(scores.model) == ["sharp image", "majority class", "bicubic", *models, "bicubic, own segmenter"]
     assert scores.miou.count("run").values.tolist() == [2, 1, 2, 4, 2, 2, 2]
-    pixels = scores.confusion.isel(run=0).sum(["class", "predicted"])
-    assert (pixels == scores.test_pixels).all()
+    counted = scores.confusion.isel(run=0).sum(["class", "predicted"])
+    assert (counted == scores.test_pixels).all()
     means = scores.mean("run")
     grass = scores.confusion.sel({"class": "grassland"})[0, 0].sum() / scores.test_pixels
     assert float(means.accuracy.sel(model="majority class")) == pytest.approx(float(grass))
@@ -317,6 +335,86 @@ def test_one_call_compares_models_and_writes_a_report(survey, tmp_path):
     assert name in page.text
     assert len(page.links) == 3 * 5 * len(report.crops) > 0
     assert all(link.startswith("data:image/png") for link in page.links)
+
+
+def test_a_killed_comparison_goes_on_and_takes_no_work_of_other_inputs(centre, tmp_path, monkeypatch):
+    cube, reference, labels = centre
+    options = QUICK | {"epochs": 2, "epoch_steps": 1, "seeds": 2, "controls": [], "align": False, "models": []}
+    steps, step = [], fit.Optimiser.step
+
+    def run(name, cube=cube, labels=labels, killed_after=None, **changes):
+        def counted(*args):
+            if len(steps) == killed_after:
+                raise KeyboardInterrupt
+            steps.append(step(*args))
+
+        steps.clear()
+        monkeypatch.setattr(fit.Optimiser, "step", counted)
+        with pytest.raises(KeyboardInterrupt) if killed_after is not None else nullcontext():
+            return landcover.compare(cube, reference, labels, out=tmp_path / name, **options | changes)
+
+    rising = itertools.count()  # so that the last epoch's weights are kept
+    monkeypatch.setattr(fit, "score_confusion", lambda *_: {"miou": next(rising)})
+    whole = run("whole.html")
+    run("r.html", killed_after=3)
+    assert not (tmp_path / "r.html").exists()
+    # With any of that work taken over, each of these would end without a step.
+    relabelled = labels.where(labels.x > labels.x[1], UNLABELLED)
+    for other in [{"cube": cube.assign(red=1.1 * cube.red)}, {"labels": relabelled}, {"learning_rate": 0.01}]:
+        run("r.html", killed_after=0, seeds=1, **other)
+    resumed = run("r.html", cube=cube.assign(dict.fromkeys(BANDS_20M, cube.red)))
+    assert len(steps) == 1
+    assert resumed.segmenters == whole.segmenters
+    xr.testing.assert_identical(*(report.scores.drop_vars("patch_ms") for report in (resumed, whole)))
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["r.html", "whole.html"]
+
+
+def test_no_model_is_scored_on_ground_that_it_learnt_from(centre, monkeypatch):
+    def split(rows, **options):
+        def stop(experiment, *_):
+            raise KeyboardInterrupt(experiment.split)
+
+        monkeypatch.setattr(Experiment, "add_run", stop)
+        network = cubesr.models.build("sen4x-lite")
+        network.footprint = record_footprint([np.s_[0:rows, 0:192]], grid)
+        with pytest.raises(KeyboardInterrupt) as stopped:
+            landcover.compare(*centre, {"mine": network}, align=False, **options)
+        return stopped.value.args[0]
+
+    grid = Grid.of(centre[1])
+    south = outline_windows([np.s_[100:192, 0:64]], grid)
+    assert split(128).tiles("test") == [(2, 0)]
+    beside = split(100, test=south)
+    assert (beside.tiles("test"), beside.tiles("unused")) == ([(2, 0)], [(1, 0)])
+    for rows, test in [(104, south), (129, None)]:
+        with pytest.raises(InputError, match=r"\['mine'\] learnt from the ground"):
+            split(rows, test=test)
+
+
+def test_tuning_for_maps_brings_a_segmenter_s_answers_nearer(survey, centre, segmenter, tmp_path):
+    cube, reference, _ = centre
+    with pytest.raises(ModelError, match="in reflectance"):
+        cubesr.train(cube, reference, out=tmp_path, segmenter=segmenter)
+    network = cubesr.models.find(segmenter).load()
+    network.config = replace(network.config, gain=tuple(500 * gain for gain in network.config.gain), level=0.2)
+    teacher, truth = make_checkpoint(network), torch.from_numpy(pixels(reference)[None, :, :80, :80] / 500)
+    truth[..., :20] = torch.nan
+    blurred = torch.nn.functional.avg_pool2d(truth.nan_to_num(0.2), 7, 1, 3).requires_grad_()
+    loss, sample = TaskLoss(teacher, BANDS), Sample(torch.zeros(1, 1, 4, 20, 20), truth)
+
+    def divergence(output):
+        errors = BatchErrors(output, sample)
+        return loss(errors, 0) - TextureLoss(loss.weight)(errors, 0)
+
+    (before := divergence(blurred)).backward()
+    assert divergence(truth.nan_to_num()) == 0
+    assert divergence(blurred - 0.002 * blurred.grad.sign()) < 0.9 * before
+    assert not blurred.grad[..., :20].any()
+    assert not loss.state_dict()
+    quick = {"model": "sen4x-lite", "steps": 1, "batch": 1, "patch_px": 16, "progress": False}
+    tuned = cubesr.models.find(cubesr.train(cube, reference, out=tmp_path, segmenter=teacher, **quick))
+    assert tuned.spec.footprint[0] == teacher.spec.footprint[0]
+    assert locate_footprint(teacher.spec.footprint, Grid.of(survey[1])).bounds == (0.5, 0.5, 255.5, 511.5)
 
 
 def test_the_gap_is_measured_from_bicubic_under_the_same_segmenter():
@@ -338,12 +436,12 @@ def test_the_gap_is_measured_from_bicubic_under_the_same_segmenter():
         ({"test": (2, 54, 4, 56)}, "leaves none"),
     ],
 )
-def test_compare_refuses_before_it_trains(survey, options, message, monkeypatch):
+def test_compare_refuses_before_it_trains(centre, options, message, monkeypatch):
     monkeypatch.setattr(fit, "Optimiser", None)
     if options.get("models") == "holes":
-        options = {"models": [(survey[1] / 500).where(survey[1].red < 100)]}
+        options = {"models": [(centre[1] / 500).where(centre[1].red < 100)]}
     with pytest.raises(cubesr.errors.CubesrError, match=message):
-        landcover.compare(*survey[:3], **options)
+        landcover.compare(*centre, **options)
 
 
 def test_one_command_does_the_same(town, survey, tmp_path, capsys):

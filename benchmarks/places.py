@@ -104,8 +104,12 @@ def _revisits(truth: np.ndarray, shifts: np.ndarray, rng: np.random.Generator) -
     return torch.stack(frames).numpy()[..., : height // 4, : width // 4]
 
 
-def study(imagery: Path, name: str) -> dict[str, object]:
-    """The arguments of ``landcover.compare``."""
+class Study(NamedTuple):
+    comparison: dict[str, object]  # the arguments of ``landcover.compare``
+    archive: xr.Dataset  # the training places alone, in four bands, for ``cubesr.train``
+
+
+def study(imagery: Path, name: str) -> Study:
     parts = {"ohio": ohio, "dubai": dubai}[name](imagery / "landcover" / name)
     width = max(1024, *(place.labels.shape[1] + 2 * _GAP_PX for places in parts.values() for place in places))
     spots, rows, top = [], {}, 0
@@ -131,14 +135,14 @@ def study(imagery: Path, name: str) -> dict[str, object]:
     fine = Grid((top, width), Affine(2.5, 0, 400_000, 0, -2.5, 5_000_000), CRS.from_epsg(32631))
     times = np.datetime64(TARGET, "ns") + np.timedelta64(5, "D") * np.arange(8)
     cube = xr.Dataset({band: (("time", "y", "x"), frames[:, n]) for n, band in enumerate(RGBN)}, {"time": times})
-    scored = RGBN[: len(spots[0][0].image)]
-    reference = fine.label(xr.Dataset({band: (("y", "x"), truth[n]) for n, band in enumerate(scored)}))
+    sharp = fine.label(xr.Dataset({band: (("y", "x"), truth[n]) for n, band in enumerate(RGBN)}))
+    reference = sharp[list(RGBN[: len(spots[0][0].image)])]
     strips = {
         part: Geometry(shapely.box(*fine.transform * (0, last), *fine.transform * (width, first)), "EPSG:32631")
         for part, (first, last) in rows.items()
     }
     raster = fine.label(xr.Dataset({"labels": (("y", "x"), labels)}))["labels"]
-    return {
+    comparison = {
         "cube": fine.coarser(4).label(cube),
         "reference": reference,
         "labels": landcover.open_labels(raster, like=reference, classes=CLASSES[name]),
@@ -146,3 +150,4 @@ def study(imagery: Path, name: str) -> dict[str, object]:
         "validation": strips["validation"],
         "test": strips["test"],
     }
+    return Study(comparison, sharp.isel(y=slice(*rows["train"])).expand_dims(time=times[:1]))

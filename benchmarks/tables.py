@@ -50,10 +50,10 @@ def compare(args: argparse.Namespace) -> None:
     from cubesr import landcover
 
     compared = {"SEN2SRLite": models.wrap(sen2srlite_module(args.peer), scale=4)} if args.peer else {}
-    compared |= {model if model in models.registry.shipped() else Path(model).stem: model for model in args.model}
+    compared |= {model if model in models.registry.list_shipped() else Path(model).stem: model for model in args.model}
     runs = {f"equal budget: {name}": sorted(args.out.glob(f"{name}-[0-9]/model.safetensors")) for name in NETWORKS}
     report = landcover.compare(
-        **study(args.imagery, args.place),
+        **study(args.imagery, args.place).comparison,
         models=compared | {name: found for name, found in runs.items() if found},
         out=args.out / f"{args.place}-{Path(args.encoder).name}.html",
         controls=args.control,

@@ -16,8 +16,10 @@ from numpy.typing import NDArray
 
 from cubesr.core.area import Area, get_lonlat_bounds, read_bounding_box
 from cubesr.core.bands import SCL, get_band_role
-from cubesr.core.radiometry import BRIGHTEST_GROUND, get_raster_fields
+from cubesr.core.metadata import drop_scaling
+from cubesr.core.radiometry import BRIGHTEST_GROUND, HIGHEST_REFLECTANCE, get_raster_fields
 from cubesr.core.times import Period
+from cubesr.core.variables import chunk_by_date, list_images
 from cubesr.errors import InputError, SourceError
 from cubesr.io.readers.access import Settings, capture_settings, strip_token
 from cubesr.io.readers.assets import read_file, read_headers
@@ -187,6 +189,38 @@ def open_landsat(
     scenes, skipped = [scene for scene in scenes if scene.id not in unregistered], refused | skipped | unregistered
     cube = build_reflectance_cube(scenes, roles, source, skipped, area, crs, settings, engine=engine, chunks=chunks)
     return cube.assign_attrs(sensor=LANDSAT_OLI.name)
+
+
+def translate_landsat(cube: xr.Dataset) -> xr.Dataset:
+    """A cube that odc-stac, stackstac or Earth Engine loaded, as ``open_landsat`` gives it. Others stay as they are.
+
+    Landsat is known by its ``qa_pixel``, or by names such as ``SR_B4``.
+    """
+    names = {name.lower(): name for name in list_images(cube)}
+    is_numbered = any(name.startswith("sr_b") for name in names)
+    if "qa_pixel" not in names and not is_numbered:
+        return cube
+    if (mission := _infer_mission(list(names))) is None and is_numbered:
+        raise InputError(
+            f"Which Landsat's bands are {list(names.values())}? Red is SR_B3 on Landsat 4, 5 and 7, and SR_B4 on 8 "
+            "and 9. Rename them to red, green, blue and nir."
+        )
+    sensor, layers = LANDSAT.get(mission or 0, LANDSAT_OLI), {}
+    cube = chunk_by_date(cube, list(names.values()))
+    for name in names.values():
+        values = cube.variables[name]
+        if (role := _find_role(name, sensor)) == SCL:
+            layers[role] = values.dims, values.data.map_blocks(classify_qa_pixel, dtype=np.uint8), {}
+        elif role in sensor.all_roles:
+            layers[role] = values.dims, values.data.map_blocks(_decode_numbers, dtype=np.float32), {"nodata": np.nan}
+    return drop_scaling(cube.drop_vars(names.values())).assign(layers).assign_attrs(sensor=sensor.name)
+
+
+def _decode_numbers(values: NDArray[Any]) -> NDArray[np.float32]:
+    """USGS's numbers as reflectance. Black is 7273, so values that a loader has scaled already are told apart."""
+    scaled = np.where(values > HIGHEST_REFLECTANCE, values * LANDSAT_OLI.scale + LANDSAT_OLI.offset, values)
+    is_fill = np.isclose(values, LANDSAT_OLI.offset) | (values == 0)
+    return np.where(is_fill, np.nan, scaled).astype(np.float32)
 
 
 def classify_qa_pixel(flags: NDArray[Any]) -> NDArray[np.uint8]:

@@ -5,9 +5,11 @@ import tarfile
 from datetime import UTC, datetime
 
 import numpy as np
+import odc.stac
 import pystac
 import pytest
 import rasterio
+import xarray as xr
 from affine import Affine
 from helpers import no_computing, pixels
 from odc.geo.geobox import GeoBox
@@ -108,6 +110,28 @@ def test_items_through_a_server(tmp_path, server, engine):
     assert_shows(cube, NUMBERS[OLI], 1)
     np.testing.assert_allclose(cube.swir22, reflectance([7, 7]), atol=1e-6)
     assert (cube.scl == 7).all()
+
+
+@pytest.mark.parametrize("options", [{}, {"chunks": {}, "dtype": "float32"}], ids=["in memory", "lazy floats"])
+def test_a_cube_of_odc_stac_is_translated(tmp_path, options):
+    item = make_item(tmp_path, OLI)
+    flags, red = np.full((24, 32), CLEAR, "uint16"), STORED[4].copy()
+    flags[:6], red[20:] = 22280, 0
+    write_product(tmp_path, OLI, QA_PIXEL=flags, SR_B4=red)
+    loaded, opened = odc.stac.load([item], geobox=GRID, **options), cubesr.open_landsat([item], bands=["swir22"])
+    with no_computing():
+        translated = landsat.translate_landsat(loaded)
+    assert set(translated) == set(opened)
+    np.testing.assert_allclose(pixels(translated)[..., :20, :], pixels(opened)[..., :20, :], atol=1e-6)
+    assert np.array_equal(translated.red[0].isnull(), red == 0)
+    assert np.array_equal(translated.scl[0] == 8, flags != CLEAR)
+
+
+def test_a_cube_with_numbered_bands_must_tell_its_mission():
+    cube = xr.Dataset({name: (("y", "x"), values) for name, values in list_layers(TM).items()})
+    np.testing.assert_allclose(landsat.translate_landsat(cube).red, reflectance([3])[0], atol=1e-6)
+    with pytest.raises(InputError, match="Rename them"):
+        landsat.translate_landsat(cube.drop_vars("ST_B6"))
 
 
 def test_usgs_items_are_read_from_their_bucket(tmp_path):

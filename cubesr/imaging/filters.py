@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Sequence
-from functools import cache, lru_cache
+from functools import cache, lru_cache, reduce
 from typing import Any
 
 import torch
@@ -83,8 +83,8 @@ def average_boxes(image: Tensor, side: int, stride: int) -> Tensor:
     """As ``avg_pool2d``."""
     for axis in (-2, -1):
         first, *others = image.unfold(axis, side, stride).unbind(-1)
-        image = sum(others, first)
-    return image / side**2
+        image = reduce(Tensor.add_, others[1:], first + others[0]) if others else first.clone()
+    return image.div_(side**2)
 
 
 def repeat_pixels(image: Tensor, scale: int) -> Tensor:

@@ -1,7 +1,9 @@
 """The network of gap filling: it upscales a coarse image with another year's detail, where the ground is unchanged."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -9,8 +11,10 @@ from torch.nn import functional as F
 from cubesr.imaging.filters import interpolate_subpixels
 from cubesr.nn.contrast import local_mean
 from cubesr.nn.network import Config, Network, Prediction, conv3
+from cubesr.nn.quantise import Conv, Encoding, list_encodings
 
 SCALE, BANDS = 4, 4
+MIRRORED_PX = 2  # the outer coarse pixels, which lack context and are not trained
 _CELL, _GATES = SCALE**2, 4
 _NOISE_FLOOR = 1e-3
 _NEAR, _WIDE = (1, 2, 1), (1, 3, 5, 6, 5, 3, 1)
@@ -21,6 +25,7 @@ class BorrowConfig(Config):
     width: int = 64
     blocks: int = 5
     fine_width: int = 32  # of the layers at twice the coarse size
+    saves_ranges: bool = False  # of its 8-bit tensors. A checkpoint without them runs in floating point.
 
 
 def stack_inputs(coarse: Tensor, blur: Tensor, sharp: Tensor, degraded: Tensor, known: Tensor) -> Tensor:
@@ -29,9 +34,26 @@ def stack_inputs(coarse: Tensor, blur: Tensor, sharp: Tensor, degraded: Tensor, 
     ``sharp`` is the other year, aligned, in the same radiometry and ``SCALE`` times as fine. ``degraded`` is it
     through the sensor's PSF, and ``known`` is 1 where it has data. A mean of the bands stands in for missing ones.
     """
-    cells = F.pixel_unshuffle(sharp[:, None], SCALE).transpose(0, 1)
-    planes = torch.cat([torch.stack([coarse, degraded, blur.expand_as(coarse), known.expand_as(coarse)]), cells])
-    return torch.cat([planes, planes.mean(1, keepdim=True).expand(-1, BANDS - len(coarse), -1, -1)], 1)
+    bands, height, width = coarse.shape
+    planes = coarse.new_empty(4 + _CELL, BANDS, height, width)
+    planes[:4, :bands] = torch.stack([coarse, degraded, blur.expand_as(coarse), known.expand_as(coarse)])
+    cells = sharp.reshape(bands, height, SCALE, width, SCALE).permute(2, 4, 0, 1, 3)
+    planes[4:].unflatten(0, (SCALE, SCALE))[:, :, :bands] = cells
+    if bands < BANDS:
+        planes[:, bands:] = planes[:, :bands].mean(1, keepdim=True)
+    return planes
+
+
+def mirror_edges(images: Sequence[Tensor]) -> Iterator[Tensor]:
+    """Images (..., y, x) of the same ground, each with ``MIRRORED_PX`` of the first one's pixels more all round."""
+    for image in images:
+        margin = MIRRORED_PX * image.shape[-1] // images[0].shape[-1]
+        yield torch.from_numpy(np.pad(image.numpy(), [(0, 0)] * (image.ndim - 2) + [(margin, margin)] * 2, "symmetric"))
+
+
+def _apply_pointwise(conv: nn.Conv2d, pixels: Tensor) -> Tensor:
+    """A 1 x 1 convolution of (..., channel), as the matrix product that a CPU runs twice as fast."""
+    return F.linear(pixels, conv.weight.flatten(1), conv.bias)
 
 
 class _GatedBlock(nn.Module):
@@ -39,12 +61,14 @@ class _GatedBlock(nn.Module):
 
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.spread, self.project = conv3(width, 2 * width), nn.Conv2d(width, width, 1)
+        self.normalised = Encoding(width)
+        self.spread, self.project = Conv([self.normalised], 2 * width), nn.Conv2d(width, width, 1)
 
     def forward(self, features: Tensor) -> Tensor:
-        normalised = F.layer_norm(features.movedim(1, -1), features.shape[1:2]).movedim(-1, 1)
-        gate, value = self.spread(normalised).chunk(2, 1)
-        return features + self.project(F.silu(gate) * value)
+        """Of (batch, y, x, channel)."""
+        normalised = self.normalised(F.layer_norm(features, features.shape[-1:]).movedim(-1, 1))
+        gate, value = self.spread(normalised).movedim(1, -1).chunk(2, -1)
+        return _apply_pointwise(self.project, F.silu(gate).mul_(value)).add_(features)
 
 
 class Borrow(Network):
@@ -62,49 +86,76 @@ class Borrow(Network):
         super().__init__(config, width)
         self.from_coarse, self.from_sharp = conv3(7 * BANDS + 4, width), nn.Conv2d(BANDS * _CELL, width, 1)
         self.blocks = nn.Sequential(*(_GatedBlock(width) for _ in range(config.blocks)))
-        self.head = conv3(width, (BANDS + _GATES) * _CELL + BANDS**2)
+        self.features, self.entry, self.middle = (
+            Encoding(width),
+            Encoding(fine, signed=False),
+            Encoding(fine, signed=False),
+        )
+        self.head = Conv([self.features], (BANDS + _GATES) * _CELL + BANDS**2)
         self.fine_from_sharp, self.fine_from_coarse = conv3(4 * BANDS, fine), nn.Conv2d(width, 4 * fine, 1)
-        self.refine = nn.Sequential(nn.ReLU(), conv3(fine, fine), nn.ReLU(), conv3(fine, fine), nn.ReLU())
+        self.refine = nn.ModuleDict({"1": Conv([self.entry], [self.middle]), "3": Conv([self.middle], fine)})
         self.fine_head = nn.Conv2d(fine, (BANDS + _GATES) * 4, 1)
         for parameter in self.fine_head.parameters():
             nn.init.zeros_(parameter)
+        for encoding in list_encodings(self):
+            encoding.register_buffer("step", encoding.step, persistent=config.saves_ranges)
 
     def predict(self, frames: Tensor) -> Prediction:
         dtype, known = self.head.weight.dtype, frames[:, 3, :1]
         with torch.autocast(frames.device.type, enabled=False):
             described, gain, unit = _describe_coarse_pair(frames[:, 0], frames[:, 1], frames[:, 2, :1], known)
-            sharp = frames[:, 4:].transpose(1, 2).flatten(1, 2)
-            borrowed = (sharp - interpolate_subpixels(frames[:, 1], SCALE, "bicubic")) * known
-            borrowed = borrowed.unflatten(1, (BANDS, _CELL))
-            shape = borrowed * unit[:, :, None]
-            shape = (shape * (1 + shape.square() / 16).rsqrt()).flatten(1, 2).to(dtype)
-        features = self.blocks(self.from_coarse(described.to(dtype)) + self.from_sharp(shape))
-        halves = F.pixel_unshuffle(F.pixel_shuffle(shape, SCALE), 2).contiguous(memory_format=torch.channels_last)
-        fine = self.refine(self.fine_from_sharp(halves) + F.pixel_shuffle(self.fine_from_coarse(features), 2))
-        fine = F.pixel_unshuffle(F.pixel_shuffle(self.fine_head(fine), 2), SCALE).float().contiguous()
-        cells, colours = self.head(features).float().contiguous().split([fine.shape[1], BANDS**2], 1)
+            sharp = frames[:, 4:].transpose(1, 2)
+            borrowed = interpolate_subpixels(frames[:, 1], SCALE, "bicubic").contiguous().view(sharp.shape)
+            borrowed = borrowed.sub_(sharp).mul_(-known[:, :, None])
+            shape = borrowed * unit.contiguous()[:, :, None]
+            shape = shape.mul_(shape.square().div_(16).add_(1).rsqrt_()).to(dtype)
+        features = _apply_pointwise(self.from_sharp, shape.flatten(1, 2).movedim(1, -1))
+        features = self.blocks(features.add_(self.from_coarse(described.to(dtype)).movedim(1, -1)))
+        cells = self.head(self.features(features.movedim(-1, 1))).float().contiguous()
+        cells, colours = cells.split([(BANDS + _GATES) * _CELL, BANDS**2], 1)
+        halves = self._refine(shape, features)
         with torch.autocast(frames.device.type, enabled=False):
-            own, gates = (cells + fine).unflatten(1, (-1, _CELL)).split([BANDS, _GATES], 1)
-            residual = own * gain[:, :, None]
-            if self.training or known.any():  # a recorded training pass cannot branch
-                colours = (colours / 4).unflatten(1, (BANDS, BANDS, 1))
-                weights = [*(gates * known[:, :, None]).split(1, 1), *colours.unbind(1)]
-                terms = [borrowed, *_compute_derivatives(sharp), *borrowed.split(1, 1)]
-                for weight, term in zip(weights, terms, strict=True):
-                    residual.addcmul_(weight, term)
-        return Prediction(features, residual.flatten(1, 2))
+            cells = (cells.view(halves.shape) + halves).flatten(2, 5)
+            own, gates = cells.split([BANDS, _GATES], 1)
+            residual = own * gain.contiguous()[:, :, None]
+            colours = (colours / 4).unflatten(1, (BANDS, BANDS, 1))
+            weights = [*(gates * known[:, :, None]).split(1, 1), *colours.unbind(1)]
+            terms = [borrowed, *_compute_derivatives(sharp), *borrowed.split(1, 1)]
+            for weight, term in zip(weights, terms, strict=True):
+                residual.addcmul_(weight, term)
+        return Prediction(features.movedim(-1, 1), residual.flatten(1, 2))
+
+    def _refine(self, shape: Tensor, features: Tensor) -> Tensor:
+        """The layers at twice the coarse size. Gives (batch, output, half row, row, half column, column, y, x)."""
+        batch, height, width, _ = features.shape
+        doubled = batch, 2 * height, 2 * width, -1
+        halves = shape.unflatten(2, (2, 2, 2, 2)).permute(0, 6, 2, 7, 4, 1, 3, 5).reshape(doubled)
+        hidden = self.fine_from_sharp(halves.movedim(-1, 1))
+        # As pixel_shuffle, but with the weights reordered, so that each pixel's features come out side by side.
+        weight, bias = (p.unflatten(0, (-1, 4)).transpose(0, 1) for p in self.fine_from_coarse.parameters())
+        spread = F.linear(features, weight.reshape(bias.numel(), -1), bias.flatten())
+        spread = spread.unflatten(-1, (2, 2, -1)).transpose(2, 3)
+        hidden = hidden.movedim(1, -1).reshape(spread.shape).add_(spread).relu_()
+        hidden = self.entry(hidden.reshape(doubled).movedim(-1, 1))
+        hidden = self.refine["3"](self.refine["1"](hidden)).relu_()
+        weight, bias = self.fine_head.weight.flatten(1), self.fine_head.bias[:, None]
+        planes = torch.addmm(bias, weight, hidden.movedim(1, -1).flatten(0, 2).T)
+        return planes.view(-1, 2, 2, batch, height, 2, width, 2).permute(3, 0, 5, 1, 7, 2, 4, 6)
 
 
 def _compute_derivatives(cells: Tensor) -> list[Tensor]:
     """The curvature and the two slopes of an image that is given as sub-pixels, each (batch, band, cell, y, x)."""
-    image = F.pad(centre := F.pixel_shuffle(cells, SCALE), (1, 1, 1, 1), "replicate")
-    left, right, up, down = image[..., 1:-1, :-2], image[..., 1:-1, 2:], image[..., :-2, 1:-1], image[..., 2:, 1:-1]
-    parts = [
-        (left + right).add_(up).add_(down).sub_(centre, alpha=4).div_(-8),
-        (right - left).div_(2),
-        (down - up).div_(2),
-    ]
-    return [F.pixel_unshuffle(part, SCALE).unflatten(1, (BANDS, _CELL)) for part in parts]
+    grid = cells.unflatten(2, (SCALE, SCALE))
+    (up, down), (left, right) = (_find_neighbours(grid, axis) for axis in (2, 3))
+    curvature = (left + right).add_(up).add_(down).sub_(grid, alpha=4).div_(-8)
+    return [part.flatten(2, 3) for part in (curvature, (right - left).div_(2), (down - up).div_(2))]
+
+
+def _find_neighbours(grid: Tensor, axis: int) -> tuple[Tensor, Tensor]:
+    """The sub-pixels before and after those of (batch, band, row, column, y, x). At the edges they wrap around."""
+    before, after = grid.narrow(axis, -1, 1).roll(1, axis + 2), grid.narrow(axis, 0, 1).roll(-1, axis + 2)
+    padded = torch.cat([before, grid, after], axis)
+    return padded.narrow(axis, 0, SCALE), padded.narrow(axis, 2, SCALE)
 
 
 def _describe_coarse_pair(

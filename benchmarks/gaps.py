@@ -5,6 +5,7 @@ gap filling saw no year of Riverside.
 """
 
 import argparse
+import time
 from pathlib import Path
 
 import numpy as np
@@ -123,9 +124,22 @@ def sentinel2(named, _):
     print(", ".join(f"{name} {psnr - scores['bicubic']:+.2f} dB" for name, psnr in scores.items()))
 
 
+def speed(named, _):
+    """CPU time of a missing year between two sharp ones, all in memory. The sites lie side by side."""
+    sites = [(255 * site).round().astype("uint8") for site in named.values()]
+    filled(next(iter(named.values())))  # loads the network
+    for across, scale in [(1, 8), (4, 8), (12, 8), (4, 4), (3, 3)]:
+        ground = np.block([[sites[(row * across + n) % len(sites)] for n in range(across)] for row in range(across)])
+        cube = years.coarse_cube(ground[2:] / np.float32(255), years.YEARS[2:], scale)
+        archive, start = years.as_cube(ground[:2], years.YEARS[:2]), time.process_time()
+        pixels = cube.sr.fill_gaps(archive).compute().red.size
+        rate = pixels / (time.process_time() - start) / 1e6
+        print(f"{ground.shape[-1]} px at {scale}x: {rate:.2f} million pixels a CPU-second", flush=True)
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=["quality", "shifted", "change", "sentinel2"])
+    parser.add_argument("what", choices=["quality", "shifted", "change", "sentinel2", "speed"])
     parser.add_argument("imagery", type=Path)
     parser.add_argument("--model", help="an RDN_2_M of table3.py")
     args = parser.parse_args()

@@ -1,48 +1,37 @@
 """Reference-based upscaling: one year's ground from its coarse image and the fine images of other years.
 
-The network upscales the coarse image once alone, and once with each reference image. What a reference adds is its
-residual. The output of a base model that saw several revisits gives one more. The result takes the best local mix of
-the residuals. A base model that saw only the same image knows nothing more, and counts only where nothing is borrowed.
+The network sees the coarse image and a fusion of the references. Where it borrows nothing, a base model's output
+stands in. One that saw several revisits knows what the network does not, so elsewhere the two are mixed.
 """
 
+import math
 from collections.abc import Sequence
-from itertools import combinations_with_replacement
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from cubesr.gapfill.match import MatchedImage, warp
-from cubesr.imaging.filters import average_boxes, repeat_pixels, resize, smooth
+from cubesr.core.grid import split_axis
+from cubesr.gapfill.fusion import ReferenceImage, fade_edges, fuse_references
+from cubesr.imaging.filters import average_boxes, repeat_pixels, resize, smooth, upsample
 from cubesr.imaging.psf import apply_blur
-from cubesr.imaging.tone import apply_tone_curves
 from cubesr.inference.runner import Runner
-from cubesr.nn.borrow import SCALE, stack_inputs
+from cubesr.nn.borrow import MIRRORED_PX, SCALE, mirror_edges, stack_inputs
 
-# Where the network carries over less than the first share of a reference's detail, the ground has changed and none of
-# the residual is taken. From the second share on, all of it is.
+# Where the network carries over less than the first share of the references' detail, the ground has changed and none
+# of it is taken. From the second share on, all of it is.
 _CHANGED, _UNCHANGED = 0.1, 0.2
-# The window, in coarse pixels, and the ridge term of the regression that mixes residuals.
-_MIX_SIGMA_PX, _RIDGE = 3.0, 0.05
-_MIRRORED_PX = 4
-
-
-class ReferenceImage(NamedTuple):
-    image: Tensor  # on its own grid, and in its own geometry and radiometry
-    matched: MatchedImage
-    usable: Tensor  # (y, x): 1 where detail may be borrowed from it
+# The window, in coarse pixels, and the ridge term of the regression that mixes in a base model.
+_MIX_SIGMA_PX, _RIDGE = 3.0, 0.2
+_SHARPENING_PX, _SHARPENING = 0.6, 0.25  # an unsharp mask, on the network's grid
+# The network runs on strips of up to this many coarse pixels, since larger tensors are slow to allocate.
+_STRIP_PIXELS, _STRIP_HALO_PX = 42_000, 7
 
 
 class BaseOutput(NamedTuple):
     image: Tensor
     revisits: int
-
-
-class _Residual(NamedTuple):
-    change: Tensor  # SCALE times as fine as the coarse image
-    finest: Tensor | None  # what is finer than that, on the output's grid
-    carried: Tensor  # (y, x): the share of the reference's detail that it holds
 
 
 def borrow_detail(
@@ -57,52 +46,67 @@ def borrow_detail(
 
     Wherever nothing is borrowed, the result is ``base`` if there is one.
     """
-    _, height, width = coarse.shape
+    bands, height, width = coarse.shape
     shape, working = (scale * height, scale * width), (SCALE * height, SCALE * width)
-    if not references and base is not None:
-        return resize(base.image, shape), torch.full((height, width), -1)
-    nothing = torch.zeros(len(coarse), *working)
-    alone = _predict(runner, coarse, blur, nothing, coarse, torch.zeros_like(blur))
-    residuals = [_compute_residual(runner, coarse, blur, alone, reference, shape) for reference in references]
-    if base is not None:
-        reduced = resize(base.image, working)
-        finer = min(base.image.shape[1], shape[0]) > working[0]
-        finest = resize(base.image, shape) - resize(reduced, shape) if finer else None
-        residuals.append(_Residual(reduced - alone, finest, torch.zeros_like(blur)))
-    if not residuals:
+    if not references:
+        nothing = torch.zeros(bands, *working), coarse, torch.zeros_like(blur)
+        alone = _project(_predict(runner, coarse, blur, *nothing), coarse, blur) if base is None else base.image
         return resize(alone, shape), torch.full((height, width), -1)
 
-    carried = torch.stack([residual.carried for residual in residuals])
-    if base is None or base.revisits > 1:
-        weights = _fit_weights([residual.change for residual in residuals])
-    else:
-        unborrowed = (1 - carried.amax(0, keepdim=True) / _UNCHANGED).clamp(min=0)
-        weights = torch.cat([_fit_weights([residual.change for residual in residuals[:-1]]), unborrowed])
-    for residual, weight in zip(residuals, weights, strict=True):
-        alone.addcmul_(residual.change, resize(weight[None], working, "bilinear"))
-    output = resize(alone, shape)
-    for residual, weight in zip(residuals, weights, strict=True):
-        if residual.finest is not None:
-            output.addcmul_(residual.finest, repeat_pixels(weight, scale))
-    most, main = (carried * (weights + 1e-3)).max(0)
-    return output, torch.where(most > 0, main, -1)
+    fused = fuse_references(coarse, references)
+    fine = resize(fused.image, working)
+    degraded = apply_blur(fine, blur)
+    output, smoothest = _predict(runner, coarse, blur, fine, degraded, fused.known), resize(coarse, working)
+    added, offered = output - smoothest, fine - resize(degraded, working)
+    carried = _fit_share(added, offered, 0.8) * fused.known
+    taken = ((carried - _CHANGED) / (_UNCHANGED - _CHANGED)).clamp(0, 1)
+    output = _project(output.addcmul_(offered, repeat_pixels(carried * (taken - 1), SCALE)), coarse, blur)
+    if SCALE % scale:  # resampling to the archive's grid softens
+        output.lerp_(smooth(output, _SHARPENING_PX), -_SHARPENING)
+
+    share = taken * fade_edges(fused.known)
+    if base is not None:
+        reduced, weight = resize(base.image, working), 1 - share
+        if base.revisits > 1:
+            linear = _project(smoothest, coarse, blur, steps=3)  # what both know, and must not count as agreement
+            own, other = _fit_weights(output - linear, reduced - linear)
+            share, weight = share * own, weight + share * other
+            output = linear + output.sub_(linear).mul_(_enlarge(share)) + (reduced - linear).mul_(_enlarge(weight))
+        else:
+            output.lerp_(reduced, _enlarge(weight))
+    if scale != SCALE:  # what the network's grid cannot hold follows in the proportion of the finest that it does
+        finest = (image - smooth(image, 0.8) for image in (added.sum(0, True), offered.sum(0, True)))
+        kept = repeat_pixels(share * _fit_share(*finest, 1.0), scale)
+        for band, held, made in zip(*(image.split(1) for image in (fused.image, fine, output)), strict=True):
+            torch.addcmul(resize(made, shape), band.sub_(resize(held, shape)), kept, out=band)
+        output = fused.image
+    if base is not None and min(base.image.shape[1], shape[0]) > working[0]:
+        output.addcmul_(resize(base.image, shape) - resize(reduced, shape), repeat_pixels(weight, scale))
+    return output, torch.where(taken > 0, fused.main, -1)
 
 
-def _predict(runner: Runner, coarse: Tensor, blur: Tensor, *reference: Tensor) -> Tensor:
-    """The network's output for the arguments of ``stack_inputs``, with what it misses of ``coarse`` added back."""
-    bands, height, width = coarse.shape
+def _predict(runner: Runner, *inputs: Tensor) -> Tensor:
+    """The network's output for the arguments of ``stack_inputs``."""
+    (bands, height, width), planes = inputs[0].shape, stack_inputs(*mirror_edges(inputs))
+    output = np.empty((bands, height, SCALE, width, SCALE), np.float32)
+    for rows in split_axis(height, math.ceil(height / math.ceil(height * width / _STRIP_PIXELS))):
+        start, stop = rows.start + MIRRORED_PX, rows.stop + MIRRORED_PX
+        first = max(start - _STRIP_HALO_PX, 0)
+        (cells,) = runner.map([planes[..., first : stop + _STRIP_HALO_PX, :].numpy], with_error=False)
+        for band, made in zip(output, cells, strict=False):
+            band[rows] = made[start - first : stop - first, :, MIRRORED_PX:-MIRRORED_PX]
+    return torch.from_numpy(output).view(bands, SCALE * height, SCALE * width)
 
-    def mirror(image: Tensor) -> Tensor:
-        margin = _MIRRORED_PX * image.shape[-1] // width
-        return torch.from_numpy(
-            np.pad(image.numpy(), [(0, 0)] * (image.ndim - 2) + [(margin, margin)] * 2, "symmetric")
-        )
 
-    (cells,) = runner.map([stack_inputs(*map(mirror, (coarse, blur, *reference))).numpy], with_error=False)
-    inner = slice(_MIRRORED_PX, -_MIRRORED_PX)
-    output = torch.stack([torch.from_numpy(band)[inner, :, inner] for band in cells[:bands]])
-    output = output.reshape(bands, SCALE * height, SCALE * width)
-    return output.add_(resize(coarse - apply_blur(output, blur), (SCALE * height, SCALE * width)))
+def _project(image: Tensor, coarse: Tensor, blur: Tensor, steps: int = 1) -> Tensor:
+    """Back-projection, in place: what the sensor would miss of ``coarse`` is added."""
+    for _ in range(steps):
+        image += upsample(coarse - apply_blur(image, blur), SCALE, "bicubic")
+    return image
+
+
+def _enlarge(weight: Tensor) -> Tensor:
+    return upsample(weight, SCALE, "bilinear")
 
 
 def _correlate(first: Tensor, second: Tensor, sigma: float) -> Tensor:
@@ -114,41 +118,13 @@ def _fit_share(part: Tensor, whole: Tensor, sigma: float) -> Tensor:
     return (_correlate(part, whole, sigma) / (_correlate(whole, whole, sigma) + 1e-12)).clamp(0, 1)
 
 
-def _compute_residual(
-    runner: Runner, coarse: Tensor, blur: Tensor, alone: Tensor, reference: ReferenceImage, shape: tuple[int, int]
-) -> _Residual:
-    flow, curves, fine, degraded, known = reference.matched
-    change = _predict(runner, coarse, blur, fine, degraded, known) - alone
-    whole = fine - resize(degraded, (fine.shape[1], fine.shape[2]))
-    carried = _fit_share(change, whole, 0.8)
-    taken = ((carried - _CHANGED) / (_UNCHANGED - _CHANGED)).clamp(0, 1)
-    taken *= reference.usable * (2 * smooth(reference.usable, 1.0) - 1).clamp(min=0)
-    finest = None
-    if shape[0] > fine.shape[1]:
-        finest = apply_tone_curves(warp(reference.image, flow), curves).nan_to_num_()
-        finest -= resize(fine, shape)
-        kept = _fit_share(change - smooth(change, 0.8), whole - smooth(whole, 0.8), 1.0)
-        finest *= repeat_pixels(kept * taken, shape[0] // len(known))
-    return _Residual(change * repeat_pixels(taken, SCALE), finest, carried * taken)
+def _fit_weights(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
+    """The weights (y, x) of least error for two estimates of the same detail.
 
-
-def _fit_weights(changes: Sequence[Tensor]) -> Tensor:
-    """The weights (residual, y, x) of least error.
-
-    Each residual is the best guess from what it saw, so it correlates with the truth as much as with itself. That gives
-    the normal equations without the truth. Residuals that agree share a weight of one; independent ones add up.
+    Each is the best guess from what it saw, so it correlates with the truth as much as with itself. That gives the
+    normal equations without the truth. Estimates that agree share a weight of one; independent ones add up.
     """
-    products = {
-        (first, second): _correlate(changes[first], changes[second], _MIX_SIGMA_PX)
-        for first, second in combinations_with_replacement(range(len(changes)), 2)
-    }
-    weights = torch.ones(len(changes), *products[0, 0].shape) / len(changes)
-    for _ in range(12):
-        for number in range(len(changes)):
-            others = sum(
-                products[min(number, other), max(number, other)] * weight
-                for other, weight in enumerate(weights)
-                if other != number
-            )
-            weights[number] = (1 - others / ((1 + _RIDGE) * products[number, number] + 1e-20)).clamp(0, 1)
-    return weights
+    one, two = ((1 + _RIDGE) * _correlate(each, each, _MIX_SIGMA_PX) + 1e-12 for each in (first, second))
+    both = _correlate(first, second, _MIX_SIGMA_PX)
+    weight = (two * (one - both) / (one * two - both**2)).clamp(0, 1)
+    return weight, (1 - weight * both / two).clamp(0, 1)

@@ -9,8 +9,9 @@ from torch import Tensor
 
 from cubesr.core.cube import INFERRED, MISSING, OBSERVED
 from cubesr.core.grid import Window, pad_window, relative_window, scale_window, shape_of
-from cubesr.gapfill.borrow import BaseOutput, ReferenceImage, borrow_detail
+from cubesr.gapfill.borrow import BaseOutput, borrow_detail
 from cubesr.gapfill.calendar import YearPlan
+from cubesr.gapfill.fusion import ReferenceImage
 from cubesr.gapfill.match import FineImage, MatchedImage, match_images, warp
 from cubesr.imaging import Image
 from cubesr.imaging.filters import inpaint_to_tensor, repeat_pixels, resize, smooth
@@ -20,7 +21,7 @@ from cubesr.inference.runner import Runner
 
 # In coarse pixels: the context of the networks and of the mix, and the size beyond which an observed image takes the
 # coarse one's brightness.
-_HALO_PX, _SHADING_PX = 16, 4.0
+_HALO_PX, _SHADING_PX = 10, 4.0
 _MAX_REFERENCES = 3
 
 
@@ -35,6 +36,7 @@ def compose_year(
     core: Window,
     scale: int,
     runner: Runner,
+    is_satellite: bool,
     on_archive: bool,
     offset_px: tuple[float, float],
 ) -> tuple[NDArray[np.float32], NDArray[np.uint16]]:
@@ -55,18 +57,18 @@ def compose_year(
     # References reach under the observed pixels, where the two are compared.
     wanted = (smooth(wanted * clear, 2.0) > 0).float()
     others = list(_read_nearest(read, year.other_dates, scale, wanted, _MAX_REFERENCES)) if infers else []
-    matches, blur = match_images(coarse, [*own, *(found for found, _, _ in others)], bands, NodeGrid(region, core))
+    images = [*own, *(found for found, _, _ in others)]
+    matches, blur = match_images(coarse, images, bands, NodeGrid(region, core), is_satellite=is_satellite)
 
-    fine = scale_window(work, scale)
-    image = torch.full((len(coarse), *shape_of(fine)), torch.nan)
-    source = torch.full(shape_of(fine), MISSING, dtype=torch.int16)
+    fine, kept = scale_window(work, scale), scale_window(relative_window(inner, work), scale)
+    observed = None
     for found, matched in zip(own, matches, strict=False):
         values = apply_tone_curves(found.image[:, *fine], matched.curves[..., *work])
         if year.has_coarse:
             shading = fit_shading(target - matched.degraded, matched.known * clear, _SHADING_PX)
             values += resize(shading[:, *work], shape_of(fine))
-        new = found.has_data[fine] & values[0].isfinite() & (source == MISSING)
-        image, source = values.where(new, image), source.masked_fill_(new, OBSERVED)
+        values = _keep(values, found.has_data[fine])
+        observed = values if observed is None else observed.where(observed[0].isfinite(), values)
 
     if infers:
         matches = [matched.crop(work) for matched in matches]
@@ -75,18 +77,31 @@ def compose_year(
             for (found, usable, _), matched in zip(others, matches[len(own) :], strict=True)
         ]
         base = None if upscale is None else upscale(work)
-        inferred, main = borrow_detail(runner, target[:, *work], blur[work], references, base, scale)
+        image, main = borrow_detail(runner, target[:, *work], blur[work], references, base, scale)
         if (anchors := matches if on_archive else matches[: len(own)]) or any(offset_px):
-            inferred = _warp_onto(inferred, anchors, torch.tensor(offset_px)[:, None, None].expand(2, *shape_of(work)))
-        if own:
-            step = resize((image - inferred).nan_to_num_(), shape_of(work))
-            observed = torch.stack([found.known[work] for found in own]).amax(0)
-            inferred += resize(_feather(step, observed, 0.8), shape_of(fine), "bilinear")
+            image = _warp_onto(image, anchors, torch.tensor(offset_px)[:, None, None].expand(2, *shape_of(work)))
+        if observed is not None:
+            step = resize((observed - image).nan_to_num_(), shape_of(work))
+            known = torch.stack([found.known[work] for found in own]).amax(0)
+            image += resize(_feather(step, known, 0.8), shape_of(fine), "bilinear")
         codes = torch.tensor([*(taken for _, _, taken in others), INFERRED], dtype=torch.int16)
-        new = (source == MISSING) & repeat_pixels(clear[work] > 0, scale)
-        image, source = inferred.where(new, image), repeat_pixels(codes[main], scale).where(new, source)
-    kept = scale_window(relative_window(inner, work), scale)
-    return image[:, *kept].contiguous().numpy(), source[kept].numpy().astype(np.uint16)
+        source = repeat_pixels(codes[main].masked_fill_(clear[work] == 0, MISSING), scale)
+        image = _keep(image, source != MISSING)
+    else:
+        source = torch.full(shape_of(fine), MISSING, dtype=torch.int16)
+        image = torch.full((len(coarse), *source.shape), torch.nan) if observed is None else observed
+    if observed is not None:
+        is_observed = observed[0].isfinite()
+        image, source = (
+            observed.where(is_observed, image) if infers else image,
+            source.masked_fill_(is_observed, OBSERVED),
+        )
+    return image[:, *kept].numpy(), source[kept].numpy().astype(np.uint16)
+
+
+def _keep(image: Tensor, mask: Tensor) -> Tensor:
+    """With NaN, in place, outside a (y, x) mask."""
+    return image if mask.numpy().all() else image.masked_fill_(~mask, torch.nan)
 
 
 def _read_nearest(
@@ -100,8 +115,8 @@ def _read_nearest(
             return
         if np.isnan((image := read(step))[0]).all():
             continue
-        found = FineImage.of(image, scale)
-        if (found.has_data & repeat_pixels(wanted * usable > 0, scale)).any():
+        found, needed = FineImage.of(image, scale), wanted * usable > 0
+        if found.known[needed].any() or (found.has_data & repeat_pixels(needed, scale)).any():
             yield found, usable, year
             count = count + found.known
 

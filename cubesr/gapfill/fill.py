@@ -53,10 +53,12 @@ from cubesr.gapfill.inputs import (
     Cubes,
     choose_models,
     find_shared_bands,
+    find_white,
     find_years_with_data,
     nest_cube,
     snap_to_pixel,
     sort_cubes,
+    warn_of_other_bands,
 )
 from cubesr.imaging import Image
 from cubesr.imaging.nodes import MARGIN_PX
@@ -65,6 +67,7 @@ from cubesr.models import Model
 from cubesr.models.checkpoint import SHIPPED, Checkpoint, read_checkpoint
 from cubesr.revisits.mosaic import Stack
 from cubesr.revisits.plan import plan_selection
+from cubesr.sensors import LANDSAT_OLI, RGB
 
 if TYPE_CHECKING:
     from cubesr.models.registry import ModelLike
@@ -80,11 +83,13 @@ class FillJob:
     read_bands: list[str]  # of the cube, in the order of its stacks
     markers: Markers
     shape: tuple[int, int]  # of the cube
+    is_satellite: bool  # by the size of its pixels
     scale: int
     corner: tuple[float, float]  # the cube's, in the archive's pixels
     archive_shape: tuple[int, int]
     white: float
     on_archive: bool
+    is_alone: bool  # no other cube fills what it leaves missing
     device: str | None
     borrower: Checkpoint
     model: Model | None
@@ -94,7 +99,7 @@ class FillJob:
 
     @property
     def block_px(self) -> int:
-        return 256 if self.scale <= 3 else 128 if self.scale <= 10 else 64
+        return 256 if self.scale <= 8 else 128 if self.scale <= 16 else 64
 
     @property
     def chunk_px(self) -> int:
@@ -171,7 +176,8 @@ def fill_gaps(
         Where a filled year shows the ground if the two sources disagree: as its coarse image does, or as the
         archive's nearest year does. Observed pixels are never moved.
     white : float, optional
-        The cube's value of white, if it is not reflectance. It is 255 for a cube of bytes.
+        The cube's value of white, if it is not reflectance. It is 255 for bytes, for floats that were read from
+        bytes, and for floats of 0 to 255 in memory.
     device : str, optional
         A torch device for the networks.
     check_resolution : bool, default True
@@ -214,15 +220,19 @@ def fill_gaps(
     sources = []
     for each, base in zip(given, choose_models(model, datasets, bands, check_resolution), strict=True):
         read_bands: list[str] = base.spec.bands if base else bands
-        dataset, own_white = prepare_display_series(each.dataset, read_bands, white)
+        stated = find_white(each.dataset, read_bands) if white is None else white
+        dataset, own_white = prepare_display_series(each.dataset, read_bands, stated)
         with_data = find_years_with_data(dataset, read_bands)
         dataset, scale, corner = nest_cube(dataset, read_bands, fine, is_alone=len(given) == 1)
-        layout = Grid.of(dataset).shape, scale, corner, fine.shape
-        job = FillJob(bands, read_bands, markers, *layout, own_white, geometry == "archive", device, borrower, base)
+        grid = Grid.of(dataset)
+        layout = grid.shape, grid.is_sentinel2 or grid.resembles(LANDSAT_OLI.pixel_m), scale, corner, fine.shape
+        options = own_white, geometry == "archive", len(given) == 1, device
+        job = FillJob(bands, read_bands, markers, *layout, *options, borrower, base)
         sources.append(_Source(each.name, dataset, with_data, job))
     if len({source.job.white for source in sources}) > 1:
         raise InputError("Some of the cubes hold bytes and others reflectance. Give them all the same unit.")
 
+    warn_of_other_bands(datasets)
     result = _plan_series(sources, photos, years, day)
     result.attrs = _describe_series(sources, result["time"].values, day, geometry)
     if absent := result.indexes["time"].year[~result["has_coarse_image"].values].tolist():
@@ -328,8 +338,8 @@ def fill_block(
     from cubesr.gapfill.borrow import BaseOutput  # only workers need torch
     from cubesr.gapfill.composite import compose_year
     from cubesr.imaging.filters import inpaint_to_tensor
-    from cubesr.inference.resources import limit_threads
     from cubesr.inference.runner import get_runner
+    from cubesr.resources import limit_threads
 
     region, order = pad_window(core, MARGIN_PX, job.shape), [job.read_bands.index(band) for band in job.bands]
     images, *spare = (stack.images[..., *relative_window(region, stack.window)] for stack in stacks)
@@ -337,7 +347,8 @@ def fill_block(
 
     def read_fine(step: int) -> Image:
         image = read_image(read, job.markers, step)
-        np.copyto(image, np.nan, where=find_nodata(image, marker=0))  # black is no-data in one or two bands too
+        if len(image) < len(RGB):  # black is no-data in so few bands too
+            np.copyto(image, np.nan, where=find_nodata(image, marker=0))
         spans = zip(relative_window(job.clip_to_archive(region), under), shape_of(under), strict=True)
         padding = [(0, 0), *((span.start, size - span.stop) for span, size in spans)]
         return np.pad(image, padding, constant_values=np.nan) if np.any(padding) else image
@@ -350,10 +361,19 @@ def fill_block(
     with limit_threads(tasks):
         runner = get_runner(job.borrower, job.device, "auto")
         compose = partial(compose_year, read=read_fine, bands=job.bands, region=region, core=core, scale=job.scale)
-        compose = partial(compose, runner=runner, on_archive=job.on_archive, offset_px=job.offset_px)
+        compose = partial(compose, runner=runner, is_satellite=job.is_satellite)
+        compose = partial(compose, on_archive=job.on_archive, offset_px=job.offset_px)
         image, source = compose(images[0, order], year, None if job.model is None else partial(upscale, job.model))
         if spare and not np.isfinite(images[0, 0]).all() and (lost := source == MISSING).any():
             observed = compose(spare[0][0, order], year._replace(has_coarse=False), None)
             image, source = np.where(lost, observed[0], image), np.where(lost, observed[1], source)
+    if job.is_alone and year.has_coarse and np.isnan(images[0, 0]).all():
+        dates = [*year.own_dates, *year.other_dates]
+        if not np.isnan(read_fine(dates[0][0])[0]).all():  # beyond the archive, an empty cube is to be expected
+            warnings.warn(
+                f"The cube has no clear pixel of {pd.Timestamp(year.day).year} in part or all of the area, so only "
+                "observed pixels are filled in there.",
+                stacklevel=1,
+            )
     ys, xs = relative_window(job.clip_to_archive(core), job.to_archive(core))
-    return [layer[None, ys, xs] for layer in (*(image if job.white == 1 else image * np.float32(job.white)), source)]
+    return [*(band[None, ys, xs] * np.float32(job.white) for band in image), source[None, ys, xs]]

@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 import math
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import xarray as xr
 
-from cubesr.core.cube import normalise_cube, suggest_band_names
+from cubesr.core.cube import match_type, normalise_cube, standardise_axes, suggest_band_names
 from cubesr.core.grid import Grid, find_nesting
+from cubesr.core.radiometry import guess_white, looks_unscaled
 from cubesr.core.variables import is_in_memory
 from cubesr.errors import InputError, ModelError
 from cubesr.gapfill.harmonise import choose_nested_grid, find_offset_nesting, find_overlap, resample_cube
 from cubesr.inference.upscale import check_pixels
+from cubesr.io.readers.landsat import translate_landsat
 from cubesr.models import Model
 from cubesr.models.registry import resolve_upscaler
-from cubesr.sensors import LANDSAT_OLI, RGBN, SENTINEL2
+from cubesr.sensors import LANDSAT_OLI, RGBN, SENTINEL2, TEN_BANDS
 
 if TYPE_CHECKING:
     from cubesr.models.registry import ModelLike
@@ -41,7 +44,10 @@ def sort_cubes(cube: Cubes, others: Cubes | None, *, rescale: bool) -> list[Give
         for name, each in group.items() if isinstance(group, dict) else ((None, each) for each in listed):
             if not isinstance(each, xr.Dataset | xr.DataArray):
                 raise InputError(f"A {type(each).__name__} is no cube. Give a Dataset, a DataArray or a list of them.")
-            grid = Grid.of(dataset := normalise_cube(each, rescale=rescale))
+            dataset = standardise_axes(each)
+            if (translated := translate_landsat(dataset)) is not dataset:
+                each = match_type(translated, each)
+            grid = Grid.of(dataset := normalise_cube(translated, rescale=rescale))
             usual = SENTINEL2.name if grid.is_sentinel2 else f"{max(grid.ground_m):.3g} m"
             given.append(GivenCube(str(dataset.attrs.get("sensor", usual) if name is None else name), each, dataset))
     if not 0 < len(given) <= MAX_CUBES:
@@ -60,6 +66,30 @@ def find_shared_bands(cubes: Sequence[xr.Dataset], archive: xr.Dataset) -> list[
     if flat := [band for band in bands if set(archive[band].dims) != {"time", "y", "x"}]:
         raise InputError(f"The archive's {flat} must have the dimensions (time, y, x).")
     return bands
+
+
+def warn_of_other_bands(cubes: Sequence[xr.Dataset]) -> None:
+    if others := [role for role in TEN_BANDS if role not in RGBN and any(role in cube for cube in cubes)]:
+        warnings.warn(
+            f"fill_gaps gives red, green, blue and nir, and leaves out {others}. For those, use upscale.", stacklevel=4
+        )
+
+
+def find_white(cube: xr.Dataset, bands: Sequence[str]) -> float | None:
+    """255 for floats that were read from bytes, or that are in memory and span their range. Otherwise None."""
+    variables = [cube.variables[band] for band in bands if band in cube]
+    if all(_was_bytes(variable.encoding) for variable in variables):
+        return 255
+    if not all(map(is_in_memory, variables)):
+        return None
+    peak = max(np.fmax.reduce(variable.values, None) for variable in variables)
+    is_display = guess_white(peak) == 255 and any(looks_unscaled(variable.values) for variable in variables)
+    return 255 if is_display else None
+
+
+def _was_bytes(encoding: Mapping[Any, Any]) -> bool:
+    """Arithmetic drops an encoding, so it still describes the values."""
+    return encoding.get("source_dtype", encoding.get("dtype")) == "uint8" and encoding.get("scale_factor", 1) == 1
 
 
 def choose_models(

@@ -1,31 +1,38 @@
 """Fine images of any year and sensor, co-registered and radiometrically matched to one coarse image.
 
-A flow is (2, y, x): the offset (dy, dx) of the fine image's ground at each coarse pixel, in coarse pixels.
+A flow is (2, y, x): the offset (dy, dx) of the fine image's ground at each coarse pixel, in coarse pixels. Everything
+is fitted at the coarse size, on footprints: the means that a coarse pixel would hold at each position of a fine image.
 """
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 from torch.nn import functional as F
 
-from cubesr.core.grid import Window, scale_window
-from cubesr.core.nodata import valid_pixels
+from cubesr.core.grid import Window
 from cubesr.imaging import Image
-from cubesr.imaging.filters import average_boxes, inpaint_to_tensor, repeat_pixels, resize, smooth
+from cubesr.imaging.correlate import find_shifts
+from cubesr.imaging.filters import average_boxes, inpaint_to_tensor, smooth, upsample
 from cubesr.imaging.inpaint import coarsen_mask, inpaint
 from cubesr.imaging.nodes import NodeGrid
-from cubesr.imaging.psf import apply_blur, apply_psf_family, mix_psf_family
-from cubesr.imaging.register import Shift, estimate_shift
-from cubesr.imaging.tone import apply_tone_curves, estimate_blur, fit_tone_curves
-from cubesr.nn.borrow import SCALE
+from cubesr.imaging.tone import UNKNOWN_BLUR, BlurPrior, estimate_blur, fit_tone_curves, soften
+from cubesr.sensors import RGB
 
 # Each Lucas-Kanade step: the sigma of its window, and the move that it expects, in coarse pixels.
-_FLOW_STEPS = ((4.0, 0.5), (2.5, 0.15))
+_FLOW_STEPS = ((4.0, 0.5), (2.5, 0.1))
 # Floor of the squared residual, as a share of the local contrast, so that no pixel gets an unbounded weight.
 _MIN_RESIDUAL = 0.02
 _GRADIENT_STEP_PX = 0.125
+# Estimated blurs, and what is taken for each. Years differ in sharpness, so an estimate is off by about 0.3. Block
+# means are at 1 and real optics beyond 2, with little between.
+_ESTIMATED_BLURS, _LIKELY_BLURS = (0, 0.5, 1.3, 2, 4), (0.4, 1, 1, 2, 4)
+# Of Sentinel-2 and Landsat. Seasons mislead an estimate, so only images that agree closely outweigh this.
+_SATELLITE_BLUR = BlurPrior(2.6, 4000)
+_MIN_FOOTPRINTS = 3  # along a coarse pixel
 
 
 class FineImage(NamedTuple):
@@ -35,7 +42,8 @@ class FineImage(NamedTuple):
 
     @classmethod
     def of(cls, image: Image, scale: int) -> "FineImage":
-        has_data = valid_pixels(image)
+        """Of an image whose no-data is NaN in all bands."""
+        has_data = np.isfinite(image[0])
         known = torch.from_numpy(coarsen_mask(has_data, scale)).float()
         return cls(torch.from_numpy(inpaint(image, has_data)), torch.from_numpy(has_data), known)
 
@@ -43,94 +51,112 @@ class FineImage(NamedTuple):
 class MatchedImage(NamedTuple):
     flow: Tensor
     curves: Tensor
-    fine: Tensor  # warped, through the tone curves, and SCALE times as fine as the coarse image
-    degraded: Tensor  # what the coarse sensor would make of that
+    degraded: Tensor  # what the coarse sensor would make of the image, once it is warped and through the tone curves
     known: Tensor  # (y, x): 1 where it has data all over a coarse pixel
 
     def crop(self, window: Window) -> "MatchedImage":
-        windows = window, window, scale_window(window, SCALE), window, window
-        return MatchedImage(*(part[..., *where] for part, where in zip(self, windows, strict=True)))
+        return MatchedImage(*(part[..., *window] for part in self))
 
 
 def match_images(
-    coarse: Image, images: Sequence[FineImage], bands: Sequence[str], nodes: NodeGrid
+    coarse: Image, images: Sequence[FineImage], bands: Sequence[str], nodes: NodeGrid, *, is_satellite: bool
 ) -> tuple[list[MatchedImage], Tensor]:
     """Each fine image matched to ``coarse``, and the blur of ``coarse``."""
-    (target, clear), (_, height, width) = inpaint_to_tensor(coarse), coarse.shape
-    working, aligned = (SCALE * height, SCALE * width), []
-    for image, _, known in images:
-        fine = resize(image, working)
-        flow = _find_flow(target, fine, known * clear, bands, nodes)
-        known = (warp(known[None], flow, "bilinear")[0] > 0.9).float()
-        # A parabola also shifts the mean of a pixel by the variance within it.
-        variance = torch.zeros(())
-        if image.shape[1] > fine.shape[1]:
-            variance = warp(resize(image.square(), working) - fine.square(), flow, "bilinear")
-        fine = warp(fine, flow)
-        aligned.append((flow, fine, variance, known, apply_psf_family(fine, SCALE)))
-    blur = estimate_blur(target, [(views, known * clear) for *_, known, views in aligned], nodes)
-    matches = []
-    for flow, fine, variance, known, views in aligned:
-        square = apply_blur(torch.addcmul(variance, fine, fine), blur)
-        curves = fit_tone_curves(target, mix_psf_family(views, blur), square, known * clear, nodes)
-        fine = apply_tone_curves(fine, curves).addcmul_(repeat_pixels(curves[2], SCALE), variance).nan_to_num_()
-        matches.append(MatchedImage(flow, curves, fine, apply_blur(fine, blur), known * curves[0, 0].isfinite()))
+    (target, clear), prior = inpaint_to_tensor(coarse), _SATELLITE_BLUR if is_satellite else UNKNOWN_BLUR
+    if not images:
+        return [], torch.full_like(clear, prior.blur)
+    known = torch.stack([each.known for each in images])[:, None]
+    scale = len(images[0].has_data) // len(clear)
+    footprints = torch.stack([_compute_footprints(band, scale) for each in images for band in each.image])
+    footprints = footprints.unflatten(0, (len(images), -1))
+    flows = _find_flows(target, clear, footprints[:, :, 0], known, bands, nodes)
+    known = (_sample(known, flows) > 0.9)[:, 0].float()
+    moments = _sample(footprints.flatten(1, 2), flows, "bicubic")
+    blur = estimate_blur(target, list(zip(moments[:, ::2], known * clear, strict=True)), nodes, prior)
+    blur, matches = torch.from_numpy(np.interp(blur, _ESTIMATED_BLURS, _LIKELY_BLURS)).float(), []
+    for flow, seen, covered in zip(flows, soften(moments, blur), known, strict=True):
+        linear, square = seen[::2], seen[1::2]
+        curves = fit_tone_curves(target, linear, square, covered * clear, nodes)
+        degraded = (curves[0] + curves[1] * linear + curves[2] * square).nan_to_num_()
+        matches.append(MatchedImage(flow, curves, degraded, covered * curves[0, 0].isfinite()))
     return matches, blur
 
 
-def _find_flow(coarse: Tensor, fine: Tensor, shared: Tensor, bands: Sequence[str], nodes: NodeGrid) -> Tensor:
-    """The optical flow between the images, whatever their radiometry.
+def _compute_footprints(band: Tensor, scale: int) -> Tensor:
+    """Of (Y, X) and of its square, from the middle of the first coarse pixel to that of the last."""
+    step = max(n for n in range(1, max(scale // _MIN_FOOTPRINTS, 1) + 1) if scale % n == 0)
+    cells = average_boxes(band, step, step) if step > 1 else band
+    moments = torch.stack([cells, cells.square()])
+    if step > 1:  # one pixel of each cell tells the variance within it
+        deviation = band[::step, ::step] - cells
+        moments[1].addcmul_(deviation, deviation)
+    return average_boxes(moments, scale // step, 1)
+
+
+def _sample(footprints: Tensor, flows: Tensor, mode: str = "bilinear") -> Tensor:
+    """(image, band, y, x): the coarse images of the footprints that the flows point at."""
+    ys, xs = (torch.linspace(-1, 1, side) for side in flows.shape[2:])
+    dy, dx = (part * (2 / max(side - 1, 1)) for part, side in zip(flows.unbind(1), flows.shape[2:], strict=True))
+    return F.grid_sample(footprints, torch.stack([xs + dx, ys[:, None] + dy], -1), mode, "border", align_corners=True)
+
+
+def _find_flows(
+    coarse: Tensor, clear: Tensor, footprints: Tensor, known: Tensor, bands: Sequence[str], nodes: NodeGrid
+) -> Tensor:
+    """The optical flow to each image, whatever its radiometry. ``known`` is (image, 1, y, x).
 
     Each node finds a shift of up to 3 pixels. Lucas-Kanade steps then follow roofs, trees and relief. They compare
     what the sensor would see from each trial position, so aliasing does not mislead them.
     """
-    footprints = average_boxes(F.pad(fine[None], (SCALE // 2,) * 4, mode="replicate"), SCALE, 1)
-    height, width = shared.shape
-    centres = torch.stack(torch.meshgrid(torch.arange(height) + 0.5, torch.arange(width) + 0.5, indexing="ij"))
+    # The visible bands are alike, and count as one.
+    groups = torch.tensor([[(band in RGB) == visible for band in bands] for visible in (True, False)])
+    groups, shared = groups[groups.any(1)].float(), known * clear
+    coarse, footprints = (torch.einsum("gb,nbyx->ngyx", groups, each) for each in (coarse[None], footprints))
+    names, count = [bands[int(group.argmax())] for group in groups], len(known)
+    unmoved = torch.cat([coarse, _sample(footprints, torch.zeros(count, 2, *clear.shape))])
+    masks, pairs = torch.cat([clear[None], shared[:, 0]]).numpy() > 0, [(0, 1 + number) for number in range(count)]
 
-    def sample(flow: Tensor) -> Tensor:
-        grid = _to_sampling_grid(centres + flow)
-        return F.grid_sample(footprints, grid, padding_mode="border", align_corners=True)[0]
+    def shift_in_square(square: Window) -> tuple[ArrayLike, ArrayLike]:
+        shifts = find_shifts(unmoved[..., *square], list(masks[:, *square]), pairs, names)
+        weights = [[mask[square].sum() * bool(shift)] for mask, shift in zip(masks[1:], shifts, strict=True)]
+        return [shift or (0, 0) for shift in shifts], weights
 
-    def high_pass(image: Tensor) -> Tensor:
-        return (image - smooth(image, 1.0, shared)) * shared
+    def high_pass(images: Tensor) -> Tensor:
+        return (images - smooth(images, 1.0, shared)) * shared
 
     def invert_contrast(detail: Tensor) -> Tensor:
         return (smooth(detail.square(), 3.0, shared) + 1e-12).rsqrt()
 
-    pair = [torch.where(shared > 0, image, torch.nan).numpy() for image in (coarse, sample(torch.zeros(())))]
-
-    def shift_in_square(square: Window) -> tuple[Shift, float] | None:
-        shift = estimate_shift(pair[0][:, *square], pair[1][:, *square], bands)
-        return shift and (shift, float(shared[square].sum()))
-
-    flow, wanted = torch.from_numpy(nodes.interpolate(shift_in_square, [0, 0])), high_pass(coarse)
+    flows, wanted = torch.from_numpy(nodes.interpolate(shift_in_square, np.zeros((count, 2)))), high_pass(coarse)
     wanted, steps = wanted * invert_contrast(wanted), _GRADIENT_STEP_PX * torch.eye(2)[..., None, None]
     for sigma, expected in _FLOW_STEPS:
-        found = high_pass(sample(flow))
-        gain = invert_contrast(found)
-        dy, dx = (
-            high_pass(sample(flow + step) - sample(flow - step)) * gain / (2 * _GRADIENT_STEP_PX) for step in steps
-        )
-        residual = wanted - found * gain
+        slopes = (_sample(footprints, flows + step) - _sample(footprints, flows - step) for step in steps)
+        details = high_pass(torch.stack([_sample(footprints, flows), *slopes]))
+        details *= invert_contrast(details[0])
+        residual, (dy, dx) = wanted - details[0], details[1:] / (2 * _GRADIENT_STEP_PX)
         weight = 1 / (smooth(residual.square(), 1.0) + _MIN_RESIDUAL)
         products = torch.stack([dy * dy, dy * dx, dx * dx, dy * residual, dx * residual])
-        yy, yx, xx, y, x = smooth((products * weight).mean(1), sigma) * sigma**2
+        yy, yx, xx, y, x = smooth(products.mul_(weight).mean(2), sigma) * sigma**2
         yy, xx = yy + expected**-2, xx + expected**-2
-        flow = flow + (torch.stack([xx * y - yx * x, yy * x - yx * y]) / (yy * xx - yx * yx)).clamp(-0.5, 0.5)
-    return flow
+        moves = torch.stack([xx * y - yx * x, yy * x - yx * y], 1) / (yy * xx - yx * yx)[:, None]
+        flows = flows + moves.clamp(-0.5, 0.5)
+    return flows
 
 
-def _to_sampling_grid(positions: Tensor) -> Tensor:
-    """Positions (2, y, x), in pixels from the image's corner, as ``grid_sample`` takes them."""
-    sides = torch.tensor(positions.shape[-2:])[:, None, None]
-    return (2 * positions / sides - 1).flip(0).permute(1, 2, 0)[None]
+def warp(image: Tensor, flow: Tensor, mode: str = "bicubic", rows: slice | None = None) -> Tensor:
+    """(band, Y, X) with each pixel taken from where the flow points. ``rows`` of the flow select a strip of it."""
+    (height, width), rows = image.shape[1:], rows or slice(0, flow.shape[1])
+    scale = height // flow.shape[1]
+    dy, dx = enlarge_strip(flow, rows, scale)
+    ys, xs = (2 * torch.arange(first, first + size) + 1 for first, size in [(scale * rows.start, len(dy)), (0, width)])
+    grid = torch.empty(1, *dy.shape, 2)
+    torch.add(xs / width - 1, dx, alpha=2 * scale / width, out=grid[0, ..., 0])
+    torch.add(ys[:, None] / height - 1, dy, alpha=2 * scale / height, out=grid[0, ..., 1])
+    return F.grid_sample(image[None], grid, mode, "border", align_corners=False)[0]
 
 
-def warp(image: Tensor, flow: Tensor, mode: str = "bicubic") -> Tensor:
-    """(band, y, x) of any pixel size, with each pixel taken from where the flow points."""
-    height, width = image.shape[1:]
-    grid = resize(_to_sampling_grid(flow)[0].permute(2, 0, 1) + 1, (height, width), "bilinear")
-    grid[0] += (2 * torch.arange(width) + 1) / width - 1
-    grid[1] += (2 * torch.arange(height)[:, None] + 1) / height - 1
-    return F.grid_sample(image[None], grid.permute(1, 2, 0)[None], mode, "border", align_corners=False)[0]
+def enlarge_strip(field: Tensor, rows: slice, scale: int) -> Tensor:
+    """Some rows of (channel, y, x), as they are in its bilinear interpolation."""
+    first = max(rows.start - 1, 0)
+    fine = upsample(field[:, first : rows.stop + 1], scale, "bilinear")
+    return fine[:, scale * (rows.start - first) : scale * (rows.stop - first)]

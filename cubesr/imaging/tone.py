@@ -10,14 +10,15 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn import functional as F
 
 from cubesr.core.grid import Window
 from cubesr.core.nodata import valid_pixels
 from cubesr.imaging import Image
-from cubesr.imaging.filters import inpaint_to_tensor, resize, smooth
+from cubesr.imaging.filters import average_boxes, inpaint_to_tensor, resize, smooth
 from cubesr.imaging.inpaint import coarsen_mask
 from cubesr.imaging.nodes import NodeGrid
-from cubesr.imaging.psf import PSF_FAMILY, apply_blur, apply_psf_family, mix_psf_family
+from cubesr.imaging.psf import apply_blur
 
 # Contrast is compared between these sigmas, in coarse pixels: finer depends on the optics, coarser on the season.
 _FINEST_PX, _COARSEST_PX = 0.7, 3.0
@@ -25,10 +26,23 @@ _SHADING_PX = 1.5
 # Drop in residual at which the quadratic term gets a weight of 0.5.
 _HALF_QUADRATIC = 0.05
 _MIN_CURVE_PIXELS, _MIN_BLUR_PIXELS = 9, 36
-_DEFAULT_BLUR = 1.5
+_MANY_PIXELS = 1500  # in a node's square; the curves are then fitted on every fourth
+# How each member of the PSF family differs from block means: as the outer taps of a three-tap filter, and in the log
+# ratio of middle to high frequencies' power. Blur takes more from finely textured ground, so that difference falls by
+# a share for each unit of the ground's own ratio. Fitted on towns, forest and fields at 1 m and 10 m, to within 8%.
+_OUTER_TAPS = (-0.055, 0.0, 0.06, 0.135, 0.236)
+_POWER_RATIOS, _TEXTURE_SHARE = (-0.43, 0.0, 0.4, 0.84, 1.38), 0.24
 # Of a float32's 23 bits. Values then share a bin only within 0.006% of each other, so whole numbers to 16,384 never do.
 _DROPPED_BITS = 9
 Values = NDArray[np.float64]
+
+
+class BlurPrior(NamedTuple):
+    blur: float
+    weight: float  # as many pixels of two images whose squared correlation is 0.6
+
+
+UNKNOWN_BLUR = BlurPrior(1.5, 10)
 
 
 def match_tone(fine: Image, coarse: Image, nodes: NodeGrid | None = None) -> Image:
@@ -36,40 +50,52 @@ def match_tone(fine: Image, coarse: Image, nodes: NodeGrid | None = None) -> Ima
     scale, known = fine.shape[-1] // coarse.shape[-1], valid_pixels(fine)
     (target, clear), (image, _) = inpaint_to_tensor(coarse), inpaint_to_tensor(fine)
     shared, nodes = clear * torch.from_numpy(coarsen_mask(known, scale)), nodes or NodeGrid.over(coarse.shape)
-    views = apply_psf_family(image, scale)
-    blur = estimate_blur(target, [(views, shared)], nodes)
-    curves = fit_tone_curves(target, mix_psf_family(views, blur), apply_blur(image.square(), blur), shared, nodes)
+    blur = estimate_blur(target, [(average_boxes(image, scale, scale), shared)], nodes)
+    curves = fit_tone_curves(target, apply_blur(image, blur), apply_blur(image.square(), blur), shared, nodes)
     image = apply_tone_curves(image, curves.nan_to_num())
     image += resize(fit_shading(target - apply_blur(image, blur), shared, _SHADING_PX), known.shape)
     return np.where(known, image.numpy(), np.nan)
 
 
-def estimate_blur(coarse: Tensor, others: Sequence[tuple[Tensor, Tensor]], nodes: NodeGrid) -> Tensor:
+def estimate_blur(
+    coarse: Tensor, others: Sequence[tuple[Tensor, Tensor]], nodes: NodeGrid, prior: BlurPrior = UNKNOWN_BLUR
+) -> Tensor:
     """The blur (y, x) at which fine images have the same ratio of high to middle frequencies as ``coarse``.
 
-    ``others`` holds ``apply_psf_family`` of each co-registered fine image, and its ``shared``. A least-squares fit
-    would take every change on the ground for blur; a ratio of powers does not.
+    ``others`` holds the block means of each co-registered fine image, and its ``shared``. A least-squares fit would
+    take every change on the ground for blur; a ratio of powers does not.
     """
     passbands = []
-    for views, shared in others:
-        images = torch.cat([coarse[None], views])
+    for means, shared in others:
+        images = torch.stack([coarse, means])
         soft = smooth(images, 0.8, shared)
-        passbands.append(((images - soft) * shared, (soft - smooth(soft, 2.0, shared)) * shared, shared))
+        high, middle = (images - soft) * shared, (soft - smooth(soft, 2.0, shared)) * shared
+        passbands.append((torch.cat([high.square(), middle.square(), middle[:1] * middle[1:]]).numpy(), shared.numpy()))
 
     def estimate(square: Window) -> tuple[float, float]:
         found = []
-        for high, middle, shared in passbands:
+        for products, shared in passbands:
             if (count := float(shared[square].sum())) >= _MIN_BLUR_PIXELS:
-                high, middle = high[..., *square], middle[..., *square]
-                powers = [part.square().sum((2, 3)).double() + 1e-20 for part in (high, middle)]
-                ratios = (powers[1] / powers[0]).log().mean(1).numpy()
-                r2 = float(((middle[0] * middle[2]).sum((1, 2)) ** 2 / (powers[1][0] * powers[1][2])).mean())
-                blur = np.interp(ratios[0], np.maximum.accumulate(ratios[1:]), range(len(PSF_FAMILY)))
-                found.append((blur, count * r2**2 / (1.01 - r2)))
-        blurs, weights = np.array([*found, (_DEFAULT_BLUR, 10.0)]).T
+                high, other_high, middle, other_middle, cross = products[..., *square].sum((2, 3)).astype(float) + 1e-20
+                own = np.log(other_middle / other_high).mean()
+                ratio = (np.log(middle / high).mean() - own) / (1 - _TEXTURE_SHARE * np.clip(own, -2, 1))
+                r2 = (cross**2 / (middle * other_middle)).mean()
+                found.append((np.interp(ratio, _POWER_RATIOS, range(len(_POWER_RATIOS))), count * r2**2 / (1.01 - r2)))
+        blurs, weights = np.array([*found, prior]).T
         return blurs @ weights / weights.sum(), weights.sum()
 
-    return torch.from_numpy(nodes.interpolate(estimate, _DEFAULT_BLUR))
+    return torch.from_numpy(nodes.interpolate(estimate, prior.blur))
+
+
+def soften(means: Tensor, blur: Tensor) -> Tensor:
+    """Nearly what a sensor with this ``blur`` sees of the ground whose block means are (image, band, y, x)."""
+    taps = torch.from_numpy(np.interp(blur, range(len(_OUTER_TAPS)), _OUTER_TAPS)).float()
+    padded = F.pad(means, (1, 1, 1, 1), "replicate")
+    rows = padded[..., :-2] + padded[..., 2:]
+    columns = padded[..., :-2, 1:-1] + padded[..., 2:, 1:-1]
+    sides, corners = columns.add_(rows[..., 1:-1, :]), rows[..., :-2, :] + rows[..., 2:, :]
+    middle = 1 - 2 * taps
+    return (means * middle**2).addcmul_(sides, middle * taps).addcmul_(corners, taps**2)
 
 
 def fit_tone_curves(coarse: Tensor, linear: Tensor, square: Tensor, shared: Tensor, nodes: NodeGrid) -> Tensor:
@@ -80,55 +106,67 @@ def fit_tone_curves(coarse: Tensor, linear: Tensor, square: Tensor, shared: Tens
     """
     levels = torch.stack([linear, square, coarse])
     contrast = smooth(levels, _FINEST_PX, shared) - smooth(levels, _COARSEST_PX, shared)
-    terms, used = torch.cat([levels, contrast]).transpose(0, 1).double().numpy(), shared.numpy() > 0
+    terms, used = torch.cat([levels, contrast]).numpy(), shared.numpy() > 0
 
     def estimate(window: Window) -> tuple[Values, Values] | None:
-        if used[window].sum() < _MIN_CURVE_PIXELS:
+        if (count := used[window].sum()) < _MIN_CURVE_PIXELS:
             return None
-        fits = np.array([_fit_parabola(*band[:, *window][:, used[window]]) for band in terms]).T
-        return fits[:3], fits[3]
+        rows, columns = np.nonzero(used[window])
+        some = np.s_[:] if count < _MANY_PIXELS else (rows + columns) % 2 + rows % 2 == 0
+        fits = _fit_parabolas(*np.ascontiguousarray(terms[..., *window][..., rows[some], columns[some]], float))
+        return fits[:3], fits[3] * count
 
     curves = torch.from_numpy(nodes.interpolate(estimate, np.zeros((3, len(coarse)))))
     return torch.where(curves.abs().amax((0, 1)) > 0, curves, torch.nan)
 
 
-def _fit_parabola(
+def _fit_parabolas(
     linear: Values, square: Values, level: Values, first: Values, second: Values, wanted: Values
 ) -> Values:
-    """One band's three coefficients and their weight, from its three levels and then their contrasts."""
-    middle, tiny = linear.mean(), 1e-30
+    """The three coefficients and their weight, (4, band), from the three levels and their contrasts, (band, pixel)."""
+
+    def dot(left: Values, right: Values) -> Values:
+        return np.vecdot(inliers * left, right)[:, None]
+
+    def median(values: Values) -> Values:
+        return np.partition(values, values.shape[1] // 2)[:, values.shape[1] // 2, None]
+
+    middle, tiny = linear.mean(1, keepdims=True), 1e-30
     second = second - 2 * middle * first
-    inliers = np.ones(len(wanted))
+    inliers = np.ones_like(wanted)
     for _ in range(3):  # without the pixels where the ground changed
-        power = (inliers * first) @ first + tiny
-        slope, overlap = (inliers * first) @ wanted / power, (inliers * first) @ second / power
+        power = dot(first, first) + tiny
+        slope, overlap = dot(first, wanted) / power, dot(first, second) / power
         residual, curving = wanted - slope * first, second - overlap * first
-        along, spread = (inliers * curving) @ residual, (inliers * curving) @ curving + tiny
-        removed = along**2 / spread / ((inliers * residual) @ residual + tiny)
+        along, spread = dot(curving, residual), dot(curving, curving) + tiny
+        removed = along**2 / spread / (dot(residual, residual) + tiny)
         quadratic = along / spread * removed / (removed + _HALF_QUADRATIC)
         residual = np.abs(residual - quadratic * curving)
-        inliers = 1.0 * (residual <= 4 * np.median(residual))
+        inliers = 1.0 * (residual <= 4 * median(residual))
     slope -= quadratic * overlap
-    explained, total = inliers @ (slope * first + quadratic * second) ** 2, inliers @ wanted**2 + tiny
-    r2 = min(explained / total, 1) if slope > 0 else 0
+    fitted = slope * first + quadratic * second
+    explained, total = dot(fitted, fitted), dot(wanted, wanted) + tiny
+    r2 = np.minimum(explained / total, 1) * (slope > 0)
     # Least squares shrinks contrast by as much as the images disagree, so the gain restores it. Where they are
     # unrelated, as over water, the slope is the ratio of their brightness.
-    confidence = min(r2 / 0.3, 1)
+    confidence = np.minimum(r2 / 0.3, 1)
     gain = confidence * np.sqrt(total / (explained + tiny))
-    slope = gain * slope + (1 - confidence) * abs(level.mean()) / (np.sqrt(square.mean()) + tiny)
+    brightness = np.abs(level.mean(1)) / (np.sqrt(square.mean(1).clip(0)) + tiny)
     quadratic *= gain
-    slope -= 2 * quadratic * middle
-    offset = np.median(level - slope * linear - quadratic * square)
-    return np.array([offset, slope, quadratic, total * (r2 + 1e-3) + 1e-12])
+    slope = gain * slope + (1 - confidence) * brightness[:, None] - 2 * quadratic * middle
+    offset = median(level - slope * linear - quadratic * square)
+    return np.hstack([offset, slope, quadratic, total / wanted.shape[1] * (r2 + 1e-3) + 1e-15]).T
 
 
 def apply_tone_curves(fine: Tensor, curves: Tensor) -> Tensor:
     """(band, Y, X) through each coarse pixel's parabola, which stays level past its vertex."""
-    offset, slope, quadratic = curves.repeat_interleave(fine.shape[2] // curves.shape[3], 3)[:, :, :, None]
-    vertex = -slope / (2 * quadratic)
-    values = fine.unflatten(1, (curves.shape[2], -1))
-    values = values.clamp(torch.where(quadratic > 0, vertex, -torch.inf), torch.where(quadratic < 0, vertex, torch.inf))
-    return torch.addcmul(offset, torch.addcmul(slope, quadratic, values), values).flatten(1, 2)
+    vertex, sign = -curves[1] / (2 * curves[2]), curves[2].sign()
+    limits = torch.stack([torch.where(sign == side, vertex, -side * torch.inf) for side in (1, -1)])
+    by_column = torch.cat([curves, limits])[..., None].expand(-1, -1, -1, -1, fine.shape[2] // curves.shape[3])
+    offset, slope, quadratic, lowest, highest = by_column.flatten(3)[:, :, :, None]
+    values = torch.maximum(fine.unflatten(1, (curves.shape[2], -1)), lowest)
+    torch.minimum(values, highest, out=values)
+    return torch.addcmul(slope, quadratic, values).mul_(values).add_(offset).flatten(1, 2)
 
 
 def fit_shading(difference: Tensor, shared: Tensor, sigma: float) -> Tensor:

@@ -1,5 +1,6 @@
 """``fill_gaps`` and ``cubesr fill-gaps``, on a made-up town."""
 
+import json
 from pathlib import Path
 
 import numpy as np
@@ -48,7 +49,7 @@ def gain(output, truth, scale=8):
     return psnr(output, truth) - psnr(bicubic(truth, scale), truth)
 
 
-@pytest.mark.parametrize(("scale", "bands"), [(8, 4), (8, 3), (4, 4), (4, 3), (2, 4), (6, 1), (16, 4)])
+@pytest.mark.parametrize(("scale", "bands"), [(8, 4), (4, 3), (3, 4), (2, 4), (6, 1), (16, 4)])
 def test_detail_is_borrowed_in_the_cube_s_radiometry(scale, bands):
     ground = GROUND[:bands, :240, :240]
     drier = 1.2 * ground + 0.01
@@ -75,6 +76,23 @@ def test_detail_follows_ground_that_is_displaced_locally():
     where = y + 3 * np.sin(x / 25), x + 3 * np.cos(y / 25)
     displaced = np.stack([ndimage.map_coordinates(band, where) for band in TOWN])
     assert gain(values(fill({2019: GROUND}, {2018: displaced}))[:, 0], GROUND) > 1.5
+
+
+def test_each_part_borrows_from_the_year_that_fits_it():
+    first, second, elsewhere = GROUND.copy(), GROUND.copy(), GROUND[:, ::-1]
+    first[..., 176:], second[..., :80] = elsewhere[..., 176:], elsewhere[..., :80]
+    series = fill({2019: GROUND}, {2018: first, 2020: second})
+    for part, year in [(np.s_[..., :64], 2018), (np.s_[..., 192:], 2020)]:
+        assert (series.source.values[part] == year).mean() > 0.9
+        assert gain(values(series)[:, 0][part], GROUND[part]) > 5
+
+
+def test_strips_leave_no_seam(monkeypatch):
+    sharp = {2018: ndimage.shift(GROUND, (0, 2, -3), mode="mirror"), 2020: display(GROUND)}
+    whole = fill({2019: GROUND}, sharp)
+    monkeypatch.setattr("cubesr.gapfill.fusion._STRIP_PIXELS", 5 * 8 * 256)
+    monkeypatch.setattr("cubesr.gapfill.borrow._STRIP_PIXELS", 16 * 32)
+    assert np.abs(values(fill({2019: GROUND}, sharp)) - values(whole)).max() < 0.003
 
 
 def test_years_before_and_after_take_turns():
@@ -167,7 +185,10 @@ def test_observed_pixels_outlast_an_empty_coarse_image():
     with pytest.warns(UserWarning, match=r"no image of \[2019, 2020\]"):
         known = cube.sr.fill_gaps(archive).compute()
     assert known.has_coarse_image.values.tolist() == [True, False, False]
-    for series in (known, cube.chunk().sr.fill_gaps(archive).compute()):
+    with pytest.warns(UserWarning, match="no clear pixel of 20(19|20)") as caught:
+        lazy = cube.chunk().sr.fill_gaps(archive).compute()
+    assert {year for year in (2018, 2019, 2020) for each in caught if f"of {year}" in str(each.message)} == {2019, 2020}
+    for series in (known, lazy):
         assert [np.unique(year).tolist() for year in series.source] == [[2020], [0], [OBSERVED]]
         assert gain(values(series)[:, 2], GROUND) > 10
     with pytest.raises(InputError, match="holds no data"):
@@ -185,7 +206,7 @@ def test_markers_of_no_data(marker, declared):
 
 
 def test_blocks_and_chunks_leave_no_seam(monkeypatch):
-    ground = TOWN[:, :, :400]
+    ground = TOWN[:, :400, :400]
     cube = coarse_cube(np.stack([ground, 1.1 * ground]), [2018, 2019], 4)
     other = display(ndimage.shift(ground, (0, 1.5, -2), mode="mirror"))
     other[:, 200:300, 230:290] = np.nan
@@ -215,11 +236,27 @@ def test_bytes_and_data_arrays_give_the_same():
     archive = sharp_cube(display(GROUND)[None], [2018]).astype("uint8")
     expected = 255 * values((cube / 255).sr.fill_gaps(archive / 255))
     assert np.allclose(values(cube.sr.fill_gaps(archive)), expected, atol=1)
-    assert np.allclose(values(cube.astype(float).sr.fill_gaps(archive, white=255)), expected, atol=1)
+    assert np.allclose(values(cube.astype(float).sr.fill_gaps(archive)), expected, atol=1)
+    assert np.allclose(values(cube.astype(float).chunk().sr.fill_gaps(archive, white=255)), expected, atol=1)
     array = (cube / 255).to_dataarray("band").sr.fill_gaps(archive.to_dataarray("band").isel(time=0))
     assert array.dims == ("time", "band", "y", "x")
     assert np.allclose(255 * array[0], expected[:, 0], atol=1)
     assert (array.source == 2018).mean() > 0.9
+
+
+def test_floats_that_were_read_from_bytes_have_their_white_until_they_are_rescaled():
+    cube = coarse_cube(display(GROUND)[None], [2019], 8).chunk()
+    for band in BANDS:
+        cube[band].encoding["source_dtype"] = "uint8"
+    with no_computing():
+        results = [each.sr.fill_gaps(ARCHIVE) for each in (cube.isel(x=slice(20)), cube / 255)]
+    assert [json.loads(each.cubesr_options).get("white") for each in results] == [255, None]
+
+
+def test_bands_that_are_left_out_are_named():
+    with pytest.warns(UserWarning, match=r"leaves out \['rededge1', 'swir16'\]"):
+        series = CUBE.assign(B11=CUBE.nir, B05=CUBE.red).sr.fill_gaps(ARCHIVE)
+    assert list(series) == [*BANDS, "source"]
 
 
 def test_the_user_s_network_upscales_what_nothing_lends():
@@ -290,7 +327,7 @@ CUBE, ARCHIVE = coarse_cube(GROUND[None], [2019], 8), sharp_cube(GROUND[None], [
         (ARCHIVE, CUBE, {}, "like="),
         (CUBE, ARCHIVE.rename({band: band[::-1] for band in BANDS}), {}, "no bands in common.*rename"),
         (CUBE, ARCHIVE.isel(time=0, drop=True), {}, "no dates"),
-        (255 * CUBE, ARCHIVE, {}, "white=255"),
+        (10_000 * CUBE, ARCHIVE, {}, "white="),
         (CUBE, ARCHIVE, {"years": ["2019"]}, "whole years"),
         (CUBE, ARCHIVE, {"years": range(10**9)}, "1 to 100"),
         (CUBE, ARCHIVE, {"day": "July"}, "07-15"),

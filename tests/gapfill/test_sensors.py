@@ -5,6 +5,7 @@ import json
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 import xarray as xr
 from affine import Affine
 from helpers import BANDS, no_computing, pixels
@@ -18,6 +19,9 @@ from cubesr.cli import main
 from cubesr.core.grid import Grid
 from cubesr.demo.town import draw_town
 from cubesr.errors import InputError
+from cubesr.gapfill.match import FineImage, match_images
+from cubesr.imaging.nodes import NodeGrid
+from cubesr.imaging.psf import apply_blur
 
 TOWN = draw_town(np.random.default_rng(4))[:, ::2, ::2][:, :246, :246]  # taken as pixels of 5 m
 CORNER = 600_000, 4_000_020
@@ -103,6 +107,32 @@ def test_an_archive_of_sentinel2_lends_to_landsat_though_their_corners_differ(so
     assert np.abs(phase_cross_correlation(series.red.values, truth[0], upsample_factor=10)[0]).max() <= 0.1
     cubic = pixels(old.rio.reproject_match(archive, resampling=Resampling.cubic))[:, 0, 9:-9, 9:-9]
     assert np.abs(pixels(series) - truth).mean() < 0.6 * np.abs(cubic - truth).mean()
+
+
+@pytest.mark.parametrize("loader", ["odc-stac", "stackstac"])
+def test_landsat_as_other_loaders_give_it(loader):
+    old, archive = landsat("2012-07-01"), sentinel2("2018-07-01")
+    flags = xr.full_like(old.red, 21824, "uint16").where(old.x > old.x[4], 22280)
+    given = (((old + 0.2) / 2.75e-5).round().astype("uint16") if loader == "odc-stac" else old).rename(nir="nir08")
+    given = given.assign(qa_pixel=flags).drop_attrs(deep=False)
+    series = fill(given if loader == "odc-stac" else given.to_dataarray("band"), archive=archive)
+    expected = fill(old.assign(scl=xr.where(flags == 21824, 7, 8).astype("uint8")), archive=archive)
+    assert expected.red[..., 5].isnull().all()
+    series = series if loader == "odc-stac" else series.to_dataset("band")
+    np.testing.assert_allclose(pixels(series), pixels(expected), atol=0.003)
+
+
+def test_a_satellite_s_optics_are_assumed_where_the_archive_cannot_tell_them():
+    sharp = torch.from_numpy(TOWN[:, :120, :120].copy())
+    soft, blocks = apply_blur(sharp, torch.full((30, 30), 2.7)), apply_blur(sharp, torch.ones(30, 30))
+
+    def find_blur(coarse, fine, **options):
+        images = [FineImage.of(fine.numpy(), 4)]
+        return float(match_images(coarse.numpy(), images, BANDS, NodeGrid.over(coarse.shape), **options)[1].mean())
+
+    assert find_blur(soft, sharp.flip(1), is_satellite=True) == pytest.approx(2.7, abs=0.3)
+    assert find_blur(soft, sharp, is_satellite=False) == pytest.approx(2.7, abs=0.3)
+    assert find_blur(blocks, sharp, is_satellite=True) == pytest.approx(1, abs=0.1)
 
 
 def test_a_cube_of_the_next_zone_is_resampled():

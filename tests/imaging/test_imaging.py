@@ -127,7 +127,7 @@ def test_filters_are_torch_s_and_scipy_s():
 def test_the_blur_of_a_coarse_image_is_recovered(blur):
     views = psf.apply_psf_family(torch.from_numpy(texture(192, 192)), 4)
     coarse = psf.mix_psf_family(views, torch.tensor(blur))
-    found = estimate_blur(coarse, [(views, torch.ones(48, 48))], NodeGrid.over(coarse.shape))
+    found = estimate_blur(coarse, [(views[1], torch.ones(48, 48))], NodeGrid.over(coarse.shape))
     assert (found - blur).abs().max() < 0.2
 
 

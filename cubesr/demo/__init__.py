@@ -14,7 +14,7 @@ from cubesr.demo.town import (
     SEED,
     SYNTHETIC,
     TARGET,
-    draw_town,
+    draw_usual_town,
     draw_year,
     label_town,
     observe_town,
@@ -60,8 +60,8 @@ def make_cube(bands: str | Iterable[str] | None = None) -> xr.Dataset:
     >>> list(demo.make_cube(bands=["B11"]))
     ['red', 'green', 'blue', 'nir', 'swir16', 'scl']
     """
-    rng, cloud_cover = np.random.default_rng(SEED), {-10: 0.0, -5: 0.3, 0: 0.05, 5: 0.0, 10: 0.6, 15: 0.0}
-    roles, ground = choose_bands(bands), draw_town(rng)[:, 128:384, 128:384]
+    (town, rng), cloud_cover = draw_usual_town(), {-10: 0.0, -5: 0.3, 0: 0.05, 5: 0.0, 10: 0.6, 15: 0.0}
+    roles, ground = choose_bands(bands), town[:, 128:384, 128:384]
     passes = list(simulate_passes(TARGET, ground, cloud_cover, rng, ten_bands=roles != RGBN))
     layers: dict[str, np.ndarray] = {role: np.array([p.bands[role] for p in passes], np.float32) for role in roles}
     layers[SCL] = np.array([each.scl for each in passes], np.uint8)
@@ -113,7 +113,7 @@ def make_archive(folder: str | Path) -> tuple[Path, Path]:
     >>> [path.name for path in demo.make_archive("town")]
     ['town_2023-06-15.tif', 'labels.tif']
     """
-    image = _write_survey(Path(folder), TARGET, draw_town(np.random.default_rng(SEED)), 0.6)
+    image = _write_survey(Path(folder), TARGET, draw_usual_town()[0], 0.6)
     labels = label_town(np.random.default_rng(SEED))
     return image, write_geotiff(Path(folder) / "labels.tif", labels[None], ["class"], comment=SYNTHETIC)
 

@@ -1,6 +1,8 @@
 """A synthetic town, and passes of a simulated Sentinel-2 over it."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from copy import deepcopy
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -87,9 +89,19 @@ def draw_town(rng: np.random.Generator) -> NDArray[np.float32]:
     )
 
 
+def draw_usual_town() -> tuple[NDArray[np.float32], np.random.Generator]:
+    """The town of ``SEED``, and the generator as drawing it leaves it."""
+    return deepcopy(_draw_usual_town())
+
+
+@cache
+def _draw_usual_town() -> tuple[NDArray[np.float32], np.random.Generator]:
+    return draw_town(rng := np.random.default_rng(SEED)), rng
+
+
 def draw_year(year: int) -> NDArray[np.float32]:
     """``draw_town`` in another year. A depot is built in 2020, and a works stands from 2013 to 2021."""
-    town = draw_town(np.random.default_rng(SEED))
+    town, _ = draw_usual_town()
     for (y, x), roof, stands in [((24, 40), _ROOFS[1], year >= 2020), ((20, 420), _ROOFS[0], 2013 <= year < 2022)]:
         if stands:
             town[:, y : y + 44, x : x + 68] = np.reshape(_ROAD, (4, 1, 1))
@@ -115,8 +127,8 @@ def label_town(rng: np.random.Generator) -> NDArray[np.uint8]:
 
 
 def observe_town() -> Iterator[Pass]:
-    rng = np.random.default_rng(SEED)
-    return simulate_passes(TARGET, draw_town(rng), _CLOUD_COVER, rng, ten_bands=True)
+    town, rng = draw_usual_town()
+    return simulate_passes(TARGET, town, _CLOUD_COVER, rng, ten_bands=True)
 
 
 def simulate_passes(

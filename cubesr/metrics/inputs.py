@@ -30,6 +30,7 @@ class MaskedImage:
 
     layers: xr.Dataset
     nodata: Markers  # of the bands, in order
+    coarse_bands: tuple[str, ...] = ()  # those whose own pixels are twice the size of the grid's
 
     @classmethod
     def of(cls, dataset: xr.Dataset, bands: Sequence[str], masks: Sequence[str] = (SCL,)) -> "MaskedImage":

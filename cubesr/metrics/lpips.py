@@ -15,11 +15,11 @@ from cubesr.errors import InputError, ModelError
 from cubesr.imaging import Image
 from cubesr.imaging.filters import inpaint_to_tensor
 from cubesr.imaging.inpaint import coarsen_mask
-from cubesr.inference.resources import call_on, choose_device, limit_threads
 from cubesr.metrics.fidelity import sum_and_count, to_mean
 from cubesr.metrics.inputs import MaskedImage
 from cubesr.models import hub
 from cubesr.nn.vgg import Vgg16
+from cubesr.resources import call_on, choose_device, limit_threads
 from cubesr.sensors import RGB
 
 # The last stage has cells of 16 px, whose receptive field reaches 90 px further. Blocks and margins are whole cells.

@@ -22,9 +22,9 @@ from cubesr.errors import InputError
 from cubesr.imaging import Image
 from cubesr.imaging.inpaint import inpaint
 from cubesr.imaging.tone import Histogram
-from cubesr.inference.resources import limit_threads
 from cubesr.metrics.fidelity import compute_spectral_angle, sum_and_count, to_mean
 from cubesr.metrics.inputs import MaskedImage
+from cubesr.resources import limit_threads
 from cubesr.sensors import RGB
 
 _BORDER_PX = 16

@@ -15,9 +15,9 @@ from cubesr.imaging.nodes import MARGIN_PX, NodeGrid
 from cubesr.imaging.psf import degrade
 from cubesr.imaging.register import Shift, estimate_shift, refine_shift, translate_valid
 from cubesr.imaging.tone import match_tone
-from cubesr.inference.resources import limit_threads
 from cubesr.metrics.fidelity import to_mean
 from cubesr.metrics.inputs import MaskedImage
+from cubesr.resources import limit_threads
 
 # Without a cube, the image is first made this much coarser, so that none of its detail can reach the reference.
 _REDUCTION = 4

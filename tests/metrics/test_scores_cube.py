@@ -15,15 +15,15 @@ from cubesr.metrics.scores import evaluate
 from cubesr.sensors import SENTINEL2
 
 
-def sensed(sharp):
-    """Through each band's Gaussian, at the centres of pixels four times as wide."""
+def sensed(sharp, names=BANDS, scale=4):
+    """Through each band's Gaussian, at the centres of pixels ``scale`` times as wide."""
 
     def weights(size, sigma):
-        distance = (np.arange(size) + 0.5) / 4 - (np.arange(size // 4)[:, None] + 0.5)
+        distance = (np.arange(size) + 0.5) / scale - (np.arange(size // scale)[:, None] + 0.5)
         taps = np.exp(-0.5 * (distance / sigma) ** 2)
         return taps / taps.sum(1, keepdims=True)
 
-    bands = zip(sharp, map(SENTINEL2.psf_sigma_px.get, BANDS), strict=True)
+    bands = zip(sharp, map(SENTINEL2.psf_sigma_px.get, names), strict=True)
     return np.float32([weights(len(band), sigma) @ band @ weights(band.shape[1], sigma).T for band, sigma in bands])
 
 
@@ -54,6 +54,23 @@ def test_inconsistency_is_the_difference_through_the_point_spread(monkeypatch):
     assert part.coarse_pixels == 24 * 22
     inner = part.inconsistency_map[2:-2, 2:-2]
     assert np.allclose(inner, scores.inconsistency_map.sel(y=inner.y, x=inner.x), atol=1e-6)
+
+
+@pytest.mark.parametrize("kernel", ["nearest", "bilinear"])
+def test_the_20_m_bands_are_compared_on_their_own_pixels(monkeypatch, kernel):
+    monkeypatch.setattr(passes, "BLOCK_PX", 64)
+    truth, names = ground(96, 128), ["nir08", "swir22"]
+    own, invented = sensed(truth[2:], names, 8), truth[2:].copy()
+    invented[1, 40:60, 50:70] += 0.2
+    doubled = ndimage.zoom(own, (1, 2, 2), order=int(kernel == "bilinear"), mode="nearest", grid_mode=True)
+    cube = as_cube(sensed(truth)[None]).assign({n: (("time", "y", "x"), doubled[[i]]) for i, n in enumerate(names)})
+    fine = on_fine_grid(truth, cube).assign({name: (("y", "x"), invented[i]) for i, name in enumerate(names)})
+    expected = np.abs(sensed(invented, names, 8) - own).repeat(2, 1).repeat(2, 2).sum(0)
+    scores = evaluate(fine, cube=cube.isel(y=slice(1, None))).compute()  # which starts within a pixel of 20 m
+    assert np.allclose(6 * scores.inconsistency_map[5:-2, 2:-2], expected[6:-2, 2:-2], atol=3e-5)
+    series = xr.concat([cube, cube.assign_coords(time=cube.time + np.timedelta64(5, "D"))], "time")
+    scores = evaluate(fine[["swir22", "red"]], cube=series, target=TARGET).compute()
+    assert scores.band_inconsistency.values == pytest.approx([expected.mean(), 0], abs=1e-4)
 
 
 @pytest.fixture(scope="module")

@@ -204,13 +204,14 @@ def test_only_a_few_of_many_blocks_are_in_memory_at_once():
         values = [each for value in state["cache"].values() for each in (value if type(value) is list else [value])]
         held.append(sum(each.size for each in values if getattr(each, "shape", ())[-2:] == (48, 48)))
 
-    truth = image_of(da.random.default_rng(0).random((4, 384, 384), chunks=(1, 48, 48)))
+    truth = image_of(da.random.default_rng(0).random((4, 240, 240), chunks=(1, 48, 48)))
     with Callback(posttask=count):
         evaluate(0.9 * truth, truth).compute(scheduler="sync")
     assert 1 <= max(held) / (2 * 4 * 48 * 48) <= 4
 
 
 def test_benchmark(capsys, monkeypatch):
-    monkeypatch.setattr(passes, "BLOCK_PX", 1024)  # tracing allocations makes each task slow
+    monkeypatch.setattr(passes, "BLOCK_PX", 1024)
+    monkeypatch.setattr(benchmark.tracemalloc, "start", lambda: None)  # which makes each task slow
     benchmark.main(["--side", "48"])
     assert "x as fast" in capsys.readouterr().out

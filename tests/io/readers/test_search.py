@@ -10,7 +10,8 @@ from helpers import TARGET, item, pixels, texture
 from shapely.geometry import MultiPolygon, box, mapping
 
 import cubesr
-from cubesr import demo
+from cubesr.demo.catalog import write_catalog
+from cubesr.demo.town import observe_town
 from cubesr.errors import InputError, SourceError
 from cubesr.io.readers import search
 
@@ -130,7 +131,8 @@ def test_unknown_source_lists_the_providers():
 
 @pytest.mark.parametrize("name", ["run #3", "what?x=1 [a] 100%"])
 def test_folders_with_the_signs_of_urls(town, tmp_path, name):
-    catalog = demo.make_catalog(tmp_path / name)
+    passes = [each for each in observe_town() if f"{each.time:%F}" == TARGET]
+    catalog = write_catalog(tmp_path / name, passes, description="")
     assert [path.name for path in tmp_path.iterdir()] == [name]
     assert cubesr.open_sentinel2(catalog.parent, datetime=TARGET).equals(cubesr.open_sentinel2(town, datetime=TARGET))
 

@@ -23,6 +23,7 @@ import cubesr
 from cubesr.errors import InputError, OutputExistsError
 from cubesr.io.writers import cog
 from cubesr.io.writers.staging import Staging
+from cubesr.sensors import BANDS_20M
 
 DAYS = [TARGET, "2023-06-20"]
 LAYERS = ("target_hidden", "clear_revisits", "days_from_target")
@@ -138,6 +139,19 @@ def test_integers_stay_as_they_are(dtype, attrs, tmp_path):
         assert ColorInterp.alpha not in file.colorinterp
 
 
+def test_ten_bands_keep_their_names_and_open_as_an_archive_of_four(fine, tmp_path):
+    ten = fine.assign({band: fine.nir / (2 + number) for number, band in enumerate(BANDS_20M)})
+    with rasterio.open(write(ten, tmp_path / "a.tif")) as file:
+        assert file.descriptions == (*BANDS, *BANDS_20M)
+        assert np.array_equal(file.read(10), ten.swir22, equal_nan=True)
+    item = json.loads((tmp_path / "a.stac.json").read_text())
+    names = [band["common_name"] for band in item["assets"]["image"]["eo:bands"]]
+    assert names == [*BANDS, "rededge", "rededge", "rededge", "nir08", "swir16", "swir22"]
+    for source in ("a.tif", "a.stac.json"):
+        archive = cubesr.open_archive(tmp_path / source).sel(x=fine.x, y=fine.y)
+        assert np.array_equal(pixels(archive)[:, 0], pixels(fine), equal_nan=True)
+
+
 @pytest.mark.parametrize("pack", [False, True])
 def test_a_series_is_a_valid_collection_that_can_be_moved_and_read(series, tmp_path, pack):
     folder = write(series, tmp_path / "days", pack=pack).rename(tmp_path / "moved")
@@ -205,6 +219,7 @@ def test_what_cannot_be_written_leaves_nothing(fine, tmp_path, spoil, options, m
 @pytest.mark.parametrize("share", [0.001, 0.3, 0.9, 0.9999])
 def test_a_disk_that_fills_late_keeps_the_old_files(fine, tmp_path, monkeypatch, share):
     """The limit on a file's size makes GDAL's own writes fail, as a full disk does."""
+    fine = fine[BANDS]
     path, copy, computed = write(fine, tmp_path / "a.tif"), rasterio.shutil.copy, []
     before, limits = files_of(tmp_path), resource.getrlimit(resource.RLIMIT_FSIZE)
     new = with_reader(fine.assign_attrs(model="changed"), lambda block: computed.append(1) or block)
@@ -284,20 +299,28 @@ def killed_after(changes):
             yield
 
 
+@pytest.fixture(scope="module")
+def old_and_new(series, tmp_path_factory):
+    """A small series, and a folder with it as "new/s", and with an earlier one as "old/s"."""
+    small, folder = series[["red"]].isel(x=slice(30, 40), y=slice(30, 40)), tmp_path_factory.mktemp("series")
+    write(small.assign_coords(time=small.time + np.timedelta64(5, "D")), folder / "old/s")
+    write(2 * small, folder / "new/s")
+    return 2 * small, folder
+
+
 @pytest.mark.parametrize(
     ("overwrite", "changes"), [(False, n) for n in (0, 1, 3, 5, 8)] + [(True, n) for n in (2, 6, 8, 12)]
 )
-def test_a_killed_series_never_mixes_old_and_new_and_the_rerun_ends_it(series, tmp_path, overwrite, changes):
-    small = series[["red"]].isel(x=slice(30, 40), y=slice(30, 40))
-    old = files_of(write(small.assign_coords(time=small.time + np.timedelta64(5, "D")), tmp_path / "old/s"))
-    new = files_of(write(2 * small, tmp_path / "new/s"))
+def test_a_killed_series_never_mixes_old_and_new_and_the_rerun_ends_it(old_and_new, tmp_path, overwrite, changes):
+    image, both = old_and_new
+    old, new = files_of(shutil.copytree(both / "old/s", tmp_path / "old/s")), files_of(both / "new/s")
     folder = tmp_path / ("old/s" if overwrite else "s")
     with killed_after(changes):
-        write(2 * small, folder, overwrite=overwrite)
+        write(image, folder, overwrite=overwrite)
     left = {name: content for name, content in files_of(folder).items() if "partial" not in name}
     assert left.items() <= old.items() or left.items() <= new.items()
     assert ("collection.json" in left) == (overwrite or left == new)
-    write(2 * small, folder, overwrite=overwrite)
+    write(image, folder, overwrite=overwrite)
     assert files_of(folder) == new
 
 

@@ -2,16 +2,17 @@
 
 import json
 import shutil
+import signal
 import subprocess
 import sys
-import time
+from functools import cache
 
 import dask.array
 import numpy as np
 import pytest
 import xarray as xr
 import zarr
-from helpers import BANDS, TARGET, as_cube, files_of, no_computing, pixels, revisits
+from helpers import BANDS, TARGET, as_cube, files_of, item, no_computing, pixels, revisits, texture
 
 import cubesr
 from cubesr.cli import main
@@ -19,6 +20,7 @@ from cubesr.errors import InputError, OutputExistsError
 from cubesr.inference.runner import Runner
 from cubesr.io.writers import cells
 from cubesr.io.writers.storage import Folder
+from cubesr.sensors import BANDS_20M
 
 CUBE = as_cube(revisits(4, 2, 1100))
 DAYS = ["2023-06-15", "2023-06-20T10:30", "2023-06-25", "2023-06-30"]
@@ -26,6 +28,12 @@ DAYS = ["2023-06-15", "2023-06-20T10:30", "2023-06-25", "2023-06-30"]
 
 def result(cube=CUBE, **options):
     return cube.sr.upscale(**{"model": "bicubic", "target": TARGET} | options)
+
+
+@cache
+def computed(*days, width=6):
+    """The result for the first ``width`` columns, in memory."""
+    return result(CUBE.isel(x=slice(width)), target=list(days) if len(days) > 1 else days[0], geometry="own").compute()
 
 
 def write(image, store, **options):
@@ -74,7 +82,7 @@ def test_an_unfinished_store_says_so_and_only_the_rest_is_done(tmp_path, fail_ce
     assert len(tiles) == sum(missing)
     stored = xr.open_zarr(tmp_path)
     assert stored.attrs["cubesr_complete"] is True
-    assert np.allclose(pixels(stored), pixels(result()), rtol=0, atol=6e-5)
+    assert np.allclose(pixels(stored), pixels(computed(TARGET, width=None)), rtol=0, atol=6e-5)
     with no_computing():
         write(result(), tmp_path, **options)
 
@@ -95,22 +103,29 @@ def test_other_inputs_weights_or_options_are_refused(tmp_path, fail_cell):
     xr.testing.assert_equal(xr.open_zarr(tmp_path / "a.zarr"), others[2])
 
 
-def test_a_source_file_that_changed_is_another_input(town, tmp_path):
-    catalog = shutil.copytree(town.parent, tmp_path / "town") / town.name
-    write(result(cubesr.open_sentinel2(catalog)), tmp_path / "a.zarr")
-    write(result(cubesr.open_sentinel2(catalog)), tmp_path / "a.zarr")
-    next(catalog.parent.rglob("B04.tif")).touch()
+def test_a_source_file_that_changed_is_another_input(tmp_path):
+    items = [item(tmp_path, f"day-{day}", texture(8, 8), day=day) for day in (0, 5)]
+    for _ in range(2):
+        write(result(cubesr.open_sentinel2(items)), tmp_path / "a.zarr")
+    (tmp_path / "day-5/B04.tif").touch()
     with pytest.raises(OutputExistsError):
-        write(result(cubesr.open_sentinel2(catalog)), tmp_path / "a.zarr")
+        write(result(cubesr.open_sentinel2(items)), tmp_path / "a.zarr")
+
+
+KILLED_AFTER_ONE_CELL = """
+import os, runpy, signal
+from cubesr.io.writers.transaction import Transaction
+write = Transaction.write_cell
+Transaction.write_cell = lambda *arguments: write(*arguments) or os.kill(os.getpid(), signal.SIGKILL)
+runpy.run_module("cubesr", run_name="__main__")
+"""
 
 
 def test_a_killed_command_goes_on(town, tmp_path):
-    targets = [f"--target=2023-06-{day}" for day in range(10, 26, 4)]
-    command = ["upscale", "--model=sen4x-lite", "--quiet", *targets, str(town)]
-    with subprocess.Popen([sys.executable, "-m", "cubesr", *command, tmp_path / "broken"]) as process:
-        while process.poll() is None and not list(tmp_path.glob("broken/.cubesr-journal/done/1-*")):
-            time.sleep(0.002)
-        process.kill()
+    options = ["--target=2023-06-10", "--target=2023-06-22", "--bbox", "3.002", "55.04", "3.006", "55.042"]
+    command = ["upscale", "--model=sen4x-lite", *options, "--quiet", str(town)]
+    killed = subprocess.run([sys.executable, "-c", KILLED_AFTER_ONE_CELL, *command, tmp_path / "broken"])
+    assert killed.returncode == -signal.SIGKILL
     assert xr.open_zarr(tmp_path / "broken").attrs["cubesr_complete"] is False
     for name in ("broken", "whole"):
         assert not main([*command, str(tmp_path / name)])
@@ -124,17 +139,17 @@ def test_chunks_that_were_lost_meanwhile_are_written_again(tmp_path, fail_cell):
     fail_cell()
     (tmp_path / "nir/0.0").unlink()
     write(result(), tmp_path)
-    xr.testing.assert_equal(xr.open_zarr(tmp_path), result())
+    xr.testing.assert_equal(xr.open_zarr(tmp_path), computed(TARGET, width=None))
 
 
 def test_an_overwrite_goes_on(tmp_path, fail_cell):
-    write(result(target=DAYS[2]), tmp_path)
+    write(computed(DAYS[2]), tmp_path)
     fail_cell("1-0-1")
     with pytest.raises(Interrupted):
         write(result(), tmp_path, overwrite=True)
     fail_cell("1-0-0")
     write(result(), tmp_path, overwrite=True)
-    xr.testing.assert_equal(xr.open_zarr(tmp_path), result())
+    xr.testing.assert_equal(xr.open_zarr(tmp_path), computed(TARGET, width=None))
 
 
 def test_nothing_made_of_an_unfinished_store_is_written(tmp_path, fail_cell):
@@ -210,19 +225,19 @@ def test_an_input_that_cannot_be_listed_is_written_but_never_taken_as_unchanged(
 
 
 def test_an_unfinished_append_of_format_2_is_not_replaced_by_an_append(tmp_path):
-    write(result(target=DAYS[:1]), tmp_path)
+    write(computed(*DAYS[:2]), tmp_path)
     zarr.open_group(tmp_path).attrs["cubesr_complete"] = False
     (tmp_path / ".cubesr-journal").mkdir()
     (tmp_path / ".cubesr-journal/job").write_text('{"token": "other", "first_step": 1}')
     with pytest.raises(OutputExistsError, match="would be lost"):
-        write(result(target=DAYS[2]), tmp_path, append=True, overwrite=True)
+        write(computed(DAYS[2]), tmp_path, append=True, overwrite=True)
 
 
-@pytest.mark.parametrize("chunks", [{"x": 7}, {"x": 1500, "time": 2}, {"x": -1, "y": 3}])
+@pytest.mark.parametrize("chunks", [{"x": 37}, {"x": 1500, "time": 2}, {"x": -1, "y": 3}])
 def test_no_chunk_is_written_twice(tmp_path, monkeypatch, chunks):
     keys, original = [], Folder.write
     monkeypatch.setattr(Folder, "write", lambda self, files: keys.extend(files) or original(self, files))
-    image = result(target=DAYS[:2])[["red"]].isel(x=slice(1, 2200)).compute()
+    image = as_cube(revisits(2, 8, 2199))[["red"]]
     write(image.chunk(chunks), tmp_path)
     assert sorted(key for key in keys if key.startswith("red/") and ".z" not in key) == [
         f"red/{step}.0.{column}" for step in range(2) for column in range(3)
@@ -232,12 +247,10 @@ def test_no_chunk_is_written_twice(tmp_path, monkeypatch, chunks):
 
 @pytest.mark.parametrize("options", [{}, {"pack": True, "overviews": True, "zarr_format": 3}])
 def test_appended_dates_make_the_series(tmp_path, options):
-    series = result(target=DAYS, geometry="own")
-    write(series, tmp_path / "whole", **options)
-    write(result(), tmp_path / "grown", append=True, **options)
-    write(result(target=DAYS[1:3], geometry="own"), tmp_path / "grown", append=True)
-    for _ in range(2):
-        write(result(target=DAYS[3]), tmp_path / "grown", append=True)
+    write(computed(*DAYS, width=130), tmp_path / "whole", **options)
+    write(computed(DAYS[0], width=130).chunk(), tmp_path / "grown", append=True, **options)
+    for days in (DAYS[1:3], DAYS[3:], DAYS[3:]):
+        write(computed(*days, width=130).chunk(), tmp_path / "grown", append=True)
     whole, groups = (xr.open_groups(tmp_path / name, engine="zarr") for name in ("whole", "grown"))
     assert set(groups) == set(whole)
     for name, group in groups.items():
@@ -311,8 +324,8 @@ def test_a_series_that_cannot_hold_the_new_values_is_left_as_it_is(tmp_path, enc
 
 
 def test_what_does_not_belong_is_not_appended(tmp_path, fail_cell):
-    write(result(target=DAYS[:2], geometry="own"), tmp_path / "series")
-    write(result(), tmp_path / "single")
+    write(first := result(target=DAYS[:2], geometry="own").compute(), tmp_path / "series")
+    write(computed(TARGET), tmp_path / "single")
     before, later = files_of(tmp_path), {"target": DAYS[2]}
     for image, message in [
         (result(target=DAYS[1:]), "2023-06-20.*already"),
@@ -336,27 +349,41 @@ def test_what_does_not_belong_is_not_appended(tmp_path, fail_cell):
     with pytest.raises(OutputExistsError, match="unfinished"):
         write(result(**later), tmp_path / "series", append=True)
     write(result(**later), tmp_path / "series", append=True, overwrite=True)
-    expected = xr.concat([result(target=DAYS[:2], geometry="own"), result(target=[DAYS[2]])], "time")
+    expected = xr.concat([first, result(target=[DAYS[2]])], "time")
     xr.testing.assert_equal(xr.open_zarr(tmp_path / "series"), expected)
 
 
 def test_dates_on_another_geometry_are_appended_with_a_warning(tmp_path):
-    write(result(target=DAYS[:2]), tmp_path)
+    write(result(CUBE.isel(x=slice(6)), target=DAYS[:2]), tmp_path)
     with pytest.warns(UserWarning, match="geometry='2023-06-20'"):
-        write(result(target=DAYS[2]), tmp_path, append=True)
+        write(computed(DAYS[2]), tmp_path, append=True)
+
+
+def test_ten_bands_and_four_do_not_join_and_nothing_is_lost(tmp_path):
+    four = as_cube(revisits(2, 2, 4))
+    ten = four.assign(dict.fromkeys(BANDS_20M, four.nir))
+    for name, old, new, message in [("a", four, ten, "store lacks.*swir22.*drop_vars"), ("b", ten, four, "lack the")]:
+        write(old.isel(time=[0]), tmp_path / name)
+        before = files_of(tmp_path)
+        with pytest.raises(InputError, match=message):
+            write(new.isel(time=[1]), tmp_path / name, append=True, overwrite=True)
+        assert files_of(tmp_path) == before
+    write(ten.isel(time=[1]), tmp_path / "b", append=True)
+    xr.testing.assert_equal(xr.open_zarr(tmp_path / "b"), ten)
 
 
 def test_object_storage(s3, fail_cell):
     url, options = "s3://cubes/city.zarr", {"storage_options": s3, "pack": True, "append": True}
+    series = as_cube(revisits(2, 2, 1100))[["red", "nir"]].chunk(x=1024)
     fail_cell("1-0-1-0")
     with pytest.raises(Interrupted):
-        write(result(), url, **options)
+        write(series.isel(time=0), url, **options)
     fail_cell("1-0-0-0")
-    write(result(), url, **options)
+    write(series.isel(time=0), url, **options)
     fail_cell()
-    write(result(target=DAYS[2]), url, **options)
+    write(series.isel(time=1), url, **options)
     stored = xr.open_zarr(url, storage_options=s3)
-    assert np.allclose(pixels(stored), pixels(result(target=DAYS[::2], geometry="own")), rtol=0, atol=6e-5)
+    xr.testing.assert_allclose(stored, series, rtol=0, atol=6e-5)
     assert (stored.rio.crs, stored.attrs["cubesr_complete"]) == ("EPSG:32631", True)
-    write(result()[["red"]], url, storage_options=s3, overwrite=True)
+    write(series[["red"]], url, storage_options=s3, overwrite=True)
     assert list(xr.open_zarr(url, storage_options=s3, consolidated=False)) == ["red"]

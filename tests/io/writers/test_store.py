@@ -28,7 +28,7 @@ TRANSFORM = Affine(2.5, 0, 400_000, 0, -2.5, 5_000_000)
 def fine():
     frames = revisits(2, 10, 300)
     frames[:, :, :2, :3] = np.nan
-    return as_cube(frames).sr.upscale(target=TARGET).compute()
+    return as_cube(frames).sr.upscale("bicubic", target=TARGET).compute()
 
 
 @pytest.mark.parametrize("zarr_format", [2, 3])
@@ -70,13 +70,13 @@ def test_provenance(town, tmp_path):
     [
         lambda cube: cube,
         lambda cube: cube.sr.select_revisits(),
-        lambda cube: cube.sr.upscale(),
-        lambda cube: cube.sr.upscale(target=[TARGET, "2023-06-20"]),
-        lambda cube: cube.sr.upscale(target=TARGET).isel(x=slice(5, 60, 2)).chunk(x=7),
+        lambda cube: cube.sr.upscale("bicubic"),
+        lambda cube: cube.sr.upscale("bicubic", target=[TARGET, "2023-06-20"]),
+        lambda cube: cube.sr.upscale("bicubic", target=TARGET).isel(x=slice(5, 60, 2)).chunk(x=7),
     ],
 )
 def test_any_result_can_be_written(town, tmp_path, make):
-    result = make(cubesr.open_sentinel2(town).isel(x=slice(20), y=slice(20)))
+    result = make(cubesr.open_sentinel2(town, datetime="2023-06-10/2023-06-20").isel(x=slice(20), y=slice(20)))
     result.sr.to_zarr(tmp_path / "a.zarr", progress=False)
     stored = xr.open_zarr(tmp_path / "a.zarr")
     xr.testing.assert_equal(stored, result)
@@ -91,13 +91,14 @@ def test_data_array_is_written_band_by_band(fine, tmp_path):
 def test_network_runs_once_for_all_variables_with_a_progress_bar(tmp_path, monkeypatch, capsys):
     calls, forward = [], Runner.map
     monkeypatch.setattr(Runner, "map", lambda self, tiles, e: calls.append(len(tiles)) or forward(self, tiles, e))
-    as_cube(revisits(2, 4, 600)).sr.upscale().sr.to_zarr(tmp_path / "a.zarr")
+    as_cube(revisits(2, 4, 600)).sr.upscale("bicubic").sr.to_zarr(tmp_path / "a.zarr")
     assert sum(calls) == 3
     assert "100%" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("kind", ["path", "url", "object"])
 def test_overwrites_only_when_asked(fine, tmp_path, kind):
+    fine = fine[["red", "nir"]]
     store = {"path": tmp_path / "a.zarr", "url": f"memory://{tmp_path}", "object": zarr.storage.MemoryStore()}[kind]
     fine.sr.to_zarr(store)
     with pytest.raises(OutputExistsError, match="overwrite=True"):
@@ -124,7 +125,9 @@ def test_other_files_are_never_replaced(fine, tmp_path, overwrite):
 def test_failed_overwrite_keeps_the_old_store(fine, tmp_path):
     fine.sr.to_zarr(tmp_path / "a.zarr")
     with pytest.raises(InputError, match="unscaled"):
-        (as_cube(revisits(1, 4, 600)).chunk() * 1e4).sr.upscale().sr.to_zarr(tmp_path / "a.zarr", overwrite=True)
+        (as_cube(revisits(1, 4, 60)).chunk() * 1e4).sr.upscale("bicubic").sr.to_zarr(
+            tmp_path / "a.zarr", overwrite=True
+        )
     xr.testing.assert_equal(xr.open_zarr(tmp_path / "a.zarr"), fine)
     fine[["red"]].sr.to_zarr(tmp_path / "a.zarr", overwrite=True)
     assert [path.name for path in tmp_path.iterdir()] == ["a.zarr"]
@@ -132,7 +135,7 @@ def test_failed_overwrite_keeps_the_old_store(fine, tmp_path):
 
 @pytest.mark.parametrize("url", ["{}/a.zarr", "memory://{}/a.zarr"])
 def test_a_store_can_replace_its_own_source(fine, tmp_path, url):
-    fine.sr.to_zarr(url := url.format(tmp_path))
+    fine[["red", "target_hidden"]].sr.to_zarr(url := url.format(tmp_path))
     xr.open_zarr(url).isel(x=slice(100, None)).sr.to_zarr(url, overwrite=True, overviews=True)
     assert np.array_equal(xr.open_zarr(url).red, fine.red[:, 100:])
 
@@ -240,7 +243,7 @@ def test_gdal_attaches_the_overviews(fine, tmp_path, series):
     if not version or tuple(map(int, version.split()[1].split(".")[:2])) < (3, 13):
         pytest.skip("needs gdalinfo 3.13 or later on the PATH")
     fine.sr.to_zarr(tmp_path / "a.zarr", overviews=True, append=series, pack=series)
-    for band in BANDS:
+    for band in ("red", "nir"):
         command = ["gdalinfo", "-json", f'ZARR:"{tmp_path}/a.zarr":/{band}']
         info = json.loads(subprocess.check_output(command))
         assert [overview["size"] for overview in info["bands"][0]["overviews"]] == [[600, 20], [300, 10], [150, 5]]

@@ -13,6 +13,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from unittest.mock import Mock
 
+import dask
 import fsspec
 import numpy as np
 import pytest
@@ -41,7 +42,6 @@ class Faults:
         self.left, self.strike, self.lock = None, None, threading.Lock()
         for name in ("rename", "replace"):
             monkeypatch.setattr(os, name, self._wrap(getattr(os, name)))
-        monkeypatch.setattr(os, "fsync", lambda _: None)  # which only a power cut would miss
         for owner, name in [(FsspecStore, "set"), (s3fs.S3FileSystem, "_cp_file")]:
             monkeypatch.setattr(owner, name, self._wrap_async(getattr(owner, name)))
         for owner in (storage.Storage, storage.Folder):
@@ -238,13 +238,17 @@ def test_killed_at_any_change_and_run_again_gives_the_same_files(tmp_path, fault
     image, options = prepare(tmp_path / "start/a.zarr")
     before = xr.open_zarr(tmp_path / "start/a.zarr").load() if options else None
     whole = Place(shutil.copytree(tmp_path / "start", tmp_path / "whole") / "a.zarr")
-    whole.write(image, **options)
+    killed = []
+
+    def copy_what_a_kill_would_leave():
+        killed.append(shutil.copytree(tmp_path / "whole", tmp_path / str(len(killed))))
+        faults.left = 0  # and before the next change too
+
+    with faults.after(0, copy_what_a_kill_would_leave), dask.config.set(num_workers=1):
+        whole.write(image, **options)
     after = whole.read()
-    for changes in itertools.count():
-        place = Place(shutil.copytree(tmp_path / "start", tmp_path / str(changes)) / "a.zarr")
-        with faults.after(changes, Killed()), suppress(Killed):
-            place.write(image, **options)
-            break
+    for folder in killed:
+        place = Place(folder / "a.zarr")
         if before is not None:
             stored = xr.open_zarr(place.path)
             assert stored.attrs.get("cubesr_complete") is False or holds(stored, before) or holds(stored, after)
@@ -253,8 +257,8 @@ def test_killed_at_any_change_and_run_again_gives_the_same_files(tmp_path, fault
             if prepare is _make_series:
                 assert stored.attrs["cubesr_complete"]
         place.write(image, **options)
-        assert files_of(tmp_path / str(changes)) == files_of(tmp_path / "whole"), changes
-    assert changes > 10
+        assert files_of(folder) == files_of(tmp_path / "whole"), folder.name
+    assert len(killed) > 10
 
 
 def test_a_slow_task_of_a_failed_job_cannot_write(place):
@@ -362,8 +366,8 @@ def test_a_writer_that_fails_to_claim_the_store_leaves_it_whole(place, monkeypat
 
 
 def test_every_file_is_synced_before_it_has_its_name(tmp_path, monkeypatch):
-    synced, unsynced, fsync, replace = set(), [], os.fsync, os.replace
-    monkeypatch.setattr(os, "fsync", lambda descriptor: synced.add(os.fstat(descriptor).st_ino) or fsync(descriptor))
+    synced, unsynced, replace = set(), [], os.replace
+    monkeypatch.setattr(os, "fsync", lambda descriptor: synced.add(os.fstat(descriptor).st_ino))
 
     def record(source, destination):
         unsynced.extend([destination] * (Path(source).stat().st_ino not in synced))

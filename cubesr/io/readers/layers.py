@@ -94,6 +94,7 @@ def _parse_scenes(
     images = list(_attach_parts([scene for scene in joined if _count_10m_bands(scene)], parts))
     if len(images) > 1 and (undated := [scene for scene in images if scene.time == UNDATED]):
         raise make_undated_error(undated[0].id)
+    _refuse_mixed_units(images, {header.href for header in headers if header.dtype.startswith("float")})
     return images
 
 
@@ -325,6 +326,19 @@ def _refuse_same_ground(scenes: Sequence[Scene], self_dated: set[Scene]) -> None
                 f"{other.id} and {scene.id} would show the same ground on {scene.time:%F}. Give each its own date, "
                 f"in its name or with dates={{{scene.id!r}: '2021-06-15', ...}}."
             )
+
+
+def _refuse_mixed_units(scenes: Sequence[Scene], with_floats: Container[str]) -> None:
+    """A band that declares no scale gets that of the scene's first, which a file of another type need not share."""
+    for scene in scenes:
+        first = next(iter(scene.assets.values()))
+        for role, asset in scene.bands.items():
+            is_unlike = (asset.href in with_floats) != (first.href in with_floats)
+            if role in BANDS_20M and asset.scale is None and is_unlike:
+                raise SourceError(
+                    f"Of {Path(first.href).name} and {Path(asset.href).name}, one holds integers and one floats, and "
+                    "their units may differ. Save them alike, or pass scale=1e-4 if both hold reflectance x 10000."
+                )
 
 
 def _attach_parts(scenes: Sequence[Scene], parts: Sequence[Scene]) -> Iterator[Scene]:

@@ -109,6 +109,14 @@ def test_rasters(tmp_path, files):
     assert list(cubesr.open_sentinel2(tmp_path)) == BANDS
 
 
+def test_floats_beside_integers_need_a_scale(tmp_path):
+    write_raster(tmp_path / "20230615_10m.tif", STORED, 10, names=KEYS)
+    write_raster(tmp_path / "20230615_20m.tif", COARSE.astype("float32"), 20, names=NUMBERS)
+    with pytest.raises(SourceError, match="units may differ"):
+        cubesr.open_sentinel2(tmp_path, bands="all")
+    check(cubesr.open_sentinel2(tmp_path, bands="all", scale=1e-4).compute())
+
+
 def test_a_list_is_the_order_only_of_a_file_without_names(tmp_path):
     values, order = np.concatenate([REPEATED[4:], STORED]), ["B11", "B12", *KEYS]
     write_raster(tmp_path / "20230615.tif", values, 10)

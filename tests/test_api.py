@@ -11,11 +11,11 @@ from importlib.metadata import packages_distributions
 from pathlib import Path
 
 import pytest
+import xarray as xr
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 import cubesr
-from cubesr import demo
 from cubesr.accessor import SuperResolution
 from cubesr.plot.plots import Plots
 
@@ -58,7 +58,7 @@ def test_a_call_documents_its_parameters_errors_and_an_example(name):
 
 @pytest.mark.parametrize("name", sorted(set(dir(SuperResolution)) & set(cubesr.__all__)))
 def test_help_on_the_accessor_shows_the_whole_docstring(name):
-    shown = pydoc.render_doc(getattr(demo.make_cube().sr, name), renderer=pydoc.plaintext)
+    shown = pydoc.render_doc(getattr(xr.Dataset().sr, name), renderer=pydoc.plaintext)
     assert f"{name}(" in shown
     assert inspect.getdoc(getattr(cubesr, name)).split() == shown[shown.index("\n    ") :].split()
 

@@ -19,7 +19,7 @@ from cubesr.core.radiometry import guess_white
 from cubesr.core.times import parse_date
 from cubesr.errors import InputError
 from cubesr.imaging import Image
-from cubesr.imaging.coarse import find_phase, restore_pixels
+from cubesr.imaging.coarse import find_padding, restore_pixels
 from cubesr.imaging.filters import SUBPIXEL_REACH_PX
 from cubesr.imaging.psf import degrade
 from cubesr.metrics.fidelity import sum_and_count, sum_magnitudes, to_mean
@@ -28,7 +28,7 @@ from cubesr.resources import limit_threads
 from cubesr.revisits.mosaic import Stack
 from cubesr.revisits.plan import plan_selection
 from cubesr.revisits.targets import TargetLike, days_from, parse_target
-from cubesr.sensors import BANDS_20M, RGBN
+from cubesr.sensors import BANDS_20M, RGBN, SENTINEL2
 
 _CHUNK_PX = 512
 _DAYS = "days_from_target"
@@ -49,7 +49,7 @@ def rebuild_coarse_image(
     centres = image.isel(y=slice(ys.start, ys.stop, scale), x=slice(xs.start, xs.stop, scale))
     hidden = [centres[HIDDEN].variable != 0] if HIDDEN in image else []
     time, yearly = _get_time(image), "has_coarse_image" in image.coords  # made by fill_gaps
-    coarse_bands = tuple(band for band in bands if band in BANDS_20M and Grid.of(cube).is_sentinel2)
+    coarse_bands = tuple(band for band in bands if band in BANDS_20M and Grid.of(cube).resembles(SENTINEL2.pixel_m))
 
     if "revisit" in cube.dims or "time" not in cube.dims or (cube.sizes["time"] == 1 and not yearly):
         cube = cube.isel(revisit=0, time=0, missing_dims="ignore")
@@ -167,7 +167,7 @@ def _sum_block(block: BlockWindows, image: Image, coarse: Image, bands: np.ndarr
 def _degrade_to_blocks(image: Image, like: Image, bands: list[str]) -> Image:
     """As ``degrade``, onto the blocks of 2 x 2 pixels in ``like``. NaN in those that its edges cut."""
     scale, degraded = image.shape[1] // like.shape[1], np.full_like(like, np.nan)
-    ys, xs = (slice(at, size - (size - at) % 2) for at, size in zip(find_phase(like), like.shape[1:], strict=True))
+    ys, xs = (slice(cut[0], size - cut[1]) for cut, size in zip(find_padding(like), like.shape[1:], strict=True))
     if all(shape_of((ys, xs))):
         degraded[:, ys, xs] = (
             degrade(image[:, *scale_window((ys, xs), scale)], 2 * scale, bands).repeat(2, 1).repeat(2, 2)

@@ -10,8 +10,9 @@ import cubesr
 from cubesr.cli import _parser, main
 from cubesr.cli.advice import translate_advice
 from cubesr.cli.upscale import separate_lists
-from cubesr.demo.town import draw_town
+from cubesr.demo.town import draw_usual_town
 from cubesr.imaging.psf import degrade
+from cubesr.sensors import BANDS_20M
 
 BBOX = (3.002, 55.04, 3.008, 55.043)
 QUICK = ["--bbox", *map(str, BBOX), "--model", "bicubic"]
@@ -31,10 +32,9 @@ def test_demo(tmp_path, capsys):
 
 
 def test_upscale_does_what_the_accessor_does(town, tmp_path):
-    options = ["--bbox", *map(str, BBOX), "--datetime", "2023-06", "--target", TARGET, "--model", "sen4x-lite"]
-    expected = pixels(
-        cubesr.open_sentinel2(town, bbox=BBOX, datetime="2023-06").sr.upscale("sen4x-lite", target=TARGET)
-    )
+    days = "2023-06-15/2023-06-20"
+    options = ["--bbox", *map(str, BBOX), "--datetime", days, "--target", TARGET, "--model", "sen4x-lite"]
+    expected = pixels(cubesr.open_sentinel2(town, bbox=BBOX, datetime=days).sr.upscale("sen4x-lite", target=TARGET))
     assert main(["upscale", str(town), str(tmp_path / "a.zarr"), *options]) == 0
     assert np.array_equal(pixels(xr.open_zarr(tmp_path / "a.zarr")), expected)
     assert main(["upscale", str(town), str(tmp_path / "a.tif"), *options]) == 0
@@ -46,10 +46,19 @@ def test_upscale_does_what_the_accessor_does(town, tmp_path):
     assert xr.open_zarr(tmp_path / "a.zarr").sizes["time"] == 2
 
 
+def test_bands_are_added_and_do_not_swallow_the_source(town, tmp_path, capsys):
+    command = ["upscale", "--bands", "B8A", "swir16", str(town), str(tmp_path / "a.zarr"), "--datetime", TARGET, *QUICK]
+    assert main(command) == 0
+    assert set(xr.open_zarr(tmp_path / "a.zarr")) & set(BANDS_20M) == {"nir08", "swir16"}
+    assert "of 6 bands" in capsys.readouterr().out
+    assert main([*command, "--bands", "B01"]) == 1
+    assert "--bands holds 'B01'" in capsys.readouterr().err
+
+
 @pytest.fixture
 def own_files(tmp_path):
     """Arguments for an orthophoto, and for Sentinel-2 in files that tell neither bands, scale nor offset."""
-    town = draw_town(np.random.default_rng(4))[:, :256, :384]
+    town = draw_usual_town()[0][:, :256, :384]
     seen = degrade(town, 4)
     write_raster(tmp_path / "s2/20230615.tif", np.round(5000 * (seen[[2, 1, 0, 3]] + 0.1)).astype("uint16"), 10)
     photo = write_raster(tmp_path / "ortho_20230617.tif", (500 * town).clip(1, 255).astype("uint8"), 2.5)
@@ -72,7 +81,7 @@ def test_fill_gaps_is_told_how_to_read_sentinel2(own_files, tmp_path):
 
 def test_a_model_for_other_pixels_runs_only_when_asked(own_files, town, tmp_path, capsys):
     model = cubesr.models.save(cubesr.models.build("bicubic"), tmp_path / "model.safetensors", pixel_m=20)
-    for command in (["upscale", str(town), "--quiet"], ["fill-gaps", *own_files[0], "--out"]):
+    for command in (["upscale", str(town), "--datetime", TARGET, "--quiet"], ["fill-gaps", *own_files[0], "--out"]):
         arguments = [*command, str(tmp_path / f"{command[0]}.zarr"), "--model", str(model)]
         assert main(arguments) == 1
         assert "--no-check-resolution" in capsys.readouterr().err

@@ -132,7 +132,7 @@ def test_unknown_source_lists_the_providers():
 @pytest.mark.parametrize("name", ["run #3", "what?x=1 [a] 100%"])
 def test_folders_with_the_signs_of_urls(town, tmp_path, name):
     passes = [each for each in observe_town() if f"{each.time:%F}" == TARGET]
-    catalog = write_catalog(tmp_path / name, passes, description="")
+    catalog = write_catalog(tmp_path / name, passes, description="One pass")
     assert [path.name for path in tmp_path.iterdir()] == [name]
     assert cubesr.open_sentinel2(catalog.parent, datetime=TARGET).equals(cubesr.open_sentinel2(town, datetime=TARGET))
 

@@ -148,7 +148,7 @@ def test_ten_bands_keep_their_names_and_open_as_an_archive_of_four(fine, tmp_pat
     names = [band["common_name"] for band in item["assets"]["image"]["eo:bands"]]
     assert names == [*BANDS, "rededge", "rededge", "rededge", "nir08", "swir16", "swir22"]
     for source in ("a.tif", "a.stac.json"):
-        archive = cubesr.open_archive(tmp_path / source).sel(x=fine.x, y=fine.y)
+        archive = cubesr.open_archive(tmp_path / source).sel(x=fine.x.values, y=fine.y.values)
         assert np.array_equal(pixels(archive)[:, 0], pixels(fine), equal_nan=True)
 
 

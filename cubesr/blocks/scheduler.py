@@ -52,6 +52,11 @@ def count_cores() -> int:
     return sum(_count_threads_by_host(_get_client()).values())
 
 
+def count_worker_threads() -> int:
+    """How many tasks can run at once in one process."""
+    return count_cores() if (client := _get_client()) is None else max(client.nthreads().values(), default=1)
+
+
 def _count_threads_by_host(client: Any) -> Counter[str]:
     if client is None:
         return Counter({"": int(dask.config.get("num_workers", None) or CPU_COUNT)})

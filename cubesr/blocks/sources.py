@@ -1,6 +1,6 @@
 """Lazy arrays over a source that can read any window of any date."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any, Protocol
@@ -29,6 +29,9 @@ class WindowSource(Protocol):
 
     def prefetch(self, name: str, step: int, window: Window, urgency: Urgency) -> None:
         """Start to download what ``read`` will need, and return."""
+
+    def count_download_bytes(self, reads: Iterable[tuple[str, int, Window]]) -> int:
+        """What these calls of ``read`` would download together."""
 
     def read(self, name: str, step: int, window: Window) -> NDArray[Any]:
         """The (y, x) pixels of one variable on one date. The window is not empty, and lies inside the grid."""

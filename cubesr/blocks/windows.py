@@ -52,12 +52,17 @@ class Pixels:
         """A task that gives the ``Read`` of a window."""
         raise NotImplementedError
 
+    def open_remote(self, window: Window) -> WindowReader | None:
+        """The reader of the variables that cubesr downloads, if any, for use outside a task."""
+        return None
+
 
 class OnDemandPixels(Pixels):
     """Tasks carry the cube's graph, and compute from it only the dates that they ask for."""
 
     def __init__(self, culled: CulledGraph, block_px: int) -> None:
         self.block_px, self._culled = block_px, culled
+        self._downloads = culled.carried.is_remote and not culled.held  # any window, with no help from the scheduler
         self.token = tokenize(culled.carried.variables)
         self._name = f"cube-{tokenize(culled.carried, len(culled.held))}"
         # As the result of a task, the cache lasts for one computation.
@@ -73,8 +78,10 @@ class OnDemandPixels(Pixels):
             keys.update(*(self._culled.held_under[name, *index] for index in product(range(len(steps)), rows, columns)))
         held = sorted(keys, key=str)
         inputs = TaskRef(self._name), TaskRef(CACHE_KEY), window, DataNode(None, held), List(*map(TaskRef, held))
-        reads_ahead = self._culled.carried.is_remote and not self._culled.held
-        return Task(None, WindowReader, *inputs, make_read_ahead_task(self._name, window) if reads_ahead else ())
+        return Task(None, WindowReader, *inputs, make_read_ahead_task(self._name, window) if self._downloads else ())
+
+    def open_remote(self, window: Window) -> WindowReader | None:
+        return WindowReader(self._culled.carried, ChunkCache(), window, (), ()) if self._downloads else None
 
 
 class InMemoryPixels(Pixels):
@@ -161,6 +168,9 @@ class MixedPixels(Pixels):
     def task(self, window: Window) -> Task:
         reads = List(*(part.task(window) for part in self.parts.values()))
         return Task(None, _MixedReader, DataNode(None, list(self.parts)), reads)
+
+    def open_remote(self, window: Window) -> WindowReader | None:
+        return next(iter(self.parts.values())).open_remote(window)
 
 
 class _MixedReader:

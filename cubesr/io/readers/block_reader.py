@@ -28,6 +28,7 @@ _RUN_BYTES = 2 * 2**20  # of decoded blocks that are fetched in one request
 _MIN_BLOCK_PX = 256  # smaller tiles are grouped
 _BLOCKED_DRIVERS = ("GTiff", "JP2OpenJPEG")  # the others do not decode one block at a time
 _CACHED_LAYOUTS = 4096
+_REQUEST_BYTES = 2**14  # GDAL fetches a header of this size, and rounds other ranges to it
 
 
 @dataclass(frozen=True)
@@ -81,6 +82,7 @@ class BlockReader:
     def __init__(self, settings: Settings, cache: BlockCache) -> None:
         self._settings, self._cache = settings, cache
         self.read_layout = make_shared_cache(partial(_read_layout, settings=settings), _CACHED_LAYOUTS)
+        self._measure_jpeg_2000 = make_shared_cache(_measure_jpeg_2000, _CACHED_LAYOUTS)  # once for each kind of file
         self._tiles_walked: dict[Raster, int] = {}
 
     def read(self, part: Part) -> NDArray[Any]:
@@ -137,6 +139,24 @@ class BlockReader:
             length = max(run_px // (height * width), 1)
             runs += [row[first : first + length] for first in range(0, len(row), length)]
         return runs
+
+    def count_bytes(self, parts: Sequence[Part]) -> int:
+        """What reading parts of one raster would download, besides what is cached."""
+        blocks = {block.name: block for part in parts for run in self.list_runs(part) for block in run}
+        if not (missing := [block for name, block in blocks.items() if name not in self._cache]):
+            return 0
+        raster = parts[0].raster
+        if (layout := self.read_layout(raster)).driver != "GTiff":
+            pixels = sum(len(block.bands) * math.prod(shape_of(block.window)) for block in missing)
+            sample = Part(raster, missing[0].bands[0], missing[len(missing) // 2].window)
+            return round(pixels * self._measure_jpeg_2000((layout.dtypes, layout.shape), self, sample))
+
+        def count(address: str, _: object) -> int:
+            with open_raster(address, raster.overview) as file:
+                return sum(_count_tiff_bytes(file, block) for block in missing)
+
+        size = read_with_retries(count, raster.href, self._settings, raster.what)
+        return size + min(size, _REQUEST_BYTES * (1 + len(missing)))
 
     def _start(self, raster: Raster, run: Sequence[Block], urgency: Urgency) -> None:
         if self._cache.is_writable and not all(block.name in self._cache for block in run):
@@ -197,6 +217,23 @@ class BlockReader:
 
 def _get_dtype(layout: Layout, band: int) -> np.dtype[Any]:
     return np.dtype(np.uint8 if band == DATASET_MASK else layout.dtypes[band - 1])
+
+
+def _count_tiff_bytes(file: Any, block: Block) -> int:
+    sides = zip(block.window, file.block_shapes[0], strict=True)
+    rows, columns = (range(span.start // side, math.ceil(span.stop / side)) for span, side in sides)
+    names = [f"BLOCK_SIZE_{column}_{row}" for row in rows for column in columns if block.bands[0] != DATASET_MASK]
+    return sum(int(file.get_tag_item(name, "TIFF", block.bands[0]) or 0) for name in names)
+
+
+def _measure_jpeg_2000(_: Hashable, reader: BlockReader, sample: Part) -> float:
+    """Bytes a pixel. The header does not tell them, so a sample is compressed again, without loss as ESA's files."""
+    values, grid = reader.read(sample), reader.read_layout(sample.raster).grid
+    options = {"dtype": values.dtype, "transform": grid.transform, "reversible": "yes", "quality": 100}
+    with rasterio.MemoryFile(ext="jp2") as memory:
+        with memory.open("JP2OpenJPEG", *values.shape[::-1], 1, **options) as file:
+            file.write(values, 1)
+        return len(memory) / values.size
 
 
 def _read_layout(raster: Raster, *, settings: Settings) -> Layout:

@@ -2,7 +2,10 @@
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from functools import cached_property, partial
 from typing import Any
@@ -17,7 +20,7 @@ from cubesr.blocks.sources import Urgency, make_lazy_arrays
 from cubesr.core.bands import SCL
 from cubesr.core.cube import EXPORT_KERNEL, EXPORT_KERNEL_ATTRS
 from cubesr.core.grid import Grid, Window, full_window, intersect_windows, iter_blocks_under, relative_window, shape_of
-from cubesr.io.readers.access import Settings, fingerprint_file, is_remote
+from cubesr.io.readers.access import LostFileError, Settings, count_connections, fingerprint_file, is_remote
 from cubesr.io.readers.block_cache import BlockCache
 from cubesr.io.readers.block_reader import BlockReader, Part
 from cubesr.io.readers.downloads import start_download
@@ -56,6 +59,20 @@ class Mosaic(ABC):
         for href, locate in self.list_files(name, step, window):
             if is_remote(href):
                 start_download(href, partial(fetch, locate), urgency)
+
+    def count_download_bytes(self, reads: Iterable[tuple[str, int, Window]]) -> int:
+        """From the files' headers."""
+        by_file = defaultdict(list)
+        for href, locate in (file for read in reads for file in self.list_files(*read) if is_remote(file[0])):
+            by_file[href].append(locate)
+
+        def count(href: str) -> int:
+            with suppress(LostFileError):
+                return self.blocks.count_bytes([part for locate in by_file[href] for part in locate()])
+            return 0
+
+        with ThreadPoolExecutor(min(map(count_connections, by_file), default=1)) as pool:
+            return sum(pool.map(count, by_file))
 
     @cached_property
     def is_remote(self) -> bool:

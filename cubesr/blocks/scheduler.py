@@ -21,7 +21,6 @@ from dask.array import optimize
 from dask.base import get_scheduler
 from dask.callbacks import Callback
 from dask.highlevelgraph import HighLevelGraph
-from dask.order import order
 from dask.system import CPU_COUNT
 from dask.task_spec import DataNode, Task, TaskRef
 from scipy.cluster.hierarchy import DisjointSet
@@ -108,7 +107,8 @@ def run(graph: HighLevelGraph, keys: Sequence[Any], *, here: bool, label: str | 
     with dask.config.set({"optimization.fuse.active": not needs}):
         tasks = optimize(graph, list(keys))
     tasks, bundles = (tasks, {}) if needs else _bundle(tasks, keys, count_cores())
-    hosts = _link_bundles(tasks, list(bundles), _count_threads_by_host(client))
+    queue = sorted(bundles, key=str)  # neighbours in turn, while the blocks that they share are cached
+    hosts = _link_bundles(tasks, queue, _count_threads_by_host(client))
     bundled = {key for members in bundles.values() for key in members}
     outputs = {name: len(members) for name, members in bundles.items()} | {k: 1 for k in keys if k not in bundled}
     with make_progress_bar(desc=label, total=len(keys), unit="block", show=label is not None) as bar:
@@ -117,8 +117,11 @@ def run(graph: HighLevelGraph, keys: Sequence[Any], *, here: bool, label: str | 
             bar.update(outputs.get(key, 0))
 
         if client is not None:
-            values = _compute_on_cluster(client, tasks, list(outputs), needs, hosts, finished)
+            with dask.annotate(**_make_annotations(needs, queue, hosts)):
+                futures = client.get(tasks, list(outputs), sync=False)
+            values = _gather_results(client, futures, finished)
         else:
+            _order_by_name(tasks, queue)
             get = dask.threaded.get if here else get_scheduler() or dask.threaded.get
             # With a pool of our own, no task is still writing when an error reaches the caller.
             with (
@@ -133,16 +136,24 @@ def run(graph: HighLevelGraph, keys: Sequence[Any], *, here: bool, label: str | 
     return results
 
 
-def _compute_on_cluster(
-    client: Any, tasks: Any, keys: list[Any], needs: dict[Any, Any], hosts: dict[Any, str], finished: Any
-) -> list[Any]:
+def _make_annotations(needs: dict[Any, Any], queue: Sequence[Any], hosts: dict[Any, str]) -> dict[str, Any]:
+    if needs:
+        return {"resources": lambda key: needs.get(key, {})}
+    ranks = {name: -rank for rank, name in enumerate(queue)}
+    places = {"workers": lambda key: [hosts[key]] if key in hosts else [], "allow_other_workers": True}
+    return {"priority": lambda key: ranks.get(key, 0)} | (places if hosts else {})
+
+
+def _order_by_name(tasks: dict[Any, Any], names: Sequence[Any]) -> None:
+    """Dask runs tasks that become ready together in any order, and those with an input of their own by name."""
+    for name in names:
+        task, turn = tasks[name], Task((f"turn-{name[0]}", *name[1:]), int)
+        tasks[turn.key], tasks[name] = turn, Task(name, task.func, *task.args, turn.ref())
+
+
+def _gather_results(client: Any, futures: Sequence[Any], finished: Any) -> list[Any]:
     import distributed
 
-    annotations: dict[str, Any] = {"resources": lambda key: needs.get(key, {})} if needs else {}
-    if hosts:
-        annotations = {"workers": lambda key: [hosts[key]] if key in hosts else None, "allow_other_workers": True}
-    with dask.annotate(**annotations):
-        futures = client.get(tasks, keys, sync=False)
     results = {}
     try:
         for future in distributed.as_completed(futures):
@@ -151,7 +162,7 @@ def _compute_on_cluster(
             finished(future.key)
     finally:
         client.cancel(futures)
-    return [results[key] for key in keys]
+    return [results[future.key] for future in futures]
 
 
 def _bundle(graph: Mapping[Any, Any], keys: Sequence[Any], cores: int) -> tuple[Any, dict[Any, list[Any]]]:
@@ -181,7 +192,7 @@ def _bundle(graph: Mapping[Any, Any], keys: Sequence[Any], cores: int) -> tuple[
 
 @dataclass
 class _Bundle:
-    """Computes ``keys`` from the values of the ``needed`` ones."""
+    """Computes ``keys`` from the values of the ``needed`` ones. Further inputs only say when."""
 
     tasks: dict[Any, Any]
     keys: list[Any]
@@ -189,7 +200,7 @@ class _Bundle:
     next_windows: Windows = field(default_factory=dict)
 
     def __call__(self, *values: Any) -> Any:
-        given = {key: DataNode(key, value) for key, value in zip(self.needed, values, strict=True)}
+        given = {key: DataNode(key, value) for key, value in zip(self.needed, values, strict=False)}
         with read_ahead(self.next_windows):
             return dask.core.get(self.tasks | given, self.keys)
 
@@ -200,9 +211,7 @@ def _link_bundles(tasks: Mapping[Any, Any], names: Sequence[Any], threads: Count
     Only the workers of one machine share what they fetch, so each machine gets bundles that lie together.
     """
     windows = {name: found for name in names if (found := find_windows(tasks[name].func.tasks))}
-    if not windows:
-        return {}
-    queue, hosts, taken = sorted(windows, key=order(tasks).__getitem__), {}, 0
+    queue, hosts, taken = list(windows), {}, 0
     for host, count in threads.items():
         own = queue[len(queue) * taken // threads.total() : len(queue) * (taken := taken + count) // threads.total()]
         hosts |= dict.fromkeys(own, host)

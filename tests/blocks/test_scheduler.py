@@ -1,5 +1,7 @@
 """Bundles, the progress bar, second passes and the counting of tasks."""
 
+from collections import Counter
+
 import dask
 import dask.array as da
 import numpy as np
@@ -7,9 +9,11 @@ import pytest
 import xarray as xr
 from dask.callbacks import Callback
 
+from cubesr.blocks import scheduler
 from cubesr.blocks.graph import Graph, count_tasks, recompute_after
 from cubesr.blocks.scheduler import run
-from cubesr.blocks.windows import plan_reads
+from cubesr.blocks.sources import Urgency, make_lazy_arrays
+from cubesr.blocks.windows import plan_reads, prefetch
 
 
 @pytest.mark.parametrize(("cores", "bundles"), [(2, 8), (16, 0)])
@@ -20,6 +24,50 @@ def test_independent_parts_become_bundles_and_give_every_result(cores, bundles):
         results = run(pairs.dask, keys, here=True, label=None)
     assert [results[key].item() for key in keys] == [-number for number in range(16)]
     assert sum(key[0].startswith("bundle") for key in finished) == bundles
+
+
+class Server:
+    is_remote = True
+
+    def __init__(self):
+        self.log = []
+
+    def prefetch(self, name, step, window, urgency):
+        self.log.append((urgency, step, window[1].start))
+
+    def read(self, name, step, window):
+        return np.ones((1, window[1].stop - window[1].start), "f4")
+
+
+def sum_blocks(server):
+    """Six blocks of an edited cube, of which each announces one date and reads another."""
+    arrays = make_lazy_arrays(server, {"a": "f4"}, (5, 1, 70), chunk_px=70, token=str(id(server)))
+    cube = 2 * xr.Dataset({"a": (("time", "y", "x"), arrays["a"])}).isel(time=slice(1, None), x=slice(7, None))
+    pixels = plan_reads(cube, ["a"], "time", 0)
+
+    def add_up(read):
+        prefetch(read, ["a"], [2])
+        return read("a", 0).sum(1)
+
+    calls = {(n,): (add_up, pixels.task(np.s_[0:1, 10 * n : 10 * n + 10])) for n in range(6)}
+    return Graph(pixels).array("sum", calls, [[1] * 6], "f4")
+
+
+def test_a_write_downloads_for_the_next_block_that_it_will_compute():
+    sums = sum_blocks(server := Server())
+    keys = [sums.__dask_keys__()[n] for n in (0, 2, 3, 5)]
+    with dask.config.set(num_workers=1):
+        assert [total.item() for total in run(sums.dask, keys, here=True, label=None).values()] == [20] * 4
+    own, ahead = ([place for urgency, *place in server.log if urgency == kind] for kind in list(Urgency)[1:])
+    assert own == [[step, x] for x in (7, 27, 37, 57) for step in (3, 1)]
+    assert ahead == own[2:]
+
+
+def test_each_machine_gets_blocks_that_lie_together():
+    sums = sum_blocks(Server())
+    tasks, bundles = scheduler._bundle(dict(sums.dask), sums.__dask_keys__(), 1)
+    hosts = scheduler._link_bundles(tasks, list(bundles), Counter(large=2, small=1))
+    assert [hosts[name] for name in sorted(hosts)] == 4 * ["large"] + 2 * ["small"]
 
 
 @pytest.mark.parametrize(("setting", "shown"), [("", True), ("0", True), ("1", False)])

@@ -117,11 +117,14 @@ def open_archive(
             raise InputError("collection= and asset= select among STAC items, and the source is files. Leave them out.")
         rasters = exclude_files(unpack_bundles(exclude_files(files, query)), query)
         warn_of_unused_dates(dates, rasters)
-        scenes = query.select_scenes(parse_image_rasters(read_headers(rasters, settings), bands, dates), source)
+        headers = read_headers(rasters, settings)
+        scenes = query.select_scenes(parse_image_rasters(headers, bands, dates), source)
+        is_bytes = all(each.dtype == "uint8" and {*each.scales} == {1} and not any(each.offsets) for each in headers)
     elif dates is not None:
         raise InputError("dates= describes files. STAC items tell their dates themselves: leave it out.")
     else:
         scenes = find_item_scenes(source, query, partial(parse_image_item, key=asset, order=bands, settings=settings))
+        is_bytes = False
     grid = grid or choose_finest_grid(scenes, area, resolution)
 
     days: dict[pd.Timestamp, list[Scene]] = defaultdict(list)
@@ -135,4 +138,7 @@ def open_archive(
     if not roles:
         raise SourceError("The images have no band in common. Open each kind by itself, or pass bands=.")
     times = sorted(days)
-    return AveragedMosaic([days[time] for time in times], roles, grid, settings, nodata).build_cube(times, CELL_PX)
+    archive = AveragedMosaic([days[time] for time in times], roles, grid, settings, nodata).build_cube(times, CELL_PX)
+    for role in roles if is_bytes else ():
+        archive[role].encoding["source_dtype"] = "uint8"  # from which fill_gaps knows the value of white
+    return archive

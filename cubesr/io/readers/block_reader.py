@@ -28,7 +28,6 @@ _RUN_BYTES = 2 * 2**20  # of decoded blocks that are fetched in one request
 _MIN_BLOCK_PX = 256  # smaller tiles are grouped
 _BLOCKED_DRIVERS = ("GTiff", "JP2OpenJPEG")  # the others do not decode one block at a time
 _CACHED_LAYOUTS = 4096
-_REQUEST_BYTES = 2**14  # GDAL fetches a header of this size, and rounds other ranges to it
 
 
 @dataclass(frozen=True)
@@ -155,8 +154,7 @@ class BlockReader:
             with open_raster(address, raster.overview) as file:
                 return sum(_count_tiff_bytes(file, block) for block in missing)
 
-        size = read_with_retries(count, raster.href, self._settings, raster.what)
-        return size + min(size, _REQUEST_BYTES * (1 + len(missing)))
+        return read_with_retries(count, raster.href, self._settings, raster.what)
 
     def _start(self, raster: Raster, run: Sequence[Block], urgency: Urgency) -> None:
         if self._cache.is_writable and not all(block.name in self._cache for block in run):

@@ -39,7 +39,9 @@ class Handler(BaseHTTPRequestHandler):
         with lock, LOG.open("a") as log:
             busy.add(self)
             fault = choose_fault(rules, self.path, first, authorization) if content else 404
-            print(json.dumps({"path": self.path, "fault": fault, "busy": len(busy), "auth": authorization}), file=log)
+            sent = [first, last + 1 if self.command == "GET" else first]
+            entry = {"path": self.path, "fault": fault, "busy": len(busy), "auth": authorization, "sent": sent}
+            print(json.dumps(entry), file=log)
         time.sleep(rules.get("delay", 0))
         busy.remove(self)
         if fault == "drop":
@@ -62,6 +64,7 @@ class Handler(BaseHTTPRequestHandler):
 
 
 if __name__ == "__main__":
+    ThreadingHTTPServer.request_queue_size = 128
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         print(server.server_port, flush=True)
         server.serve_forever()

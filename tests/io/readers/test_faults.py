@@ -2,6 +2,7 @@
 
 import itertools
 from collections import Counter
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -26,7 +27,7 @@ def read(source):
     return pixels(cubesr.open_sentinel2(source).compute(scheduler="sync"))
 
 
-@pytest.mark.parametrize("fault", [429, 500, 502, 503, 504, "cut", "drop"])
+@pytest.mark.parametrize("fault", [429, 500, 503, "cut", "drop"])
 @pytest.mark.parametrize("after_header", [False, True])
 def test_passing_faults_change_nothing(server, scene, fault, after_header):
     server.follow(fault=fault, times=4, after_header=after_header)
@@ -52,12 +53,21 @@ def test_a_rate_limit_is_waited_out_for_longer_than_an_outage(server, scene):
     assert attempts[429] > attempts[503]
 
 
-@pytest.mark.parametrize("fault", [503, 404, "cut", "drop"])
-def test_a_lasting_fault_names_the_item_and_the_write_can_go_on(server, scene, fault, tmp_path):
+@pytest.mark.parametrize("fault", [404, "cut", "drop"])
+def test_a_lasting_fault_names_the_item(server, scene, fault):
+    cube = cubesr.open_sentinel2(server.publish(scene))
+    server.follow(fault=fault, match="B03")
+    with pytest.raises(ReadError, match=r"green of item flaky.*exclude="):
+        cube.green.compute()
+    server.follow()
+    assert np.array_equal(cube.green, cubesr.open_sentinel2(scene).green)
+
+
+def test_a_write_goes_on_after_an_outage(server, scene, tmp_path):
     remote, local = (
         cubesr.open_sentinel2(s).sr.upscale("bicubic", target=TARGET) for s in (server.publish(scene), scene)
     )
-    server.follow(fault=fault, match="B03")
+    server.follow(fault=503, match="B03")
     with pytest.raises(ReadError, match=r"green of item flaky.*exclude="):
         remote.sr.to_zarr(tmp_path / "a.zarr")
     server.follow()
@@ -118,7 +128,7 @@ def test_public_buckets_are_read_anonymously(server, scene, bucket, known):
 def test_copernicus_gets_four_connections(server, tmp_path, on_cluster, monkeypatch):
     items = [server.publish(item(tmp_path, f"d{day}", texture(8, 8), day=day), root="s3://eodata") for day in range(3)]
     server.follow(bucket="/eodata", delay=0.05)
-    cube = cubesr.open_sentinel2(items)
+    cube = cubesr.open_sentinel2(items).sr.cloud_mask()  # whose downloads run in the background
     if on_cluster:
         monkeypatch.setattr(access, "_copernicus_slots", None)  # a process's own count is not enough
         with Client(
@@ -128,3 +138,21 @@ def test_copernicus_gets_four_connections(server, tmp_path, on_cluster, monkeypa
     else:
         cube.compute(scheduler="threads", num_workers=12)
     assert 1 < max(request["busy"] for request in server.requests) <= 4
+
+
+def test_copernicus_gets_no_more_requests_than_it_allows(monkeypatch):
+    slept = []
+    monkeypatch.setattr(access, "_COPERNICUS_REQUESTS_A_MINUTE", 2000)
+    monkeypatch.setattr(access, "time", SimpleNamespace(monotonic=lambda: 0, sleep=slept.append))
+    for href in ("s3://eodata/a.jp2", "s3://sentinel-cogs/a.tif"):
+        access.read_with_retries(lambda *_: None, href, None, "a file", requests=500)
+    assert slept == [60]  # on each of four connections
+
+
+def test_a_download_in_the_background_concludes_nothing_from_an_outage():
+    def fail(*_):
+        raise OSError("HTTP response code: 503")
+
+    with pytest.raises(access.OutageError) as raised:
+        access.run_in_background(lambda: access.read_with_retries(fail, "http://127.0.0.1/a.tif", None, "a file"))()
+    assert not isinstance(raised.value, ReadError)

@@ -139,6 +139,15 @@ def test_two_utm_zones_meet_on_one_grid(tmp_path):
     assert np.array_equal(cubesr.open_sentinel2(items, chunks=64, **options).red, cube.red)
 
 
+def test_a_20_m_band_from_another_zone_keeps_whole_pixels(tmp_path):
+    coarse = np.random.default_rng(0).uniform(0.1, 0.3, (6, 20, 20))
+    scene = item(tmp_path, "a", even(0.1, (40, 40)), corner=(700_000, 5_500_000), reflectance_20m=coarse)
+    swir = cubesr.open_sentinel2(scene, crs=32632, bands="all").swir16[0].compute()
+    cells = swir.groupby(swir.x // 20), swir.groupby(swir.y // 20)
+    assert all((pairs.max() - pairs.min()).max() == 0 for pairs in cells)
+    assert swir.std() > 0.02
+
+
 def test_a_pass_across_midnight_utc_is_one_day(tmp_path):
     place = {"crs": "EPSG:32756", "corner": (500_000, 6_100_000)}
     items = [item(tmp_path, "before", even(0.1), day=13.49 / 24, **place)]

@@ -18,7 +18,7 @@ from cubesr.core.area import clip_to_window, project_to_pixels
 from cubesr.core.cube import Cube, normalise_cube
 from cubesr.core.grid import Grid, Window, iter_blocks, shape_of
 from cubesr.inference.forecast import Reads, forecast_gathering, forecast_selection
-from cubesr.inference.tiling import TILE_PX
+from cubesr.inference.tiling import TILE_PX, widen_halo
 from cubesr.inference.upscale import CHUNK_PX, upscale
 from cubesr.models.registry import Model, resolve_upscaler
 from cubesr.sensors import BANDS_20M
@@ -105,7 +105,7 @@ def dry_run(cube: Cube, model: ModelLike = "sen4x", **options: Any) -> Estimate:
     targets, coarse = fine.sizes.get("time", 1), [role for role in BANDS_20M if role in fine and role not in spec.bands]
     bands = [band for band in spec.bands if band in fine] or coarse
     if "revisit" in dataset.dims:
-        reads = forecast_gathering(dataset, [*bands, *coarse], spec.halo, area)
+        reads = forecast_gathering(dataset, [*bands, *coarse], widen_halo(spec), area)
     else:
         reads = forecast_selection(cube, bands, coarse, spec, area, options)
     rate, layer_bytes = _time_tile(found, grid, [*bands, *coarse], reads.revisits, options)

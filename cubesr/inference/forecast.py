@@ -20,6 +20,7 @@ from cubesr.core.area import clip_to_window
 from cubesr.core.bands import SCL
 from cubesr.core.cube import Cube, normalise_cube
 from cubesr.core.grid import Grid, Window, iter_blocks, join_windows, pad_window, shape_of
+from cubesr.inference.tiling import widen_halo
 from cubesr.models import ModelSpec
 from cubesr.revisits.clouds import CloudForecast
 from cubesr.revisits.frames import USER_MASK, Frames
@@ -106,14 +107,14 @@ def forecast_selection(
         every=options.get("every"),
         mask=mask,
         max_days=options.get("max_days", MAX_DAYS),
-        halo=spec.halo,
+        halo=widen_halo(spec),
         coarse_bands=coarse_bands,
     )
     selector, (dataset, _) = plan.selector, prepare_cube(dataset, bands, mask=mask)
     assert selector is not None
     layers, dates = selector.layers, len(selector.times)
     pixels = plan_reads(dataset, layers.names, "time", MARGIN_PX)
-    regions = _list_regions(selector.shape, pixels.block_px, spec.halo, area)
+    regions = _list_regions(selector.shape, pixels.block_px, selector.halo, area)
     windows = {index: selector.needs(region) for index, region in regions.items()}
     indices, cheap_mask = list(regions), _find_cheap_mask(dataset)
     sampled = [indices[at] for at in np.unique(np.linspace(0, len(indices) - 1, _SAMPLED_BLOCKS).round().astype(int))]

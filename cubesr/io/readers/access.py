@@ -69,6 +69,7 @@ _ANY_GRID = GeoBox.from_bbox((0, 0, 1, 1), resolution=1)  # odc asks for one, an
 
 _read_anonymously: dict[str | None, bool] = {}  # by bucket: what worked last
 _copernicus_slots = threading.BoundedSemaphore(_COPERNICUS_CONNECTIONS)
+_signing = threading.Lock()
 _in_background = ContextVar("in_background", default=False)
 _served_worker: ContextVar[Any] = ContextVar("served_worker", default=None)
 redact_logs()
@@ -118,7 +119,8 @@ def sign_href(href: str) -> str:
         return href
     import planetary_computer
 
-    return str(planetary_computer.sign_url(href.partition("?")[0]))
+    with _signing:  # or each thread would ask for a token of its own
+        return str(planetary_computer.sign_url(href.partition("?")[0]))
 
 
 def capture_settings() -> Settings:

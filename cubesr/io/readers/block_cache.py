@@ -44,15 +44,20 @@ class BlockCache:
         return _find_cache, (self._name,)
 
     def __contains__(self, name: str) -> bool:
-        return (self._folder / name).exists()
+        return os.access(self._folder / name, os.R_OK)
 
     def load(self, name: str, dtype: np.dtype[Any], start: int, count: int) -> NDArray[Any] | None:
         """``count`` values of the flattened array from ``start`` on, or None if it is not there."""
         try:
             values = np.fromfile(self._folder / name, dtype, count, offset=start * dtype.itemsize)
-        except OSError:
+        except FileNotFoundError:
             return None
-        return values if len(values) == count else None
+        except OSError:
+            values = np.empty(0, dtype)
+        if len(values) == count:
+            return values
+        self._remove(name)  # it is damaged
+        return None
 
     def claim(self, name: str) -> bool:
         """Whether the caller is to make this array, as nobody else is at it. It must then ``release`` the name."""
@@ -65,8 +70,11 @@ class BlockCache:
         return True
 
     def release(self, name: str) -> None:
+        self._remove(f"{name}.claim")
+
+    def _remove(self, file: str) -> None:
         with suppress(OSError):
-            (self._folder / f"{name}.claim").unlink()
+            (self._folder / file).unlink()
 
     def wait(self, name: str) -> None:
         """Until the name is released, or its claimant has died."""
@@ -86,8 +94,7 @@ class BlockCache:
             self.is_writable = True
         except OSError:
             self.is_writable = False
-            with suppress(OSError):
-                partial.unlink()
+            self._remove(partial.name)
         with BlockCache._sweeping, suppress(OSError):
             BlockCache._until_sweep -= values.nbytes
             if BlockCache._until_sweep < 0:

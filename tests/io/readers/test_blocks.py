@@ -58,11 +58,14 @@ def test_overlapping_windows_decode_each_pixel_once(tmp_path, monkeypatch, layou
     assert (times == 1).all()
 
 
-def test_a_rewritten_file_is_read_anew_and_no_disk_is_needed(tmp_path, temporary):
+def test_a_rewritten_file_or_a_damaged_or_missing_cache_changes_nothing(tmp_path, temporary):
     reader, window = BlockReader(None, BlockCache()), np.s_[5:290, 5:600]
     for added in (0, 1000):
         raster = write(tmp_path / "a.tif", STORED + added, **LAYOUTS["tiles"])
         assert np.array_equal(reader.read(Part(raster, 1, window)), STORED[0, *window] + added)
+    for block in temporary.glob("*/*"):
+        os.truncate(block, 100)
+    assert np.array_equal(reader.read(Part(raster, 1, window)), STORED[0, *window] + 1000)
     with dask.config.set({"temporary-directory": str(tmp_path / "a.tif" / "impossible")}):
         assert np.array_equal(BlockReader(None, BlockCache()).read(Part(raster, 1, window)), STORED[0, *window] + 1000)
 

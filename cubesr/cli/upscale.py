@@ -5,7 +5,7 @@ import os.path
 import re
 import sys
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import xarray as xr
@@ -45,7 +45,8 @@ def _is_band(word: str) -> bool:
 
 def separate_lists(words: Sequence[str]) -> Iterator[str]:
     """Give each listed date and band a flag of its own, or the list would swallow a source and an output."""
-    words, lists = list(words), {"--target": _DATE.fullmatch, "--bands": _is_band}
+    lists: dict[str, Callable[[str], object]] = {"--target": _DATE.fullmatch, "--bands": _is_band}
+    words = list(words)
     while words:
         word = words.pop(0)
         if word in lists and words and not words[0].startswith("--"):

@@ -170,9 +170,9 @@ def _check_bands(bands: BandOrder | str | None) -> BandOrder | str | None:
     return names
 
 
-def _find_present_bands(scenes: Sequence[Scene], roles: Sequence[str], *, required: bool) -> list[str]:
+def _find_present_bands(scenes: Sequence[Scene], roles: Sequence[str], *, required: bool) -> tuple[str, ...]:
     """Those of ``roles`` that some scene has. A scene that lacks a 20 m band still gives its others."""
-    present = [role for role in roles if any(role in scene.assets for scene in scenes)]
+    present = tuple(role for role in roles if any(role in scene.assets for scene in scenes))
     if required and (absent := [role for role in roles if role not in present]):
         raise SourceError(
             f"No scene has the band(s) {absent}: {scenes[0].id} has no asset, file or layer named {absent[0]} or "

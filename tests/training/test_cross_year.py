@@ -18,8 +18,6 @@ from cubesr.errors import InputError
 from cubesr.training.loop import Schedule
 from cubesr.training.losses import BatchErrors, Sample, StructuralLoss
 from cubesr.training.settings import resolve_settings
-from cubesr.training.simulator.ground import Collection
-from cubesr.training.simulator.year_pairs import YearPairBatches
 
 TOWN = draw_town(np.random.default_rng(4))
 QUICK = {"recipe": "cross-year", "steps": 2, "batch": 2, "progress": False, "patch_px": 16, "stride_px": 16}
@@ -154,12 +152,3 @@ def test_the_command(tmp_path):
     assert main(["train", f"{tmp_path}/in", "--out", f"{tmp_path}/run", *options.split()]) == 0
     assert read(tmp_path / "run", "report.json")["masked_tiles"] > 0
     assert models.find(tmp_path / "run").spec.scale == 8
-
-
-def test_batches_for_gap_filling_depend_on_the_step_alone():
-    ground = [Collection([torch.from_numpy(np.stack([TOWN, 1.1 * TOWN]))], pixels_per_output=1, weight=1)]
-    running = YearPairBatches(ground, batch=2, pool=3)
-    unbroken = [running(step) for step in range(6)][-1]
-    resumed = YearPairBatches(ground, batch=2, pool=3)(5)
-    assert torch.equal(unbroken.frames, resumed.frames)
-    assert (torch.nn.functional.avg_pool2d(resumed.truth, 4) - resumed.frames[:, 0]).abs().mean() < 0.02

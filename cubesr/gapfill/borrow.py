@@ -75,8 +75,8 @@ def borrow_detail(
         else:
             output.lerp_(reduced, _enlarge(weight))
     if scale != SCALE:  # what the network's grid cannot hold follows in the proportion of the finest that it does
-        finest = (image - smooth(image, 0.8) for image in (added.sum(0, True), offered.sum(0, True)))
-        kept = repeat_pixels(share * _fit_share(*finest, 1.0), scale)
+        part, whole = (image - smooth(image, 0.8) for image in (added.sum(0, True), offered.sum(0, True)))
+        kept = repeat_pixels(share * _fit_share(part, whole, 1.0), scale)
         for band, held, made in zip(*(image.split(1) for image in (fused.image, fine, output)), strict=True):
             torch.addcmul(resize(made, shape), band.sub_(resize(held, shape)), kept, out=band)
         output = fused.image

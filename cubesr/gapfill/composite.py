@@ -92,10 +92,8 @@ def compose_year(
         image = torch.full((len(coarse), *source.shape), torch.nan) if observed is None else observed
     if observed is not None:
         is_observed = observed[0].isfinite()
-        image, source = (
-            observed.where(is_observed, image) if infers else image,
-            source.masked_fill_(is_observed, OBSERVED),
-        )
+        image = observed.where(is_observed, image) if infers else image
+        source.masked_fill_(is_observed, OBSERVED)
     return image[:, *kept].numpy(), source[kept].numpy().astype(np.uint16)
 
 

@@ -46,7 +46,7 @@ def sort_cubes(cube: Cubes, others: Cubes | None, *, rescale: bool) -> list[Give
                 raise InputError(f"A {type(each).__name__} is no cube. Give a Dataset, a DataArray or a list of them.")
             dataset = standardise_axes(each)
             if (translated := translate_landsat(dataset)) is not dataset:
-                each = match_type(translated, each)
+                each = match_type(translated, each)  # type: ignore[type-var]
             grid = Grid.of(dataset := normalise_cube(translated, rescale=rescale))
             usual = SENTINEL2.name if grid.is_sentinel2 else f"{max(grid.ground_m):.3g} m"
             given.append(GivenCube(str(dataset.attrs.get("sensor", usual) if name is None else name), each, dataset))

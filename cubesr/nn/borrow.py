@@ -138,7 +138,7 @@ class Borrow(Network):
         hidden = hidden.movedim(1, -1).reshape(spread.shape).add_(spread).relu_()
         hidden = self.entry(hidden.reshape(doubled).movedim(-1, 1))
         hidden = self.refine["3"](self.refine["1"](hidden)).relu_()
-        weight, bias = self.fine_head.weight.flatten(1), self.fine_head.bias[:, None]
+        weight, bias = (parameter.reshape(len(parameter), -1) for parameter in self.fine_head.parameters())
         planes = torch.addmm(bias, weight, hidden.movedim(1, -1).flatten(0, 2).T)
         return planes.view(-1, 2, 2, batch, height, 2, width, 2).permute(3, 0, 5, 1, 7, 2, 4, 6)
 

@@ -205,8 +205,8 @@ def translate_landsat(cube: xr.Dataset) -> xr.Dataset:
             f"Which Landsat's bands are {list(names.values())}? Red is SR_B3 on Landsat 4, 5 and 7, and SR_B4 on 8 "
             "and 9. Rename them to red, green, blue and nir."
         )
-    sensor, layers = LANDSAT.get(mission or 0, LANDSAT_OLI), {}
-    cube = chunk_by_date(cube, list(names.values()))
+    sensor, cube = LANDSAT.get(mission or 0, LANDSAT_OLI), chunk_by_date(cube, list(names.values()))
+    layers: dict[str, Any] = {}
     for name in names.values():
         values = cube.variables[name]
         if (role := _find_role(name, sensor)) == SCL:

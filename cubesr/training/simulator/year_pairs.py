@@ -97,8 +97,9 @@ def _draw_years(ground: Ground, side: int, rng: np.random.Generator) -> list[Ten
 def _draw_coarse(truth: Tensor, is_satellite: bool, rng: np.random.Generator) -> Tensor:
     kind, side = rng.random(), truth.shape[-1] // SCALE
     if is_satellite and kind < 0.75:
-        blur, heading, noise = rng.uniform(0.85, 1.15), rng.uniform(-20, 20), rng.uniform(0, 0.05) * float(truth.std())
-        return observe(truth, Acquisition(blur=blur, heading_deg=heading, noise=noise), rng)
+        optics, heading = rng.uniform(0.85, 1.15), rng.uniform(-20, 20)
+        noise = rng.uniform(0, 0.05) * float(truth.std())
+        return observe(truth, Acquisition(blur=optics, heading_deg=heading, noise=noise), rng)
     if kind > 0.95:
         return F.interpolate(truth[None], side, mode="bicubic", antialias=True)[0]
     blur = torch.tensor(1.0 if kind < 0.68 else rng.uniform(0, len(PSF_FAMILY) - 1))

@@ -69,7 +69,8 @@ def dry_run(cube: Cube, model: ModelLike = "sen4x", **options: Any) -> Estimate:
     """Estimate the area, downloads, output size, memory and time of ``upscale`` and its write.
 
     Of files on a server, it reads the headers and a sample of the SCL, which tell the dates and bytes that selection
-    will take. For any other cube it reads no band and assumes a clear sky. The model is timed here, on one tile.
+    will take. Clouds that the SCL misses add dates, so from about 1,500 km² on it also selects for one real tile. Of
+    any other cube it reads no band, and assumes a clear sky. The model is timed here, on one tile of noise.
 
     Parameters
     ----------

@@ -22,7 +22,8 @@ from cubesr.core.cube import Cube, normalise_cube
 from cubesr.core.grid import Grid, Window, iter_blocks, join_windows, pad_window, shape_of
 from cubesr.inference.tiling import widen_halo
 from cubesr.models import ModelSpec
-from cubesr.revisits.clouds import CloudForecast
+from cubesr.revisits.choice import choose_dates
+from cubesr.revisits.clouds import CloudDetector, CloudForecast
 from cubesr.revisits.frames import USER_MASK, Frames
 from cubesr.revisits.mosaic import MARGIN_PX, Selector
 from cubesr.revisits.plan import plan_selection, prepare_cube
@@ -34,6 +35,7 @@ from cubesr.sensors import SENTINEL2
 Index = tuple[int, int]  # a block's row and column
 Planes = set[tuple[str, int]]  # variables and time steps
 _SAMPLED_BLOCKS = 16  # the others are taken to be like the nearest of them
+_PROBED_FROM_BLOCKS = 16  # in a smaller job, one tile's downloads would be much of the whole
 _KEPT_DATES = 8  # that a block of a series keeps besides the revisits of one target
 
 
@@ -52,26 +54,27 @@ class Reads:
 
 
 class _Recorder:
-    """A ``Read`` that notes what selection asks for. The sky is clear, unless a remote SCL or a mask says otherwise."""
+    """A ``Read`` that notes what selection asks for. Without a ``remote`` reader, only a mask hides any ground."""
 
     is_remote = True
 
     def __init__(self, window: Window, remote: WindowReader | None, mask: xr.Variable | None) -> None:
-        self.window, self._mask = window, mask
-        self._scl = remote if remote and SCL in remote.graph.variables else None
+        self.window, self._remote, self._mask = window, remote, mask
+        self.downloaded = {SCL} & set(remote.graph.variables if remote else ())
         self.used: Planes = set()
         self.announced: Planes = set()
 
     def prefetch(self, names: Sequence[str], steps: Sequence[int]) -> None:
         self.announced.update(product(names, steps))
         self.used.update(product(set(names) - {SCL, USER_MASK}, steps))
-        if self._scl and SCL in names:
-            self._scl.prefetch([SCL], steps)
+        if self._remote:
+            self._remote.prefetch([name for name in names if name in self.downloaded], steps)
 
     def __call__(self, name: str, step: int) -> NDArray[Any]:
         self.used.add((name, step))
-        if name == SCL and self._scl:
-            return self._scl(SCL, step)
+        self.announced.add((name, step))
+        if self._remote and name in self.downloaded:
+            return self._remote(name, step)
         if name == USER_MASK and self._mask is not None:
             place = dict(zip(("time", "y", "x"), (step, *self.window), strict=True))
             return self._mask.isel(place, missing_dims="ignore").compute(scheduler="sync").transpose("y", "x").values
@@ -120,7 +123,12 @@ def forecast_selection(
     sampled = [indices[at] for at in np.unique(np.linspace(0, len(indices) - 1, _SAMPLED_BLOCKS).round().astype(int))]
     recorders = {at: _Recorder(windows[at], pixels.open_remote(windows[at]), cheap_mask) for at in sampled}
     targets = plan.targets or [_guess_default_target(selector, recorders[sampled[len(sampled) // 2]])]
+    unforeseen: Planes = set()
+    if len(indices) >= _PROBED_FROM_BLOCKS:
+        unforeseen = _probe_tile(selector, pixels, regions[indices[len(indices) // 2]], cheap_mask, targets)
     for index, recorder in recorders.items():
+        recorder.used |= unforeseen
+        recorder.announced |= unforeseen
         block = selector.block(recorder, recorder.window)
         for target in targets:
             selector.prefetch(block, regions[index], target, area)
@@ -171,6 +179,27 @@ def _guess_default_target(selector: Selector, recorder: _Recorder) -> Target:
     days = days_from(times, times[len(times) // 2])
     forecast = CloudForecast(Frames(selector.block(recorder, recorder.window)), recorder.window, days)
     return Target(times[find_clearest([forecast], np.abs(days) / 10, avoid_snow=True)])
+
+
+def _probe_tile(
+    selector: Selector, pixels: Pixels, region: Window, mask: xr.Variable | None, targets: Sequence[Target]
+) -> Planes:
+    """The bands that one real tile needs beyond the forecast, for clouds and haze that its SCL misses."""
+    tiles = [window for _, _, window in selector.list_tiles(region)]
+    window = tiles[len(tiles) // 2]
+    remote = pixels.open_remote(window)
+    if remote is None or not set(selector.layers.image_bands) <= set(remote.graph.variables):
+        return set()
+    recorder, (ys, xs) = _Recorder(window, remote, mask), window
+    recorder.downloaded = set(remote.graph.variables) - {USER_MASK}
+    block, row, column = selector.block(recorder, window), (ys.start + ys.stop) // 2, (xs.start + xs.stop) // 2
+    for target in targets:
+        selector.prefetch(block, np.s_[row : row + 1, column : column + 1], target, None)
+    foreseen = set(recorder.used)
+    for target in targets:
+        detector = CloudDetector(Frames(block), window, days_from(selector.times, target.middle))
+        choose_dates(detector, selector.distances(target), selector.n)
+    return recorder.used - foreseen
 
 
 def _count_downloads(pixels: Pixels, windows: Mapping[Index, Window], planes: Mapping[Index, Planes]) -> int:

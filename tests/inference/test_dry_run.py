@@ -5,6 +5,8 @@ from helpers import TARGET, item, no_computing, texture
 
 import cubesr
 from cubesr.blocks.sources import SourceArray
+from cubesr.inference import forecast
+from cubesr.io.readers.mosaic import Mosaic
 
 
 @pytest.fixture(scope="module")
@@ -31,3 +33,17 @@ def test_reads_under_a_clear_sky(cube, monkeypatch, options):
         estimate = cube.sr.dry_run("bicubic", **options)
     cube.sr.upscale("bicubic", **options).compute()
     assert estimate.least_reads == len(reads) < estimate.most_reads
+
+
+def test_a_probe_finds_the_dates_that_clouds_beyond_the_scl_add(tmp_path, monkeypatch):
+    ground = 0.4 * texture(24, 24)
+    items = [item(tmp_path, f"d{day}", ground + 0.5 * (abs(day) == 5), day=day) for day in range(-20, 25, 5)]
+    cube, options = cubesr.open_sentinel2(items), {"target": TARGET, "revisits": 3}
+    monkeypatch.setattr(Mosaic, "is_remote", True)
+    foreseen = cube.sr.dry_run("bicubic", **options).least_reads
+    monkeypatch.setattr(forecast, "_PROBED_FROM_BLOCKS", 1)
+    probed = cube.sr.dry_run("bicubic", **options).least_reads
+    reads, original = [], SourceArray.__getitem__
+    monkeypatch.setattr(SourceArray, "__getitem__", lambda *args: reads.append(args) or original(*args))
+    cube.sr.upscale("bicubic", **options).compute()
+    assert foreseen < probed == len(reads)

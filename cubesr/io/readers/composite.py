@@ -267,8 +267,9 @@ class ReflectanceMosaic(Mosaic):
             if not self._can_leave_out(scene, problem):
                 raise problem
         if errors:
+            if not any((scene, other) in self._left_out for other in scene.assets):
+                _log.warning("%s is left out, and other dates are used. %s", scene.id, errors[0])
             self._left_out.add((scene, role))
-            _log.warning("%s is left out, and other dates are used. %s", scene.id, errors[0])
         return np.full(shape_of(window), _get_fill(role))
 
     def _can_leave_out(self, scene: Scene, problem: Exception) -> bool:

@@ -10,43 +10,55 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-Matrix = NDArray[np.float64]  # (output, input) along one axis
-Kernel = Callable[[Matrix], Matrix]  # weights, of distances in input pixels
-_BLOCK_INPUTS, _NEGLIGIBLE = 16, 1e-7
+Matrix = NDArray[np.float64]  # (output, input) along one axis; one size is a whole multiple of the other
+_NEGLIGIBLE = 1e-5
+_STRIP_ROWS, _BLOCK_COLUMNS = 16, 32  # of the output
 
 
-class Banded:
-    """A matrix as blocks of rows, each without the columns in which it is zero."""
+class Separable:
+    """One matrix along y and one along x, cut into blocks that leave out most zeros."""
 
-    def __init__(self, matrix: Matrix, device: torch.device) -> None:
-        self._outputs, inputs = matrix.shape
-        step = _BLOCK_INPUTS * max(self._outputs // inputs, 1)
+    def __init__(self, along_y: Matrix, along_x: Matrix, device: torch.device) -> None:
+        self._shape = len(along_y), len(along_x)
+        # Along y, one batched product with overlapping strips of the image.
+        matrix, inputs = _drop_negligible(along_y), along_y.shape[1]
+        self._step = max(_STRIP_ROWS * inputs // len(matrix), 1)
+        count, height = -(-inputs // self._step), self._step * len(matrix) // inputs
+        rows, columns = np.nonzero(matrix)
+        offsets = columns - rows // height * self._step
+        before, side = int(max(-offsets.min(), 0)), int(max(offsets.max() + 1, self._step))
+        strips = np.zeros((count, height, before + side), np.float32)
+        strips[*np.divmod(rows, height), before + offsets] = matrix[rows, columns]
+        self._strips = torch.tensor(strips, device=device)
+        self._margins = before, (count - 1) * self._step + side - inputs
+        # Along x, one product a block. An accelerator would rather multiply by zeros than start many.
+        matrix, width = _drop_negligible(along_x), _BLOCK_COLUMNS if device.type == "cpu" else len(along_x)
         self._blocks = []
-        for rows in (slice(first, first + step) for first in range(0, self._outputs, step)):
-            used = np.flatnonzero(np.abs(matrix[rows]).max(0) > _NEGLIGIBLE)
-            columns = slice(used[0], used[-1] + 1)
-            weights = np.where(np.abs(matrix[rows, columns]) > _NEGLIGIBLE, matrix[rows, columns], 0)
-            self._blocks.append((rows, columns, torch.tensor(weights, dtype=torch.float32, device=device)))
+        for outputs in (slice(first, first + width) for first in range(0, len(matrix), width)):
+            used = np.flatnonzero(matrix[outputs].any(0))
+            span = slice(used[0], used[-1] + 1)
+            self._blocks.append((outputs, span, self._strips.new_tensor(matrix[outputs, span].T.copy())))
 
-    def along_y(self, image: Tensor) -> Tensor:
-        lines = image.flatten(1)
-        output = lines.new_empty(self._outputs, lines.shape[1])
-        for rows, columns, weights in self._blocks:
-            torch.mm(weights, lines[columns], out=output[rows])
-        return output.view(self._outputs, *image.shape[1:])
-
-    def along_x(self, image: Tensor) -> Tensor:
-        lines = image.flatten(0, -2)
-        output = lines.new_empty(len(lines), self._outputs)
-        for rows, columns, weights in self._blocks:
-            torch.mm(lines[:, columns], weights.T, out=output[:, rows])
-        return output.view(*image.shape[:-1], self._outputs)
+    def __call__(self, image: Tensor) -> Tensor:
+        (height, width), (before, after), middle = self._shape, self._margins, image.shape[1:-1]
+        wide = image.new_empty(before + len(image) + after, *middle, width)
+        wide[:before], wide[before + len(image) :] = 0, 0
+        lines, output = image.flatten(0, -2), wide[before : before + len(image)].flatten(0, -2)
+        for outputs, span, weights in self._blocks:
+            torch.mm(lines[:, span], weights, out=output[:, outputs])
+        strips = wide.flatten(1).unfold(0, self._strips.shape[2], self._step).mT
+        return torch.bmm(self._strips, strips).flatten(0, 1)[:height].view(height, *middle, width)
 
 
-def sample_kernel(kernel: Kernel, reach: int, inputs: int, outputs: int) -> Matrix:
+def _drop_negligible(matrix: Matrix) -> Matrix:
+    kept = np.where(np.abs(matrix) > _NEGLIGIBLE, matrix, 0)
+    return kept * (matrix.sum(1) / kept.sum(1))[:, None]
+
+
+def _sample_kernel(kernel: Callable[[Matrix], Matrix], reach: float, inputs: int, outputs: int) -> Matrix:
     """Weighted means of ``inputs`` pixels, at the centres of ``outputs`` pixels over the same ground."""
     centres = (np.arange(outputs)[:, None] + 0.5) * inputs / outputs - 0.5
-    taps = np.floor(centres).astype(int) + np.arange(-reach, reach + 2)
+    taps = np.floor(centres).astype(int) + np.arange(-int(reach), int(reach) + 2)
     weights = kernel(np.abs(taps - centres)) * (np.abs(taps - centres) <= reach)
     mirrored = np.minimum(taps % (2 * inputs), (-1 - taps) % (2 * inputs))
     matrix = np.zeros((outputs, inputs))
@@ -54,30 +66,24 @@ def sample_kernel(kernel: Kernel, reach: int, inputs: int, outputs: int) -> Matr
     return matrix
 
 
-def sample_gaussian(sigma: float, inputs: int, outputs: int) -> Matrix:
+def build_gaussian(sigma: float, inputs: int, outputs: int) -> Matrix:
     """``sigma`` is in input pixels."""
-    return sample_kernel(lambda at: np.exp(-0.5 * (at / sigma) ** 2), int(3.5 * sigma) + 1, inputs, outputs)
+    return _sample_kernel(lambda at: np.exp(-0.5 * (at / sigma) ** 2), 3.5 * sigma, inputs, outputs)
 
 
-def sample_linear(inputs: int, outputs: int) -> Matrix:
-    return sample_kernel(lambda at: 1 - at, 1, inputs, outputs)
+def build_linear(inputs: int, outputs: int) -> Matrix:
+    return _sample_kernel(lambda at: 1 - at, 1, inputs, outputs)
 
 
-def sample_spline(inputs: int, outputs: int) -> Matrix:
+def build_spline(inputs: int, outputs: int) -> Matrix:
     """The cubic B-spline."""
-    return sample_kernel(lambda at: (2 - at) ** 3 - 4 * (1 - at).clip(0) ** 3, 2, inputs, outputs)
+    return _sample_kernel(lambda at: (2 - at) ** 3 - 4 * (1 - at).clip(0) ** 3, 2, inputs, outputs)
 
 
-def weigh_cubic(distance: Matrix, slope: float = -0.5) -> Matrix:
-    """Keys' cubic convolution. torch's bicubic has a ``slope`` of -0.75."""
-    near = ((slope + 2) * distance - slope - 3) * distance**2 + 1
-    return np.where(distance < 1, near, slope * (distance - 1) * (2 - distance).clip(0) ** 2)
-
-
-def sample_parabolas(inputs: int, scale: int) -> Matrix:
+def build_parabolas(inputs: int, scale: int) -> Matrix:
     """Continuous interpolation that keeps the mean of every pixel (Colella and Woodward 1984)."""
     pixels = np.pad(np.eye(inputs), [(2, 2), (0, 0)], mode="symmetric")
     edges = (7 * (pixels[1:-2] + pixels[2:-1]) - pixels[:-3] - pixels[3:]) / 12
     at = np.linspace(0, 1, scale + 1)
     shares = scale * np.diff([at * (1 - at) ** 2, at**2 * (3 - 2 * at), at**2 * (at - 1)])
-    return np.einsum("ts,tio->iso", shares, [edges[:-1], pixels[2:-2], edges[1:]], optimize=True).reshape(-1, inputs)
+    return (shares.T @ np.stack([edges[:-1], pixels[2:-2], edges[1:]], 1)).reshape(-1, inputs)

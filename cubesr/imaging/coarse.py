@@ -27,7 +27,14 @@ _SAMPLED_LINES = 32
 
 def restore_pixels(image: Image) -> Image:
     """The standard form, from any resampling. The kernel and the phase are told from the pixels of each band."""
+    if all(_has_blocks(lines) for lines in (image, image.swapaxes(1, 2))):
+        return image
     return np.stack([_restore_rows(_restore_rows(plane).T).T for plane in image])
+
+
+def _has_blocks(image: Image) -> bool:
+    """Whether all rows come in equal pairs, as they mostly do."""
+    return any(np.array_equal(image[:, phase:-1:2], image[:, phase + 1 :: 2]) for phase in (0, 1))
 
 
 def _restore_rows(plane: Plane) -> Plane:

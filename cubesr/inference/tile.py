@@ -1,25 +1,26 @@
 """What is done to one tile on the network's device: cutting it out, sharpening its 20 m bands, and shifting it."""
 
 import math
+from collections.abc import Sequence
 from typing import Literal
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn import functional as F
 
 from cubesr.core.grid import Window, pad_window, relative_window, scale_window, shape_of
 from cubesr.core.nodata import valid_pixels
 from cubesr.imaging import Image
-from cubesr.imaging.banded import weigh_cubic
 from cubesr.imaging.batches import upload
 from cubesr.imaging.coarse import fill_nodata, find_padding, merge_blocks
+from cubesr.imaging.filters import upsample
 from cubesr.imaging.inpaint import inpaint
-from cubesr.nn.sharpen import interpolate, sharpen
+from cubesr.nn.sharpen import sharpen
 
 Padding = list[tuple[int, int]]  # before and after, along y and along x
 Method = Literal["guided", "unguided", "bicubic"]
+_BEST_GUIDES = "nir", "red"
 
 
 def locate_tile(core: Window, shape: tuple[int, int], halo: int, multiple: int) -> tuple[Window, Padding]:
@@ -55,7 +56,9 @@ def _mirror(image: Tensor, padding: Padding) -> Tensor:
     return padded
 
 
-def add_coarse_bands(planes: list[Tensor], coarse: Image, method: Method, *, with_error: bool) -> list[Tensor]:
+def add_coarse_bands(
+    planes: list[Tensor], roles: Sequence[str], coarse: Image, method: Method, *, with_error: bool
+) -> list[Tensor]:
     """The model's (Y, X) bands, then the 20 m bands, then the expected error of them all.
 
     ``coarse`` is (band, y, x) on the grid of the model's input, in blocks of 2 x 2.
@@ -63,19 +66,20 @@ def add_coarse_bands(planes: list[Tensor], coarse: Image, method: Method, *, wit
     own, scale, device = planes[: len(planes) - with_error], len(planes[0]) // coarse.shape[1], planes[0].device
     padding = find_padding(coarse)
     measured = merge_blocks(coarse, padding)
-    bands = upload(fill_nodata(measured), device).transpose(0, 1).contiguous()
+    bands = upload(fill_nodata(measured), device)
     fine_padding = [(scale * before, scale * after) for before, after in padding]
     inner = [slice(before, before + size) for (before, _), size in zip(fine_padding, own[0].shape, strict=True)]
     if method == "bicubic":
-        return own + [band[*inner] for band in interpolate(bands, scale)]
-    guides = [_mirror(plane, fine_padding) for plane in own if method == "guided"]
-    sharpened, errors = sharpen(bands, guides, scale, with_error=with_error)
+        return own + [upsample(band, 2 * scale, "bicubic")[*inner] for band in bands]
+    order = sorted(range(len(own)), key=lambda number: roles[number] not in _BEST_GUIDES) if method == "guided" else []
+    guides = [_mirror(own[number], fine_padding) for number in order]
+    sharpened, errors = sharpen(bands.transpose(0, 1).contiguous(), guides, scale, with_error=with_error)
     output = own + [band[*inner] for band in sharpened]
     if errors is not None:
         known = upload(np.isfinite(measured), device)
         shares = torch.stack([torch.full_like(errors[:, 0], len(own)), (errors.transpose(0, 1) * known).sum(0)])
         shares /= len(own) + known.sum(0)
-        weight, added = F.interpolate(shares[None], scale_factor=2 * scale, mode="bilinear")[0, :, *inner]
+        weight, added = upsample(shares, 2 * scale, "bilinear")[:, *inner]
         output.append(added.addcmul_(weight, planes[-1]))
     return output
 
@@ -102,7 +106,8 @@ def shift_planes(planes: list[Tensor], shift: Image, core: Window) -> list[Tenso
 def _weigh_taps(shift: Image, scale: int, device: torch.device) -> list[tuple[int, Tensor]]:
     """Of a (y, x) shift along one axis: each offset in fine pixels that has a say, and its weights as (y, 1, X)."""
     offsets = np.arange(math.floor(shift.min() * scale) - 1, math.ceil(shift.max() * scale) + 2)
-    weights = weigh_cubic(np.abs(shift * scale - offsets[:, None, None].astype(np.float32)))
+    away = np.abs(shift * scale - offsets[:, None, None].astype(np.float32))
+    weights = np.where(away < 1, (1.5 * away - 2.5) * away**2 + 1, (1 - away) * (2 - away).clip(0) ** 2 / 2)
     taps = zip(offsets.tolist(), weights, strict=True)
     return [(at, upload(weight.repeat(scale, 1), device)[:, None]) for at, weight in taps if weight.any()]
 

@@ -71,7 +71,7 @@ def run_tiled(
         planes = [cells.flatten(2).flatten(0, 1) for cells in layers]
         if len(coarse):
             padded = np.pad(coarse[:, *window], [(0, 0), *padding], mode="symmetric")
-            planes = add_coarse_bands(planes, padded, method, with_error=with_error)
+            planes = add_coarse_bands(planes, spec.bands, padded, method, with_error=with_error)
         if shift is not None and shift[:, *window].any():
             return shift_planes(planes, np.pad(shift[:, *window], [(0, 0), *padding], mode="edge"), core)
         return [plane[scale_window(core, scale)] for plane in planes]

@@ -100,6 +100,7 @@ def test_what_only_swir_sees_survives_and_what_it_lacks_is_not_printed():
     assert rms(result.swir16.values - six[4]) < 1.1 * rms(interpolate(six)[4] - six[4])
     assert result.swir22[fire].mean() > interpolate(six)[5, *fire].mean()
     assert rms(result.swir22.values - six[5]) < rms(interpolate(six)[5] - six[5])
+    assert result.swir22.min() > 0.01  # no black ring
 
 
 def test_bicubic_interpolates_their_own_pixels():

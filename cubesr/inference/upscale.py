@@ -140,14 +140,7 @@ def upscale(
     checkpoint = resolve_upscaler(model, scale, revisits)
     dataset = normalise_cube(cube)
     coarse = [role for role in BANDS_20M if role in dataset and role not in checkpoint.spec.bands]
-    bands = checkpoint.spec.bands
-    method: Method = "bicubic" if checkpoint.spec.architecture == "bicubic" else "guided"
-    if coarse and checkpoint.name in list_shipped() and not any(band in dataset for band in bands):
-        if method == "guided":
-            advice = f"Without {bands}, {coarse} are only interpolated. Load those too for detail finer than 20 m."
-            warnings.warn(advice, stacklevel=2)
-            method = "unguided"
-        checkpoint, bands = resolve_upscaler("bicubic"), coarse  # it selects by them, and its own output is dropped
+    checkpoint, bands, method = _choose_method(checkpoint, dataset, coarse)
     carried = coarse if coarse and Grid.of(dataset).resembles(SENTINEL2.pixel_m) else []
     spec: ModelSpec = checkpoint.spec
     if precision not in ("auto", "float32"):
@@ -193,6 +186,7 @@ def upscale(
 
     if check_resolution:
         check_pixels(checkpoint, plan.grid)
+    # Of a band that is in both lists, the second output counts.
     numbers = {band: number for number, band in enumerate([*bands, *plan.coarse_bands])}
     if left_out := [role for role in coarse if role not in numbers]:
         cause = "are not reflectance like the other bands" if carried else "are sharpened only on a grid of 10 m"
@@ -216,6 +210,20 @@ def upscale(
     result = result.assign(plan.quality(CHUNK_PX, spec.scale))
     result = result.assign_coords(time=plan.times) if several else plan.at_target(result.isel(time=0))
     return restore_form(plan.grid.finer(spec.scale).label(result), cube, list(numbers))
+
+
+def _choose_method(model: Model, cube: xr.Dataset, coarse: list[str]) -> tuple[Model, list[str], Method]:
+    """The model to run, its bands, and how the ``coarse`` bands reach its grid.
+
+    In a cube of coarse bands alone, they take the place of the model's: dates are selected by them.
+    """
+    bands, interpolates = model.spec.bands, model.spec.architecture == "bicubic"
+    if not coarse or any(band in cube for band in bands) or model.name not in list_shipped():
+        return model, bands, "bicubic" if interpolates else "guided"
+    if not interpolates:
+        advice = f"Without {bands}, {coarse} are only interpolated. Load those too for detail finer than 20 m."
+        warnings.warn(advice, stacklevel=3)
+    return resolve_upscaler("bicubic"), coarse, "bicubic" if interpolates else "unguided"
 
 
 def check_pixels(model: Model, grid: Grid) -> None:

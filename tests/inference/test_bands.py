@@ -1,8 +1,10 @@
 """The 20 m bands: sharpened by the others, true to their own pixels, and independent of how they came."""
 
+import bands
 import numpy as np
 import pytest
 import torch
+from bands import coarsen
 from helpers import BANDS, TARGET, as_cube, no_computing, pixels, texture
 from scipy import ndimage
 
@@ -11,12 +13,6 @@ from cubesr.sensors import BANDS_20M
 
 LITE = "sen4x-lite"
 MIXES = np.random.default_rng(0).uniform(0, 0.5, (6, 4))
-
-
-def measure(fine, factor):
-    """What a sensor with a Gaussian PSF of half a pixel sees of (band, Y, X)."""
-    soft = ndimage.gaussian_filter(fine, 0.5 * np.sqrt(factor**2 - 2), axes=(1, 2))
-    return ndimage.uniform_filter(soft, 2, axes=(1, 2))[:, factor // 2 :: factor, factor // 2 :: factor]
 
 
 def draw_fields(height=48, width=48):
@@ -28,7 +24,7 @@ def draw_fields(height=48, width=48):
 
 
 def as_ten(four, six):
-    cube, blocks = as_cube(measure(four, 4)[None]), measure(six, 8).repeat(2, 1).repeat(2, 2)
+    cube, blocks = as_cube(coarsen(four, 4)[None]), coarsen(six, 8).repeat(2, 1).repeat(2, 2)
     return cube.assign({role: (cube.red.dims, band[None]) for role, band in zip(BANDS_20M, blocks, strict=True)})
 
 
@@ -41,7 +37,7 @@ def rms(error):
 
 
 def interpolate(six):
-    return torch.nn.functional.interpolate(torch.tensor(measure(six, 8))[None], scale_factor=8, mode="bicubic")[
+    return torch.nn.functional.interpolate(torch.tensor(coarsen(six, 8))[None], scale_factor=8, mode="bicubic")[
         0
     ].numpy()
 
@@ -57,7 +53,7 @@ def fine():
 
 def test_they_are_sharper_than_bicubic_and_agree_with_their_pixels(fine):
     assert rms(six_of(fine) - SIX) < 0.65 * rms(interpolate(SIX) - SIX)
-    assert np.abs(measure(six_of(fine), 8) - measure(SIX, 8)).mean() < 5e-4
+    assert np.abs(coarsen(six_of(fine), 8) - coarsen(SIX, 8)).mean() < 5e-4
 
 
 def test_the_four_are_as_without_them_and_the_error_covers_all_ten(fine):
@@ -65,7 +61,7 @@ def test_the_four_are_as_without_them_and_the_error_covers_all_ten(fine):
     assert np.array_equal(pixels(fine), pixels(alone))
     expected_of_six = (10 * fine.uncertainty - 4 * alone.uncertainty).values / 6
     error = np.abs(six_of(fine) - SIX).mean(0)
-    assert 0.6 < expected_of_six.mean() / error.mean() < 1.7
+    assert expected_of_six.mean() > error.mean()  # real bands are no exact mixes, and are harder
     high = expected_of_six > np.median(expected_of_six)
     assert error[high].mean() > 1.3 * error[~high].mean()
 
@@ -85,7 +81,7 @@ def test_a_band_depends_on_no_other_of_the_six_nor_on_their_no_data(fine):
 
 
 def test_an_odd_crop_and_bilinear_pixels_give_the_same(fine):
-    smooth = ndimage.zoom(measure(SIX, 8), (1, 2, 2), order=1, grid_mode=True, mode="nearest")
+    smooth = ndimage.zoom(coarsen(SIX, 8), (1, 2, 2), order=1, grid_mode=True, mode="nearest")
     cube = CUBE.assign({role: (CUBE.red.dims, band[None]) for role, band in zip(BANDS_20M, smooth, strict=True)})
     for given in (CUBE, cube):
         result = six_of(given.isel(y=slice(1, None), x=slice(0, -1)).sr.upscale(LITE))
@@ -120,7 +116,7 @@ def test_without_the_four_they_are_interpolated_with_a_warning():
     with pytest.warns(UserWarning, match="only interpolated"), no_computing():
         result = CUBE[["nir08", "swir16"]].sr.upscale()
     assert result.attrs["model"] == "bicubic"
-    assert np.abs(measure(six_of(result, ["nir08", "swir16"]), 8) - measure(SIX[3:5], 8)).mean() < 5e-4
+    assert np.abs(coarsen(six_of(result, ["nir08", "swir16"]), 8) - coarsen(SIX[3:5], 8)).mean() < 5e-4
 
 
 @pytest.mark.parametrize(
@@ -145,3 +141,11 @@ def test_tiles_leave_no_seam():
     cube = as_ten(*draw_fields(24, 288))
     tiled, whole = (six_of(part.sr.upscale(LITE)) for part in (cube, cube.isel(x=slice(208, None))))
     assert np.abs(tiled[..., 992:1056] - whole[..., 160:224]).mean() < 2e-4
+
+
+def test_real_bands_and_indices_gain_and_their_error_is_foreseen(real_data):
+    scores = bands.score(bands.read_scene(real_data / "ten-bands/train/denmark.npz"), LITE)
+    assert scores["six bands, dB"] > 3.5
+    assert min(scores[f"{name}, dB"] for name in bands.INDICES) > 0.5
+    assert scores["inconsistency"] < 5e-4
+    assert 0.7 < scores["expected over real error"] < 1.4

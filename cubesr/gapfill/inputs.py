@@ -70,19 +70,16 @@ def find_shared_bands(cubes: Sequence[xr.Dataset], archive: xr.Dataset) -> list[
 
 def warn_of_other_bands(cubes: Sequence[xr.Dataset]) -> None:
     if others := [role for role in TEN_BANDS if role not in RGBN and any(role in cube for cube in cubes)]:
-        warnings.warn(
-            f"fill_gaps gives red, green, blue and nir, and leaves out {others}. For those, use upscale.", stacklevel=4
-        )
+        message = f"fill_gaps gives red, green, blue and nir, and leaves out {others}. upscale gives Sentinel-2's ten."
+        warnings.warn(message, stacklevel=4)
 
 
 def find_white(cube: xr.Dataset, bands: Sequence[str]) -> float | None:
-    """255 for floats that were read from bytes, or that are in memory and span their range. Otherwise None."""
+    """255 for floats in memory that span the range of bytes, and for lazy ones read from bytes. Otherwise None."""
     variables = [cube.variables[band] for band in bands if band in cube]
-    if all(_was_bytes(variable.encoding) for variable in variables):
-        return 255
     if not all(map(is_in_memory, variables)):
-        return None
-    peak = max(np.fmax.reduce(variable.values, None) for variable in variables)
+        return 255 if all(_was_bytes(variable.encoding) for variable in variables) else None
+    peak = max((np.fmax.reduce(variable.values, None) for variable in variables), default=0)
     is_display = guess_white(peak) == 255 and any(looks_unscaled(variable.values) for variable in variables)
     return 255 if is_display else None
 

@@ -87,8 +87,8 @@ class WindowReader:
             urgency = Urgency.THIS_TASK if window is self.window else Urgency.NEXT_TASK
             for name, step in wanted:
                 with suppress(Exception):  # the read itself will meet the error
-                    for array, *place in self.trace(name, step, window):
-                        array.source.prefetch(array.name, *place, urgency)
+                    for array, at, part in self.trace(name, step, window):
+                        array.source.prefetch(array.name, at, part, urgency)
 
     def trace(self, name: str, step: int, window: Window) -> list[tuple[SourceArray, int, Window]]:
         """The steps and windows of sources that a read would take, as far as that shows without computing a chunk."""

@@ -211,9 +211,10 @@ def _link_bundles(tasks: Mapping[Any, Any], names: Sequence[Any], threads: Count
     Only the workers of one machine share what they fetch, so each machine gets bundles that lie together.
     """
     windows = {name: found for name in names if (found := find_windows(tasks[name].func.tasks))}
-    queue, hosts, taken = list(windows), {}, 0
+    queue, hosts, taken = list(windows), dict[Any, str](), 0
     for host, count in threads.items():
-        own = queue[len(queue) * taken // threads.total() : len(queue) * (taken := taken + count) // threads.total()]
+        first, taken = len(queue) * taken // threads.total(), taken + count
+        own = queue[first : len(queue) * taken // threads.total()]
         hosts |= dict.fromkeys(own, host)
         for name, successor in zip(own, own[count:], strict=False):
             tasks[name].func.next_windows = windows[successor]

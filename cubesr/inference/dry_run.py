@@ -103,8 +103,9 @@ def dry_run(cube: Cube, model: ModelLike = "sen4x", **options: Any) -> Estimate:
     dataset, found = normalise_cube(cube), resolve_upscaler(model, options.get("scale"), options.get("revisits"))
     fine, grid, spec = normalise_cube(upscale(cube, found, **options)), Grid.of(dataset), found.spec
     area = None if options.get("area") is None else project_to_pixels(options["area"], grid)
-    targets, coarse = fine.sizes.get("time", 1), [role for role in BANDS_20M if role in fine and role not in spec.bands]
-    bands = [band for band in spec.bands if band in fine] or coarse
+    targets = fine.sizes.get("time", 1)
+    coarse: list[str] = [role for role in BANDS_20M if role in fine and role not in spec.bands]
+    bands: list[str] = [band for band in spec.bands if band in fine] or coarse
     if "revisit" in dataset.dims:
         reads = forecast_gathering(dataset, [*bands, *coarse], widen_halo(spec), area)
     else:

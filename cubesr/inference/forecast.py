@@ -211,8 +211,8 @@ def _count_downloads(pixels: Pixels, windows: Mapping[Index, Window], planes: Ma
             places[plane].add(index)
     for (name, step), indices in places.items():
         for first, last in _cover_with_rectangles(indices) if name in reader.graph.variables else ():
-            for array, *place in reader.trace(name, step, join_windows(windows[first], windows[last])):
-                reads[array.source].append((array.name, *place))
+            for array, at, part in reader.trace(name, step, join_windows(windows[first], windows[last])):
+                reads[array.source].append((array.name, at, part))
     return sum(source.count_download_bytes(wanted) for source, wanted in reads.items())
 
 

@@ -2,12 +2,14 @@
 
 from collections import Counter
 
+import cloudpickle
 import dask
 import dask.array as da
 import numpy as np
 import pytest
 import xarray as xr
 from dask.callbacks import Callback
+from dask.task_spec import Task
 
 from cubesr.blocks import scheduler
 from cubesr.blocks.graph import Graph, count_tasks, recompute_after
@@ -95,3 +97,24 @@ def test_tasks_are_counted_by_label_and_only_if_needed():
     graph = Graph(plan_reads(xr.Dataset({"a": (("y", "x"), np.ones((1, 1)))}), ["a"], "time", 0))
     array = graph.array("two-words", {(n,): (np.ones, 1) for n in range(5)}, [[1] * 5], "f8")
     assert count_tasks(array[1:4] + 1) == {"two-words": 3}
+
+
+@pytest.mark.parametrize("how", ["write", "compute"])
+def test_a_constant_travels_once(how):
+    graph, weights = Graph(plan_reads(xr.Dataset({"a": (("y", "x"), np.ones((1, 1)))}), ["a"], "time", 0)), bytes(10**6)
+    shared = graph.constant("model", weights)
+    arrays = [
+        graph.array(name, {(n,): (np.full, 1, Task(None, len, shared)) for n in range(8)}, [[1] * 8], int)
+        for name in "ab"
+    ]
+    sent = []
+
+    def get(tasks, keys, **_):
+        sent.append(len(cloudpickle.dumps(tasks)))
+        return dask.get(tasks, keys)
+
+    with dask.config.set(scheduler=get, num_workers=1):
+        run(arrays[0].dask, arrays[0].__dask_keys__(), here=False, label=None) if how == "write" else dask.compute(
+            arrays
+        )
+    assert len(weights) < sum(sent) < 1.1 * len(weights)

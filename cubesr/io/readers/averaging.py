@@ -45,7 +45,7 @@ class AveragedMosaic(Mosaic):
             for scene in self.find_scenes(step, cell):
                 for href, assets in self._group_by_file(scene).items():
                     yield href, partial(self._locate_parts, scene, list(assets.values()), self.grid[cell])
-                if scene.geobox and scene.geobox.extent.contains(self.grid[cell].extent.to_crs(scene.geobox.crs)):
+                if scene.geobox and scene.geobox.extent.contains(self.grid[cell].extent.to_crs(str(scene.geobox.crs))):
                     break
 
     def _locate_parts(self, scene: Scene, assets: Sequence[Asset], cell: GeoBox) -> list[Part]:

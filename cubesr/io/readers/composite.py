@@ -295,8 +295,8 @@ class ReflectanceMosaic(Mosaic):
             return _repeat_pixels(self._resample(scene, role, around, keep), around, wanted)
         if is_coarse:
             coarse = GeoBox.from_bbox(self.grid.boundingbox, resolution=scene.sensor.get_band(role).pixel_m)
-            around = enclose_grid(wanted, coarse, margin=0)
-            return _repeat_pixels(self._warp(scene, role, coarse, around, keep), coarse[around], wanted)
+            under = enclose_grid(wanted, coarse, margin=0)
+            return _repeat_pixels(self._warp(scene, role, coarse, under, keep), coarse[under], wanted)
         if self.grid.crs != scene.crs:
             return self._warp(scene, role, self.grid, window, keep)
         return self._resample(scene, role, wanted, keep)

@@ -12,6 +12,7 @@ import dask
 import numpy as np
 import pytest
 import rasterio
+import rasterio.shutil
 from affine import Affine
 from helpers import TARGET, item, pixels, texture
 
@@ -117,3 +118,28 @@ def test_a_job_fetches_its_bytes_once_and_as_its_dry_run_said(server, tmp_path):
     assert fetched <= 1.1 * sum(len(set().union(*each)) for each in spans.values())
     assert estimate.download_bytes == pytest.approx(fetched, rel=0.25)
     assert not [path for path in spans if "/d5/B" in path or "/d10/B" in path]  # the cloudy and the masked date
+
+
+@pytest.mark.parametrize("resolution", [15, 70])  # the second from an overview
+def test_an_archive_on_a_server_equals_the_one_on_disk(server, tmp_path, resolution):
+    write(path := tmp_path / "a.tif", **LAYOUTS["tiles"])
+    with rasterio.open(path, "r+") as file:
+        file.write_mask(np.broadcast_to(np.arange(700) > 99, (300, 700)))
+        file.build_overviews([2])
+    options = {"bands": ["red", "nir"], "dates": 2020, "resolution": resolution}
+    remote, local = (cubesr.open_archive(f"{root}{path}", **options) for root in (f"http://{server.host}", ""))
+    assert remote.equals(local)
+    assert remote.red.isnull().mean() == pytest.approx(1 / 7, abs=0.02)
+
+
+def test_jpeg_2000_on_a_server(server, tmp_path):
+    scene = item(tmp_path, "a", 0.4 * texture(256, 512), scl=None)
+    expected = cubesr.open_sentinel2(scene).compute()
+    for asset in scene.assets.values():
+        cog, asset.href = asset.href, asset.href.replace(".tif", ".jp2")
+        options = {"reversible": "yes", "quality": 100, "blockxsize": 256, "blockysize": 256}
+        rasterio.shutil.copy(cog, asset.href, driver="JP2OpenJPEG", **options)
+    cube = cubesr.open_sentinel2(server.publish(scene))
+    sizes = sum(path.stat().st_size for path in tmp_path.glob("a/*.jp2"))
+    assert cube.isel(y=slice(8)).sr.dry_run("bicubic").download_bytes == pytest.approx(sizes, rel=0.25)
+    assert cube.equals(expected)

@@ -67,6 +67,7 @@ ROWS: dict[str, Callable[..., object]] = {
     "upscale, lite, in memory": lambda loaded: drained(loaded.sr.upscale(LITE, target=TARGET)),
     "upscale, lite, stackstac": lambda stacked: drained(stacked.sr.upscale(LITE).to_dataset(name="bands")),
     "upscale, lite, south-up": lambda south_up: drained(south_up.sr.upscale(LITE, target=TARGET)),
+    "upscale, lite, ten bands": lambda ten_bands: drained(ten_bands.sr.upscale(LITE, target=TARGET)),
     "stable_mask": lambda archive: archive.sr.stable_mask().compute(),
     "stable_mask, aligned, adaptive": lambda earlier: earlier.sr.stable_mask(
         window=9, stride=3, threshold="adaptive", align=True
@@ -87,6 +88,7 @@ ROWS: dict[str, Callable[..., object]] = {
     "train, simulated": lambda photo, out: cubesr.train(archive=photo, out=out, **TRAINING),
     "plot.image, stackstac": lambda stacked: shown(stacked.sr.plot.image()),
     "plot.false_colour, south-up": lambda south_up: shown(south_up.sr.plot.false_colour()),
+    "plot.swir": lambda ten_bands: shown(ten_bands.sr.plot.swir()),
     "plot.compare": lambda fine, cube: shown(fine.sr.plot.compare(cube)),
     "plot.slider": lambda result, loaded: result.sr.plot.slider(loaded),
     "plot.revisits": lambda cube: shown(cube.sr.plot.revisits()),

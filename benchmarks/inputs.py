@@ -62,6 +62,14 @@ class Inputs:
         return self.cube.compute()
 
     @cached_property
+    def ten_bands(self) -> xr.Dataset:
+        """In memory, with 20 m bands that are mixtures of red and nir, in blocks of 2 x 2 pixels."""
+        cube = self.loaded
+        red, nir = (cube[b].coarsen(y=2, x=2).mean().values.repeat(2, 1).repeat(2, 2) for b in ("red", "nir"))
+        shares = {"rededge1": 0.2, "rededge2": 0.7, "rededge3": 0.9, "nir08": 1, "swir16": 0.4, "swir22": 0.1}
+        return cube.assign({band: cube.red.copy(data=red + share * (nir - red)) for band, share in shares.items()})
+
+    @cached_property
     def stacked(self) -> xr.DataArray:
         """From stackstac as it comes: float64 stored numbers, with coordinates at the corners."""
         import stackstac

@@ -46,13 +46,15 @@ class Teacher:
 
 
 @torch.no_grad()
-def copy_teacher(student: Compact, teacher: Sen4x, frames: Tensor) -> None:
+def copy_teacher(student: Any, teacher: Any, frames: Tensor) -> None:
     """Start a student from a teacher of the same widths, less its attention and layer norms.
 
     Layer by layer, each convolution is fitted by least squares to the teacher's output on ``frames``, from what the
     student's earlier layers give. So it makes up for part of what is left out (He et al. 2017).
     """
-    if not (student.fusion and teacher.fusion and student.error and teacher.error):
+    if not (isinstance(student, Compact) and isinstance(teacher, Sen4x)) or not (
+        student.fusion and teacher.fusion and student.error and teacher.error
+    ):
         raise ModelError("The teacher must be a 'sen4x-teacher', and the student a 'sen4x'.")
     fusion, (first, _, second, _) = student.fusion, teacher.fusion.update
     copies = [(fusion.embed, teacher.shallow), (fusion.first, first), (fusion.second, second)]

@@ -20,9 +20,10 @@ from torch import Tensor
 
 from cubesr import models
 from cubesr.errors import InputError
-from cubesr.models.architectures import build_network
 from cubesr.nn.hardware import find_best_device
+from cubesr.nn.network import Network
 from cubesr.sensors import SENTINEL2
+from cubesr.training.distil import Teacher, copy_teacher
 from cubesr.training.loop import Record, Schedule, fit
 from cubesr.training.losses import RelativeLoss, TextureLoss
 from cubesr.training.samples import Batches, held_out
@@ -38,9 +39,6 @@ _KINDS: dict[str, dict[str, Any]] = {
     "alps": {"pixels_per_output": 2, "weight": 0.01},
     "sentinel2": {"pixels_per_output": 1, "weight": 0.23, "real_change": 0.85},
 }
-# The network of gap filling is tested on 2020 and on Riverside, so it sees neither.
-_GAP_FILLING_WEIGHTS = {"city": 0.62, "city-fine": 0.28, "sentinel2": 0.10}
-_GAP_FILLING_VALIDATION = re.compile(r"(city|city-fine)/\D+_\d?7|sentinel2/site07")
 _SINGLE_DATES = {
     "massachusetts": "massachusetts/*.jpg",
     "forest": "forest/*.tif",
@@ -61,6 +59,8 @@ class Round(NamedTuple):
     reuse: float = 0
     batch: int = 8
     texture: float = 0  # the weight of that loss
+    taught: bool = False  # by the teacher, if there is one
+    error_only: bool = False  # only the error head learns
 
     def batches(self) -> dict[str, Any]:
         """Options of ``Batches``. Large ones are made for a GPU, with the CPU's other cores simulating."""
@@ -69,21 +69,28 @@ class Round(NamedTuple):
 
 
 # The texture loss leaves a faint grid on even fields, which a short round without it removes.
+_TEACHER_ROUNDS = [
+    Round(45_000, 1.5e-3, 10),
+    Round(18_000, 8e-4, 10),
+    Round(11_000, 1.5e-3, 36, 128, 0.07),
+    Round(900, 1e-4, 10),
+]
+_ERROR_ROUND = Round(500, 2e-3, 10, error_only=True)
 ROUNDS = {
-    "sen4x": [
-        Round(45_000, 1.5e-3, 10),
-        Round(18_000, 8e-4, 10),
-        Round(11_000, 1.5e-3, 36, 128, 0.07),
-        Round(900, 1e-4, 10),
-    ],
+    "sen4x-teacher": _TEACHER_ROUNDS,
+    "sen4x": [*_TEACHER_ROUNDS, Round(11_000, 6e-4, 8, taught=True), _ERROR_ROUND],
     "sen4x-lite": [
         Round(30_000, 2e-3, 16),
         Round(28_000, 1.2e-3, 16),
         Round(8_000, 2e-3, 27, 128, 0.07),
         Round(1_800, 1e-4, 16),
+        Round(9_000, 6e-4, 8, taught=True),
+        _ERROR_ROUND,
     ],
-    "borrow": [Round(24_000, 1.5e-3)],
 }
+_TAUGHT_ROUND = 5
+# The real error over that which the head expects from simulation, by benchmarks/optics.py on the training sites.
+_REAL_ERROR = {"sen4x": 1.0, "sen4x-lite": 1.0}
 
 
 def _read_site(paths: Iterable[Path]) -> Tensor:
@@ -100,13 +107,13 @@ def _read_site(paths: Iterable[Path]) -> Tensor:
     return torch.from_numpy(stack[complete].astype(np.float32) / 10_000)
 
 
-def pack_imagery(folder: Path, file: Path, *, gap_filling: bool = False) -> None:
+def pack_imagery(folder: Path, file: Path) -> None:
     """Gather the imagery in one file, so that training needs no raster library."""
     files: dict[str, list[Path]] = defaultdict(list)
     cross_year_test = {path.name for path in folder.glob("years/california/*_2020_*.tif")}
     for kind, pattern in [("city", "aerial/train/california/*.tif"), ("city-fine", "years/california/*.tif")]:
         for path in sorted(folder.glob(pattern)):
-            if path.name not in cross_year_test and not (gap_filling and re.search("_2020_|riverside", path.name)):
+            if path.name not in cross_year_test:
                 files[kind + "/" + re.sub(r"_20\d\d_", "_", path.stem)].append(path)
     for kind, pattern in _SINGLE_DATES.items():
         for path in sorted(folder.glob(f"aerial/train/{pattern}")):
@@ -119,17 +126,13 @@ def pack_imagery(folder: Path, file: Path, *, gap_filling: bool = False) -> None
     save_file({name: _read_site(paths) for name, paths in files.items()}, file)
 
 
-def load_imagery(file: Path, *, validation: bool, gap_filling: bool = False) -> list[Collection]:
+def load_imagery(file: Path, *, validation: bool) -> list[Collection]:
     """The training or the validation collections of a packed file. They share no place."""
     sites: dict[str, list[Tensor]] = defaultdict(list)
-    held_out = _GAP_FILLING_VALIDATION if gap_filling else _VALIDATION_SITES
     for name, site in sorted(load_file(file).items()):
-        kind = name.split("/")[0]
-        usable = not gap_filling or (kind in _GAP_FILLING_WEIGHTS and len(site) > 1)
-        if usable and bool(held_out.fullmatch(name)) == validation:
-            sites[kind].append(site)
-    weights: dict[str, Any] = {kind: {"weight": weight} for kind, weight in _GAP_FILLING_WEIGHTS.items() if gap_filling}
-    return [Collection(members, **_KINDS[kind] | weights.get(kind, {})) for kind, members in sites.items()]
+        if bool(_VALIDATION_SITES.fullmatch(name)) == validation:
+            sites[name.split("/")[0]].append(site)
+    return [Collection(members, **_KINDS[kind]) for kind, members in sites.items()]
 
 
 def train(
@@ -141,47 +144,61 @@ def train(
     steps: int | None = None,
     start: str | None = None,
     first: int = 3,
+    teacher: str | None = None,
     **batches: Any,
 ) -> Path:
     """Train on a folder of imagery, or on a file packed from one, and return the checkpoint's path.
 
     With ``steps`` there is one round of that length. With ``start``, a checkpoint, the rounds from ``first`` on are
-    run, from those weights. ``batches`` are options of ``Batches``.
+    run, from those weights. Given only a ``teacher``, "sen4x" starts as its copy, at the round that is taught.
+    ``batches`` are options of ``Batches``.
     """
+    if model == "borrow":
+        from cubesr.training.simulator.borrow_recipe import train_borrow  # needs the geospatial libraries
+
+        return train_borrow(source, out, steps=steps, start=start, **batches)
     out.mkdir(parents=True, exist_ok=True)
-    packed, gap_filling = source, model == "borrow"
+    packed = source
     if source.is_dir():
         packed = out / "imagery.safetensors"
-        pack_imagery(source, packed, gap_filling=gap_filling)
+        pack_imagery(source, packed)
     torch.manual_seed(0)
-    collections, unseen = (load_imagery(packed, validation=part, gap_filling=gap_filling) for part in (False, True))
-    if gap_filling:
-        from cubesr.training.simulator import year_pairs  # the others train without the geospatial libraries
-
-        network, scenes = build_network(model, {}), year_pairs.simulate_validation(unseen)
-    else:
-        network, scenes = models.build(model, size=size), held_out(unseen)
+    collections, unseen = (load_imagery(packed, validation=part) for part in (False, True))
+    network, scenes, rounds = models.build(model, size=size), held_out(unseen), list(enumerate(ROUNDS[model], 1))
     network.start_as_bicubic()
-    rounds = list(enumerate(ROUNDS[model]))
+    tutor = None if teacher is None else Teacher(models.load(models.find(teacher)))
     if start is not None:
         network, rounds = models.load(models.find(start)), rounds[min(first, len(rounds)) - 1 :]
+    elif tutor is not None and (model, size) == ("sen4x", "compact"):
+        frames = torch.cat([batch.frames for batch in held_out(collections, batches=1)[:4]])
+        copy_teacher(network, tutor.network, frames)
+        rounds = rounds[_TAUGHT_ROUND - 1 :]
     if steps is not None:
         rounds = [(number, this._replace(steps=steps)) for number, this in rounds[:1]]
     for number, this in rounds:
+        if this.error_only and network.error is None:
+            continue
+        _train_error_head_only(network, this.error_only)
+        taught = {"teacher": tutor, "seed": 0, "pool": 500} if this.taught else {"seed": number - 1}
         fit(
             network,
-            year_pairs.YearPairBatches(collections, **batches)
-            if gap_filling
-            else Batches(collections, seed=number, **this.batches() | batches),
+            Batches(collections, **this.batches() | taught | batches),
             TextureLoss(this.texture) if this.texture else RelativeLoss(),
             Schedule(this.steps, this.learning_rate),
-            out=out / f"round-{number + 1}" if number else out,
-            identity={"batch": this.batch, "start": start} | batches,
+            out=out / f"round-{number}" if number > 1 else out,
+            identity={"batch": this.batch, "start": start, "teacher": teacher} | batches,
             validation=lambda: scenes,
             on_step=_print_new_line,
         )
-    spec = {"license": "Apache-2.0", "pixel_m": None if gap_filling else SENTINEL2.pixel_m}
+        if this.error_only and network.error is not None:
+            network.error.scale_output(_REAL_ERROR[model])
+    spec = {"license": "Apache-2.0", "pixel_m": SENTINEL2.pixel_m}
     return models.save(network, out / f"{model}.safetensors", overwrite=True, **spec)
+
+
+def _train_error_head_only(network: Network, only: bool) -> None:
+    for name, parameter in network.named_parameters():
+        parameter.requires_grad_(not only or name.startswith("error."))
 
 
 def _print_new_line(step: int, line: Record) -> None:
@@ -193,16 +210,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("imagery", type=Path, help="a folder of imagery, or the imagery.safetensors of another run")
     parser.add_argument("out", type=Path, help="folder for the state, the log and the checkpoint")
-    parser.add_argument("--model", choices=list(ROUNDS), default="sen4x")
+    parser.add_argument("--model", choices=[*ROUNDS, "borrow"], default="sen4x")
     parser.add_argument("--size", choices=["compact", "paper"], default="compact")
     parser.add_argument("--steps", type=int, help="train for one round of this length")
     parser.add_argument("--batch", type=int, help="in place of each round's own")
     parser.add_argument("--start", metavar="MODEL", help="leave out the first rounds, and start from these weights")
-    parser.add_argument("--first", type=int, choices=[1, 2, 3, 4], help="the round that --start begins (default: 3)")
+    parser.add_argument("--first", type=int, choices=range(1, 7), help="the round that --start begins (default: 3)")
+    parser.add_argument("--teacher", metavar="MODEL", help="a sen4x-teacher, which relabels the fifth round's scenes")
     args = parser.parse_args()
-    given = {
-        name: value for name in ("model", "size", "steps", "start", "first", "batch") if (value := getattr(args, name))
-    }
+    given = {name: value for name, value in vars(args).items() if value and name not in ("imagery", "out")}
     print(train(args.imagery, args.out, **given))
 
 

@@ -13,6 +13,7 @@ from cubesr import models
 from cubesr.demo.town import draw_town
 from cubesr.errors import InputError, ModelError
 from cubesr.training import loop, recipe
+from cubesr.training.distil import Teacher
 from cubesr.training.loop import Optimiser
 from cubesr.training.losses import BatchErrors, RelativeLoss, Sample, TextureLoss
 from cubesr.training.samples import Batches, held_out
@@ -83,6 +84,52 @@ def test_a_later_round_goes_on_from_given_weights(site, tmp_path, monkeypatch):
     trained = models.find(recipe.train(tmp_path / "packed", tmp_path, steps=1, **options))
     assert json.loads((tmp_path / "round-3/log.jsonl").read_text().splitlines()[0])["validation_db"] > 1
     assert trained.spec.pixel_m == 10
+
+
+def test_a_student_starts_near_its_teacher_and_learns_from_it(site, ground, tmp_path, monkeypatch):
+    monkeypatch.setattr(recipe, "held_out", lambda sites, batches=1: [Batches(sites, seed=0, batch=4, pool=4)(0)])
+    save_file({"city/a_1": site.contiguous(), "city/bishop_1": site.flip(-1).contiguous()}, tmp_path / "packed")
+    torch.manual_seed(0)
+    teacher, frames = models.build("sen4x-teacher").eval(), recipe.held_out(ground)[0].frames[:1]
+    path = models.save(teacher, tmp_path / "teacher.safetensors")
+    student = recipe.train(tmp_path / "packed", tmp_path, teacher=str(path), steps=1, batch=1, pool=1)
+    assert (tmp_path / "round-5/log.jsonl").exists()
+    with torch.no_grad():
+        taught, wanted = (net.predict(frames).residual for net in (models.load(models.find(student)), teacher))
+    assert (taught - wanted).std() < 0.5 * wanted.std()
+
+
+def test_relabelling_keeps_the_truth_s_coarse_part_and_takes_the_teacher_s_fine_one(site):
+    truth, optics = site[0, :, :128, :128], Acquisition(noise=0)
+    frames = observe(truth, optics, np.random.default_rng(0))[None]
+    label = Teacher(models.build("bicubic").eval(), truth_share=0).relabel(Sample(frames, truth), optics)
+    bicubic = torch.nn.functional.interpolate(frames, scale_factor=4, mode="bicubic")[0]
+    errors = [ndimage.gaussian_filter(image - truth, (0, 4, 4)).std() for image in (label, bicubic)]
+    assert errors[0] < 0.3 * errors[1]
+    assert label.diff(2).std() < 0.3 * truth.diff(2).std()
+
+
+def test_each_axis_has_its_own_blur_and_noise_grows_with_the_signal():
+    stripes = torch.sin(2 * np.pi * 0.25 * (torch.arange(192) + 0.5) / 4).expand(4, 192, 192)
+    rng, smeared = np.random.default_rng(0), Acquisition(noise=0, smear=1.3)
+    along_x, along_y = (observe(g, smeared, rng)[3, 8:-8, 8:-8].std() for g in (stripes, stripes.mT))
+    variance = PSF_SIGMA_PX[3] ** 2 * (1.3 - 1 / 1.3)
+    assert along_y / along_x == pytest.approx(np.exp(-2 * np.pi**2 * variance * 0.25**2), rel=0.02)
+    dark, bright = (
+        observe(torch.full((4, 192, 192), level), Acquisition(noise=0, shot_noise=0.01), rng).std()
+        for level in (0.1, 0.4)
+    )
+    assert bright / dark == pytest.approx(2, rel=0.05)
+
+
+@pytest.mark.parametrize("kernel", ["nearest", "bilinear"])
+def test_a_warped_product_lies_where_the_plain_one_does(site, kernel):
+    plain, warped = (
+        observe(site[0], Acquisition(noise=0, warp=warp, warp_deg=4), np.random.default_rng(0))
+        for warp in (None, kernel)
+    )
+    errors = [(warped - plain.roll(shift, (1, 2))).std() for shift in [(0, 0), (0, 1), (0, -1), (1, 0), (-1, 0)]]
+    assert 0 < errors[0] < 0.5 * min(errors[1:])
 
 
 def test_workers_simulate_the_same_batches(ground):
@@ -157,6 +204,6 @@ def test_test_data_is_never_packed(real_data, tmp_path, monkeypatch):
     recipe.pack_imagery(real_data, tmp_path / "packed")
     names = [str(path.relative_to(real_data)) for path in read]
     assert len(names) > 1000
-    barred = ["aerial/test", "site01", "site18", "boadella", "flanders", "landcover"]
+    barred = ["aerial/test", "site01", "site18", "site03", "boadella", "flanders", "landcover"]
     barred += [path.name for path in real_data.glob("years/california/*_2020_*")]
     assert not [name for name in names if any(word in name for word in barred)]

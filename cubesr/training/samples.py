@@ -29,7 +29,7 @@ _REVISIT_CYCLE = (8, 8, 1, 8, 16, 4, 8, 8, 2, 8, 6, 8, 1, 8, 3, 8, 11, 5, 8, 7)
 
 
 def _draw_optics(rng: np.random.Generator) -> Acquisition:
-    """Level-2A measures as about 0.8 times as soft as its published point spread; docs/recipe.md has the method."""
+    """Level-2A measures as about 0.8 times as soft as its published point spread; benchmarks/optics.py measures it."""
     blurs = rng.normal(0.82, 0.04), rng.normal(1, 0.04), rng.uniform(0.75, 1.45)
     noise = np.exp(rng.uniform(np.log(2e-4), np.log(2e-3)))
     return Acquisition(

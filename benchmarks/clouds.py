@@ -118,9 +118,9 @@ def time_detection(cube):
     large["scl"] = ("time", "y", "x"), np.pad(cube.scl.values[45:85], [(0, 0), (0, 960), (0, 960)], "symmetric")
 
     def seconds(run):
-        start = time.perf_counter()
+        start = time.process_time()
         run()
-        return time.perf_counter() - start
+        return time.process_time() - start
 
     for day in ("2018-05-06", "2018-06-25"):
         plans = [plan_selection(large, RGBN, n=8, targets=[day], detect_clouds=on) for on in (False, True)]

@@ -11,6 +11,7 @@ cd "$(dirname "$0")/.."
 mkdir -p "$out"
 status=0
 python -m pytest -k cuda | tee "$out/tests.txt" || status=1
+PYTHONPATH=. taskset -c 0-3 python benchmarks/selection.py --device cuda | tee "$out/selection.txt" || status=1
 for what in patch models paper; do
   PYTHONPATH=. python benchmarks/speed.py "$what" | tee "$out/$what.txt" || status=1
 done

@@ -1,7 +1,8 @@
 """Image processing, on arrays only.
 
-``filters``, ``psf`` and ``tone`` import torch, so code that builds a lazy result must not import them. ``filters``,
-``psf``, ``resample`` and ``ssim`` serve networks and training, so they need no library but NumPy and torch.
+``batches``, ``correlate``, ``filters``, ``psf`` and ``tone`` import torch, so code that builds a lazy result must not
+import them. ``filters``, ``psf``, ``resample`` and ``ssim`` serve networks and training, so they need no library
+but NumPy and torch.
 """
 
 import numpy as np

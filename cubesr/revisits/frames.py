@@ -101,10 +101,10 @@ class Block:
     """What the targets of one window share: the pixels that were last read, cloud masks and shifts."""
 
     def __init__(
-        self, read: Read, window: Window, layers: Layers, dates: int, recent: RecentTiles | None = None
+        self, read: Read, window: Window, layers: Layers, dates: int, recent: RecentTiles | None = None, parts: int = 1
     ) -> None:
-        self.read, self.window, self.layers, self.dates = read, window, layers, dates
-        kept = max(_CACHED_PIXELS // math.prod(shape_of(window)), 1)
+        self.read, self.window, self.layers, self.dates, self._parts = read, window, layers, dates, parts
+        kept = max(_CACHED_PIXELS // (parts * math.prod(shape_of(window))), 1)
         self.image, self.classes = make_shared_cache(_read_image, kept), make_shared_cache(_read_classes, 4 * kept)
         self._recent, self._notes = recent or RecentTiles(), dict[str, TileNotes]()
         self.anchors: dict[tuple[int, int], Any] = {}  # by tile
@@ -113,7 +113,7 @@ class Block:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Another worker starts with empty caches."""
-        return Block, (self.read, self.window, self.layers, self.dates)
+        return Block, (self.read, self.window, self.layers, self.dates, None, self._parts)
 
     def copy(self) -> "Block":
         """With empty caches."""

@@ -162,8 +162,9 @@ class Selector:
         cores = slice(first[0].start, last[0].stop), slice(first[1].start, last[1].stop)
         return pad_window(cores, FADE_PX, self.shape)
 
-    def block(self, read: Read, window: Window, recent: RecentTiles | None = None) -> Block:
-        return Block(read, window, self.layers, len(self.times), recent)
+    def block(self, read: Read, window: Window, recent: RecentTiles | None = None, parts: int = 1) -> Block:
+        """So many ``parts`` share the memory of one block."""
+        return Block(read, window, self.layers, len(self.times), recent, parts)
 
     def unseen(self, region: Window) -> Stack:
         stack = Stack.unseen(region, self.n, len(self.layers.bands), len(self.layers.coarse_bands))

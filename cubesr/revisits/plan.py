@@ -20,7 +20,7 @@ from cubesr.core.times import Date, parse_date
 from cubesr.errors import InputError
 from cubesr.io.exports import Export, Resampling
 from cubesr.revisits.clouds import CloudDetector, CloudForecast
-from cubesr.revisits.frames import Frames, Layers, RecentTiles
+from cubesr.revisits.frames import Block, Frames, Layers, RecentTiles
 from cubesr.revisits.mosaic import LAYER_DTYPES, MARGIN_PX, Selector, Stack
 from cubesr.revisits.native import compose_native, measure_reach
 from cubesr.revisits.ranking import find_clearest
@@ -164,10 +164,6 @@ def plan_selection(
     polygon = None if area is None else project_to_pixels(area, grid)
     graph = Graph(pixels, selector, wanted, polygon and polygon.wkb, native_chunk_px, key)
 
-    settled = _plan_clearest_dates(graph, pixels, selector, wanted)
-    values: Any = np.array([target.time for target in wanted], "M8[ns]")
-    if not wanted:
-        values = graph.array("time", {(0,): (_time_of, settled[0])}, [[1]], "M8[ns]")
     regions = list(_regions(grid, pixels.block_px, halo, polygon))
     # As the result of a task, the notes last for one computation.
     recent = graph.add("tiles", {(0,): (RecentTiles,)})[0,] if len(regions) > 1 else None
@@ -179,7 +175,15 @@ def plan_selection(
             opening[index] = selector.block, pixels.task(needed), needed, recent
             composing[index] = (compose_native, selector, native_chunk_px, core) if reach else (selector.compose,)
     # Several targets share a block, as a result of its own. For one, it would only outlive its use.
-    shared = graph.add("block", opening) if len(settled) > 1 else {i: Task(None, *call) for i, call in opening.items()}
+    shared: dict[tuple[int, ...], Any] = {index: Task(None, *call) for index, call in opening.items()}
+    unsettled = _list_unsettled(selector, wanted)
+    is_sampled = bool(unsettled) and len(regions) == len(opening) == 1  # a lone block holds all sample windows
+    shared = graph.add("block", opening) if len(wanted) > 1 or is_sampled else shared
+    found = _plan_clearest_dates(graph, pixels, selector, unsettled, shared[0, 0] if is_sampled else None)
+    settled = [found.get((number,), target) for number, target in enumerate(wanted)] or [found[0,]]
+    values: Any = np.array([target.time for target in wanted], "M8[ns]")
+    if not wanted:
+        values = graph.array("time", {(0,): (_time_of, settled[0])}, [[1]], "M8[ns]")
     calls: dict[tuple[int, ...], Call] = {
         (number, *index): (*composing[index], shared[index], region, target, part)
         if index in shared
@@ -191,19 +195,8 @@ def plan_selection(
     # A cube on a native grid gives the same layers wherever it lies, unless the user speaks of an export.
     is_export = export is not None and (not export.own_zone or export_resampling != "auto")
     has_kernel, has_dates = is_export or layers.has_export_kernel, has_dates or bool(wanted)
-    return Plan(
-        graph,
-        grid,
-        pixels.block_px,
-        stacks,
-        time,
-        polygon,
-        selector,
-        has_dates,
-        wanted,
-        has_kernel,
-        layers.coarse_bands,
-    )
+    coarse = layers.coarse_bands
+    return Plan(graph, grid, pixels.block_px, stacks, time, polygon, selector, has_dates, wanted, has_kernel, coarse)
 
 
 def _find_anchor_day(geometry: Date | None, targets: Sequence[Target], times: np.ndarray) -> np.datetime64 | None:
@@ -231,41 +224,51 @@ def _regions(
         yield index, block, pad_window(block, halo, grid.shape), part
 
 
-def _plan_clearest_dates(graph: Graph, pixels: Pixels, selector: Selector, targets: Sequence[Target]) -> list[Any]:
-    """The targets, or tasks that complete them from up to nine windows spread over the cube.
+def _list_unsettled(selector: Selector, targets: Sequence[Target]) -> dict[int, Target | None]:
+    """By their number: the periods whose tiles should all prefer one date, or None if the date is left to be found."""
+    has_tiles = len(selector.edges(0)) > 2 or len(selector.edges(1)) > 2
+    return {
+        number: target
+        for number, target in enumerate(targets or [None])
+        if target is None or (has_tiles and target.period and np.sum(target.days_outside(selector.times) == 0) > 1)
+    }
 
-    With no target, that finds the date to show. For a period it finds the date that all tiles are to prefer.
-    """
+
+def _plan_clearest_dates(
+    graph: Graph, pixels: Pixels, selector: Selector, targets: dict[int, Target | None], whole: TaskRef | None
+) -> dict[tuple[int, ...], TaskRef]:
+    """Tasks that complete the targets from up to nine windows spread over the cube, which they read only once."""
+    if not targets:
+        return {}
 
     def spread(size: int) -> list[slice]:
         pieces = split_axis(size, _SAMPLE_PX)
         return [pieces[index] for index in sorted({len(pieces) * sixth // 6 for sixth in (1, 3, 5)})]
 
     windows = [(ys, xs) for ys in spread(selector.shape[0]) for xs in spread(selector.shape[1])]
-    has_tiles = len(selector.edges(0)) > 2 or len(selector.edges(1)) > 2
-    calls: dict[tuple[int, ...], Call] = {
-        (number,): (_find_clearest_date, selector, List(*map(pixels.task, windows)), windows, target)
-        for number, target in enumerate(targets or [None])
-        if target is None or (has_tiles and target.period and np.sum(target.days_outside(selector.times) == 0) > 1)
+    opening: dict[tuple[int, ...], Call] = {
+        (n,): (selector.block, pixels.task(window), window, None, len(windows)) for n, window in enumerate(windows)
     }
-    found = graph.add("target", calls) if calls else {}
-    return [found.get((number,), target) for number, target in enumerate(targets or [None])]
+    blocks = List(*([whole] * len(windows) if whole else graph.add("sample", opening).values()))
+    return graph.add("target", {(n,): (_find_clearest_date, selector, blocks, windows, t) for n, t in targets.items()})
 
 
-def _find_clearest_date(selector: Selector, reads: list[Read], windows: list[Window], period: Target | None) -> Target:
+def _find_clearest_date(
+    selector: Selector, blocks: list[Block], windows: list[Window], period: Target | None
+) -> Target:
     times = selector.times
     elapsed = (times - times[0]) / np.timedelta64(1, "D")
     days = days_from(times, period.middle) if period else elapsed - elapsed[-1] / 2
     distances = selector.distances(period).own if period else _CUBE_END_DAYS * np.abs(days) / max(days[-1], 1)
-    blocks = [selector.block(read, window) for read, window in zip(reads, windows, strict=True)]
-    if downloads(reads[0]):
+    frames = list(map(Frames, blocks))
+    if downloads(blocks[0].read):
         for block in blocks:
             block.prefetch_classes(int(distances.argmin()))
-        forecasts = [CloudForecast(Frames(block), block.window, days) for block in blocks]
+        forecasts = [CloudForecast(*place, days) for place in zip(frames, windows, strict=True)]
         likely = find_clearest(forecasts, distances, avoid_snow=not period)
         for block, forecast in zip(blocks, forecasts, strict=True):
             block.prefetch([likely, *forecast.list_references(likely, both_sides=True)], selector.layers.image_bands)
-    detectors = [CloudDetector(Frames(block), block.window, days) for block in blocks]
+    detectors = [CloudDetector(*place, days) for place in zip(frames, windows, strict=True)]
     step = find_clearest(detectors, distances, avoid_snow=not period)
     return replace(period, preferred=step) if period else Target(times[step])
 

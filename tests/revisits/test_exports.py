@@ -256,3 +256,19 @@ def test_real_exports_of_earth_engine_and_sentinel_hub(real_data):
             repeats = (np.diff(file.read()) == 0).all(0).sum() > 10
         assert judge(*read_red(path))[:2] == ((NEAREST, 32) if repeats else (NEAREST_ASSUMED, 33))
     assert judge(*read_red(real_data / "sentinel2/boadella/2021-07-16.tif"))[:2] == (NEAREST, 31)
+
+
+def test_the_20_m_bands_of_an_export_are_restored_too():
+    frames, grid = observe(), export_grid(native := native_grid(MUNICH), 3857, 10)
+    coarse = quantise(frames[:, 3].reshape(-1, 48, 2, 48, 2).mean((2, 4)).repeat(2, 1).repeat(2, 2))
+    original = label(frames, native).assign(nir08=(("time", "y", "x"), coarse))
+    export = make_export(3857, 10).assign(nir08=(("time", "y", "x"), warp(coarse, native, grid)))
+
+    def as_four(result):
+        return result.assign(dict.fromkeys(["red", "green", "blue", "nir"], result.nir08))
+
+    expected = as_four(upscale(original))
+    restored, given = (as_four(upscale(export, export_resampling=way)) for way in ("auto", "none"))
+    assert measure_error(restored, expected) < 0.05 < measure_error(given, expected)
+    best = export.sr.select_revisits(target=TARGET).compute()
+    assert best.nir08.isnull().equals(best.nir.isnull())

@@ -7,6 +7,17 @@ import pytest
 from helpers import TARGET, as_cube, clear_scl, cover, no_computing, pixels, revisits
 
 from cubesr.errors import InputError
+from cubesr.revisits import frames as reading
+
+
+@pytest.mark.parametrize("width", [300, 600])
+def test_months_read_each_window_of_a_date_once(monkeypatch, width):
+    reads, read = [], reading._read_image
+    monkeypatch.setattr(
+        reading, "_read_image", lambda step, block: reads.append((step, str(block.window))) or read(step, block)
+    )
+    as_cube(revisits(9, 4, width), 10 * np.arange(9)).sr.upscale("bicubic", every="MS").compute(scheduler="sync")
+    assert len(reads) == len(set(reads)) == 9 * {300: 1, 600: 5}[width]  # one block, or two and three samples
 
 
 def select(cube, target, **options):

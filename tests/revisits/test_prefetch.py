@@ -28,7 +28,7 @@ class Downloads:
         return wait
 
 
-@pytest.mark.parametrize(("target", "n", "rounds"), [(TARGET, 8, 2), (TARGET, 1, 2), ("2023-07", 8, 4), (None, 8, 4)])
+@pytest.mark.parametrize(("target", "n", "rounds"), [(TARGET, 8, 2), (TARGET, 1, 2), ("2023-07", 8, 3), (None, 8, 3)])
 @pytest.mark.parametrize("cloudy", [False, True])
 def test_reads_are_announced_in_few_rounds_with_little_waste(monkeypatch, target, n, rounds, cloudy):
     frames = revisits(30, 16, 480)

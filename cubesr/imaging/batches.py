@@ -69,7 +69,9 @@ def _translate_rows(images: Tensor, distances: NDArray[np.float64]) -> Tensor:
     weights[np.abs(weights) < 1e-9] = 0  # so that a whole shift gives the pixels exactly
     rows = (np.arange(height, dtype=np.int32)[:, None] + offsets.astype(np.int32)[:, None]) % (2 * height)
     mirrored = upload(np.minimum(rows, 2 * height - 1 - rows).reshape(count, 1, -1), images.device)
-    firsts = upload(np.arange(0, count * bands * height, height, np.int32).reshape(count, bands, 1), images.device)
+    firsts = upload(
+        np.arange(0, count * bands * height, height, dtype=np.int32).reshape(count, bands, 1), images.device
+    )
     shares = upload(np.tile(weights, height), images.device)[:, None].expand(-1, bands, -1)
     taps, shares = (each.reshape(-1, 2 * REACH) for each in (firsts + mirrored, shares))
     return F.embedding_bag(taps, images.reshape(-1, width), mode="sum", per_sample_weights=shares).view(images.shape)

@@ -51,9 +51,8 @@ class Runner:
             if done < len(tiles):
                 group = tiles[done : done + self.batch]
                 try:
-                    waiting.append(
-                        self._start(group, partial(self._run, with_error=with_error, finish=finish, first=done))
-                    )
+                    run = partial(self._run, with_error=with_error, finish=finish, first=done)
+                    waiting.append(self._start(group, run))
                     done += len(group)
                 except torch.OutOfMemoryError:
                     if len(group) == 1 and not waiting:

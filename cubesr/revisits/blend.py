@@ -13,7 +13,7 @@ from cubesr.core.grid import Window, intersect_windows, relative_window, shape_o
 from cubesr.imaging.batches import translate_images, upload
 from cubesr.imaging.coarse import translate_pixels
 from cubesr.imaging.resample import translate_nearest
-from cubesr.revisits.choice import Distances, Tile
+from cubesr.revisits.choice import Choice, Distances, Tile
 from cubesr.revisits.composite import composite_coarse, composite_tiles
 from cubesr.revisits.frames import Mask, Plane
 from cubesr.revisits.mosaic import LAYER_DTYPES, Selector, Stack
@@ -45,7 +45,7 @@ class Blend:
         self._quality: dict[str, NDArray[Any]] = {name: np.zeros(shape, dtype) for name, dtype in LAYER_DTYPES.items()}
         self._missing_weight = np.zeros(shape, np.float32)
         self._weighted_shift = np.zeros((3, *shape), np.float32)  # with the sum of the weights
-        self._placed: dict[tuple[int, int], Any] = {}
+        self._choices: dict[tuple[int, int], list[Choice]] = {}
         self._waiting: dict[object, list[_Placed]] = defaultdict(list)
 
     def add(self, index: tuple[int, int], core: Window, window: Window, tile: Tile | None) -> None:
@@ -53,7 +53,7 @@ class Blend:
             there, _, weight = self._locate(core, window)
             self._missing_weight[there] += weight
             return
-        self._placed[index] = None
+        self._choices[index] = []  # keeps the tiles in order
         self._waiting[tile.layout].append(_Placed(index, core, window, tile))
         if self._device.type == "cpu" or (len(self._waiting[tile.layout]) + 1) * self._selector.n > _GPU_IMAGES:
             self._add_batch(self._waiting.pop(tile.layout))
@@ -61,7 +61,7 @@ class Blend:
     def finish(self) -> Stack:
         while self._waiting:
             self._add_batch(self._waiting.popitem()[1])
-        if not self._placed:
+        if not self._choices:
             return self._selector.unseen(self._region)
         unseen = self._quality["clear_revisits"] == 0
         if self._missing_weight.any() or unseen.any():
@@ -70,7 +70,7 @@ class Blend:
             self._images /= upload(weight, self._device)
             self._coarse /= weight
         pixels = self._images.numpy() if self._device.type == "cpu" else self._images
-        stack = Stack(self._region, pixels, self._coarse, self._quality, self._placed)
+        stack = Stack(self._region, pixels, self._coarse, self._quality, self._choices)
         if self._selector.shift_result and self._weighted_shift[:2].any():
             stack.shift = self._weighted_shift[:2] / self._weighted_shift[2].clip(1e-6)
         return stack
@@ -101,7 +101,7 @@ class Blend:
                     image = (translate_pixels(image, shift) if moves_now else image)[:, *here]
                     total[:, *there] += (np.where(unseen, 0, image) if unseen.any() else image) * weight
             self._describe_pixels(core, window, tile)
-            self._placed[index] = tile.choices
+            self._choices[index] = tile.choices
 
     def _add_images(self, stack: Tensor, there: Window, weight: Tensor) -> None:
         self._images[: len(stack), :, *there].addcmul_(stack, weight)

@@ -81,7 +81,8 @@ class Reference:
 
     def mean(self, feature: Feature) -> Plane:
         """Of a feature over the views; 0 where there is none."""
-        return sum(feature(scene) * cells for scene, cells in self.views) / self._counts
+        total = sum((feature(scene) * cells for scene, cells in self.views), np.zeros_like(self._counts))
+        return total / self._counts
 
     def least(self, feature: Feature) -> Plane:
         """Of a feature over the views; NaN where there is none."""

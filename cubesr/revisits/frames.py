@@ -13,13 +13,13 @@ import xarray as xr
 from numpy.typing import NDArray
 
 from cubesr.blocks.cache import make_shared_cache
-from cubesr.blocks.windows import Read, prefetch
+from cubesr.blocks.windows import Read, downloads, prefetch
 from cubesr.core.bands import SCL
 from cubesr.core.cube import AS_GIVEN, EXPORT_KERNEL
 from cubesr.core.grid import Grid, Window, relative_window, shape_of
 from cubesr.core.nodata import find_nodata, get_marker
 from cubesr.core.radiometry import BRIGHTEST_GROUND, check_reflectance, decode_band
-from cubesr.core.scl import decode_scl
+from cubesr.core.scl import decode_scl, shows_ground
 from cubesr.imaging.coarse import restore_pixels
 from cubesr.imaging.resample import Shift
 from cubesr.sensors import RGBN, SENTINEL2
@@ -35,6 +35,7 @@ _FINEST_SATELLITE_M = 7
 _NOTED_TILES = 256  # of about 40 kB for one target
 _OVEREXPOSED = 0.8
 _CLASSES_AHEAD = 12  # dates on each side whose SCL is fetched along with one that is read
+_IMAGES_AHEAD = 3  # likewise for the bands of a date that was not foreseen
 USER_MASK = "user_mask"
 
 
@@ -110,6 +111,7 @@ class Block:
         self.anchors: dict[tuple[int, int], Any] = {}  # by tile
         self.on_other_grids: dict[str, Block] = {}  # for their masks and anchors
         self._classes_fetched: set[int] = set()
+        self._images_fetched: set[int] = set()
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Another worker starts with empty caches."""
@@ -125,6 +127,19 @@ class Block:
     def prefetch(self, steps: Iterable[int], names: Sequence[str]) -> None:
         if names:
             prefetch(self.read, names, steps)
+
+    def prefetch_images(self, steps: Sequence[int]) -> None:
+        self.prefetch(steps, self.layers.image_bands)
+        self._images_fetched.update(steps)
+
+    def prefetch_around(self, step: int) -> None:
+        """A date that was not foreseen means cloud that the SCL missed, so its neighbours will be wanted too."""
+        if downloads(self.read) and step not in self._images_fetched:
+            near = set(range(max(step - _IMAGES_AHEAD, 0), min(step + _IMAGES_AHEAD + 1, self.dates)))
+            others = sorted(near - self._images_fetched - {step})
+            self.prefetch_images(
+                [step, *(n for n in others if shows_ground(self.classes(n, self)[::8, ::8]).mean() > 0.5)]
+            )
 
     def prefetch_classes(self, step: int) -> None:
         """Those of a date and of the dates around it, which are small and will soon be wanted."""
@@ -151,7 +166,7 @@ def _read_classes(step: int, block: Block) -> NDArray[np.uint8]:
 
 def _read_image(step: int, block: Block) -> _Date:
     bands = block.layers.image_bands
-    block.prefetch([step], bands)
+    block.prefetch_around(step)
     image = np.stack([block.read(band, step) for band in bands], dtype=np.float32)
     highest, valid = image.max((1, 2)), np.ones(image.shape[1:], bool)
     if not (image.min() > 0 and 0.01 < highest.max() <= BRIGHTEST_GROUND):

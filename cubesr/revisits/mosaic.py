@@ -194,7 +194,7 @@ class Selector:
         days, windows = days_from(self.times, self.times[step]), [window for _, _, window in self.list_tiles(region)]
         for forecast in _list_forecasts(block, windows, days):
             if forecast.clear(step).any():
-                block.prefetch([step, *forecast.list_references(step, both_sides=True)], self.layers.image_bands)
+                block.prefetch_images([step, *forecast.list_references(step, both_sides=True)])
         for window in windows:
             clear = CloudDetector(frames, window, days).clear(step)
             shared = intersect_windows(window, region)
@@ -249,7 +249,7 @@ class Selector:
                 for step in dates.shown:  # a date that is ranked against others, or has clouds, needs both sides
                     both_sides = bool(dates.donors or target.period or distances.gap[step])
                     steps += forecast.list_references(step, both_sides=both_sides)
-                block.prefetch(steps, self.layers.image_bands)
+                block.prefetch_images(steps)
                 block.prefetch(dates.shown, [EXPORT_KERNEL] * self.layers.has_export_kernel)
                 block.prefetch(self._list_coarse_steps(dates), self.layers.coarse_bands)
 

@@ -267,7 +267,7 @@ def _find_clearest_date(
         forecasts = [CloudForecast(*place, days) for place in zip(frames, windows, strict=True)]
         likely = find_clearest(forecasts, distances, avoid_snow=not period)
         for block, forecast in zip(blocks, forecasts, strict=True):
-            block.prefetch([likely, *forecast.list_references(likely, both_sides=True)], selector.layers.image_bands)
+            block.prefetch_images([likely, *forecast.list_references(likely, both_sides=True)])
     detectors = [CloudDetector(*place, days) for place in zip(frames, windows, strict=True)]
     step = find_clearest(detectors, distances, avoid_snow=not period)
     return replace(period, preferred=step) if period else Target(times[step])

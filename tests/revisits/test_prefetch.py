@@ -28,15 +28,31 @@ class Downloads:
         return wait
 
 
+@pytest.fixture
+def downloads(monkeypatch):
+    downloads, task = Downloads(), InMemoryPixels.task
+    monkeypatch.setattr(InMemoryPixels, "task", lambda self, at: Task(None, downloads.open, task(self, at), str(at)))
+    return downloads
+
+
+def test_cloud_that_the_scl_missed_costs_a_round_for_several_dates(downloads):
+    frames = revisits(30, 32, 32)
+    frames[9:21:2], frames[10:21:2] = 0.5, 0.7
+    plan_selection(
+        as_cube(frames, 5 * np.arange(-15, 15), clear_scl(frames)), BANDS, n=8, targets=[TARGET]
+    ).compute_stacks()
+    unforeseen = len({step for _, name, step in downloads.used if name == "red"}) - 8
+    assert 2 < downloads.rounds <= 3 + unforeseen / 3
+
+
 @pytest.mark.parametrize(("target", "n", "rounds"), [(TARGET, 8, 2), (TARGET, 1, 2), ("2023-07", 8, 3), (None, 8, 3)])
 @pytest.mark.parametrize("cloudy", [False, True])
-def test_reads_are_announced_in_few_rounds_with_little_waste(monkeypatch, target, n, rounds, cloudy):
+def test_reads_are_announced_in_few_rounds_with_little_waste(downloads, target, n, rounds, cloudy):
     frames = revisits(30, 16, 480)
-    scl, downloads, task = clear_scl(frames), Downloads(), InMemoryPixels.task
+    scl = clear_scl(frames)
     if cloudy:
         cover(frames, scl, np.s_[[11, 14, 16, 17], :])
         cover(frames, scl, np.s_[15, :, :200])
-    monkeypatch.setattr(InMemoryPixels, "task", lambda self, at: Task(None, downloads.open, task(self, at), str(at)))
     cube = as_cube(frames, 5 * np.arange(-15, 15), scl)
     cube["nir08"] = cube.nir
     plan_selection(cube, BANDS, n=n, targets=target and [target], coarse_bands=["nir08"]).compute_stacks()

@@ -70,9 +70,7 @@ class Architecture(NamedTuple):
 
 
 ARCHITECTURES = {
-    "sen4x": Architecture(
-        "compact", "best quality; default", _SHIPPED_EXTRAS | {"extra_projections": 1}, {}, True, paper_family="sen4x"
-    ),
+    "sen4x": Architecture("compact", "best quality; default", _SHIPPED_EXTRAS, {}, True, paper_family="sen4x"),
     "sen4x-lite": Architecture("compact", "speed on a CPU", _SHIPPED_EXTRAS | _LITE, None, True),
     "bicubic": Architecture("bicubic", "a baseline", {}, {}),
     "sen4x-teacher": Architecture("sen4x", "full attention; slow", _COMPACT_SEN4X, None, True),

@@ -43,6 +43,7 @@ def test_a_probe_finds_the_dates_that_clouds_beyond_the_scl_add(tmp_path, monkey
     foreseen = cube.sr.dry_run("bicubic", **options).least_reads
     monkeypatch.setattr(forecast, "_PROBED_FROM_BLOCKS", 1)
     probed = cube.sr.dry_run("bicubic", **options).least_reads
+    monkeypatch.setattr(Mosaic, "is_remote", False)  # or announced reads would be counted too
     reads, original = [], SourceArray.__getitem__
     monkeypatch.setattr(SourceArray, "__getitem__", lambda *args: reads.append(args) or original(*args))
     cube.sr.upscale("bicubic", **options).compute()

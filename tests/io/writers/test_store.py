@@ -90,7 +90,9 @@ def test_data_array_is_written_band_by_band(fine, tmp_path):
 
 def test_network_runs_once_for_all_variables_with_a_progress_bar(tmp_path, monkeypatch, capsys):
     calls, forward = [], Runner.map
-    monkeypatch.setattr(Runner, "map", lambda self, tiles, e: calls.append(len(tiles)) or forward(self, tiles, e))
+    monkeypatch.setattr(
+        Runner, "map", lambda self, tiles, *a, **k: calls.append(len(tiles)) or forward(self, tiles, *a, **k)
+    )
     as_cube(revisits(2, 4, 600)).sr.upscale("bicubic").sr.to_zarr(tmp_path / "a.zarr")
     assert sum(calls) == 3
     assert "100%" in capsys.readouterr().err

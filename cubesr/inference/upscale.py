@@ -186,8 +186,8 @@ def upscale(
 
     if check_resolution:
         check_pixels(checkpoint, plan.grid)
-    # Of a band that is in both lists, the second output counts.
-    numbers = {band: number for number, band in enumerate([*bands, *plan.coarse_bands])}
+    outputs = bands + list(plan.coarse_bands)  # of a band that is in both, the second counts
+    numbers = {band: number for number, band in enumerate(outputs)}
     if left_out := [role for role in coarse if role not in numbers]:
         cause = "are not reflectance like the other bands" if carried else "are sharpened only on a grid of 10 m"
         warnings.warn(f"The result lacks {left_out}: they {cause}.", stacklevel=2)

@@ -9,6 +9,7 @@ from helpers import BANDS, TARGET, as_cube, no_computing, pixels, texture
 from scipy import ndimage
 
 from cubesr import models
+from cubesr.nn.sharpen import sharpen
 from cubesr.sensors import BANDS_20M
 
 LITE = "sen4x-lite"
@@ -96,7 +97,17 @@ def test_what_only_swir_sees_survives_and_what_it_lacks_is_not_printed():
     assert rms(result.swir16.values - six[4]) < 1.1 * rms(interpolate(six)[4] - six[4])
     assert result.swir22[fire].mean() > interpolate(six)[5, *fire].mean()
     assert rms(result.swir22.values - six[5]) < rms(interpolate(six)[5] - six[5])
-    assert result.swir22.min() > 0.01  # no black ring
+
+
+def test_chance_lends_no_detail_and_fires_and_shores_have_no_black_rim():
+    unrelated, fire = SIX[0].T, np.full_like(SIX[0], 0.15)
+    fire[40:150, 92:100] += 1
+    shore = np.float32(0.015) + np.tri(192, dtype="float32") * 0.4
+    measured = torch.tensor(coarsen(np.stack([unrelated, fire, shore]), 8)).transpose(0, 1).contiguous()
+    guided, unguided = (sharpen(measured, list(torch.tensor(guides)), 4).bands for guides in (FOUR, FOUR[:0]))
+    assert rms((guided[0] - unguided[0]).numpy()) < 0.15 * rms(unguided[0].numpy() - unrelated)
+    assert guided[1].min() > 0.04
+    assert unguided[2].min() > 0.002
 
 
 def test_bicubic_interpolates_their_own_pixels():
@@ -149,3 +160,10 @@ def test_real_bands_and_indices_gain_and_their_error_is_foreseen(real_data):
     assert min(scores[f"{name}, dB"] for name in bands.INDICES) > 0.5
     assert scores["inconsistency"] < 5e-4
     assert 0.7 < scores["expected over real error"] < 1.4
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
+def test_cuda_gives_what_the_cpu_gives():
+    cube = CUBE.isel(y=slice(1, None))
+    on_gpu, on_cpu = (six_of(cube.sr.upscale(LITE, device=device, precision="float32")) for device in ("cuda", "cpu"))
+    assert np.abs(on_gpu - on_cpu).max() < 5e-4

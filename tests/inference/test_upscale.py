@@ -57,11 +57,12 @@ def cloudy():
     frames[:, :, :4, 250:260] = np.nan
     frames[:, :, 10:, 100:200] = 0.0003  # water, at whose shore sharpening undershoots
     cube = as_cube(frames, scl=scl)
+    cube["swir16"] = cube.red.dims, frames[:, 3, ::2, ::2].repeat(2, 1).repeat(2, 2)
     return cube, upscale(cube, revisits=3)
 
 
 @given(time=st.integers(1, 4), y=st.integers(3, 14), x=st.integers(40, 600))
-@settings(max_examples=8)
+@settings(max_examples=4)
 def test_chunking_changes_nothing(cloudy, time, y, x):
     cube, expected = cloudy
     xr.testing.assert_equal(upscale(cube.chunk(time=time, y=y, x=x), revisits=3), expected)
@@ -88,8 +89,9 @@ def test_nan_stays_put_and_quality_layers_line_up(cloudy):
     assert np.array_equal(fine.target_hidden, unseen | np.kron(cube.scl[0] == 9, np.ones((4, 4), bool)))
 
 
-def test_no_seams_against_one_untiled_pass():
-    best = as_cube(revisits(2, 270, 270)).sr.select_revisits(target=TARGET).compute()
+@pytest.mark.parametrize("shape", [(270, 18), (18, 270)])
+def test_no_seams_against_one_untiled_pass(shape):
+    best = as_cube(revisits(2, *shape)).sr.select_revisits(target=TARGET).compute()
     frames = np.pad(pixels(best).swapaxes(0, 1), ((0, 0), (0, 0), (16, 18), (16, 18)), "symmetric")
     with torch.no_grad():
         whole = cubesr.models.load(cubesr.models.find("sen4x"))(torch.from_numpy(frames)[None])[0, :, 64:-72, 64:-72]

@@ -21,7 +21,7 @@ from cubesr.nn.borrow import MIRRORED_PX, SCALE, mirror_edges, stack_inputs
 
 # Where the network carries over less than the first share of the references' detail, the ground has changed and none
 # of it is taken. From the second share on, all of it is.
-_CHANGED, _UNCHANGED = 0.1, 0.2
+_CHANGED, _UNCHANGED = 0.15, 0.25
 # The window, in coarse pixels, and the ridge term of the regression that mixes in a base model.
 _MIX_SIGMA_PX, _RIDGE = 3.0, 0.2
 _SHARPENING_PX, _SHARPENING = 0.6, 0.25  # an unsharp mask, on the network's grid

@@ -11,14 +11,15 @@ from cubesr.errors import ModelError
 from cubesr.models import Checkpoint
 from cubesr.training.losses import BatchErrors, TextureLoss
 
-_TEXTURE, _CLASSES = 1.0, 1.0
+# Matching the amount of texture is what carries over to other segmenters than the one in the loss.
+_TEXTURE_WEIGHT = 4.0
 
 
 class TaskLoss(TextureLoss):
     """Adds the Kullback-Leibler divergence between the segmenter's class probabilities for truth and output."""
 
     def __init__(self, segmenter: Checkpoint, bands: Sequence[str]) -> None:
-        super().__init__(_TEXTURE)
+        super().__init__(_TEXTURE_WEIGHT)
         spec = segmenter.spec
         if not spec.classes:
             raise ModelError(f"{segmenter.name} is no land-cover network. Use one of a report's segmenters.")
@@ -37,7 +38,7 @@ class TaskLoss(TextureLoss):
         truth = torch.where(errors.known, errors.truth, errors.output.detach())
         wanted, found = self._classify(truth), self._classify(truth + errors.error)
         divergence = F.kl_div(found, wanted, reduction="none", log_target=True).sum(1)
-        return super().forward(errors, done) + _CLASSES * (divergence * known).sum() / known.sum().clamp(min=1)
+        return super().forward(errors, done) + (divergence * known).sum() / known.sum().clamp(min=1)
 
     def _classify(self, image: Tensor) -> Tensor:
         """Log-probabilities, as (batch, class, y, x)."""

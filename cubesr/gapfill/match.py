@@ -30,8 +30,9 @@ _GRADIENT_STEP_PX = 0.125
 # Estimated blurs, and what is taken for each. Years differ in sharpness, so an estimate is off by about 0.3. Block
 # means are at 1 and real optics beyond 2, with little between.
 _ESTIMATED_BLURS, _LIKELY_BLURS = (0, 0.5, 1.3, 2, 4), (0.4, 1, 1, 2, 4)
-# Of Sentinel-2 and Landsat. Seasons mislead an estimate, so only images that agree closely outweigh this.
-_SATELLITE_BLUR = BlurPrior(2.6, 4000)
+# Sentinel-2's as benchmarks/optics.py measures it, taken for Landsat too. Seasons mislead an estimate, so only images
+# that agree closely outweigh this.
+_SATELLITE_BLUR = BlurPrior(2.15, 4000)
 _MIN_FOOTPRINTS = 3  # along a coarse pixel
 
 

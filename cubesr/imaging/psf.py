@@ -19,7 +19,8 @@ from cubesr.imaging.filters import SUBPIXEL_REACH_PX, Taps, cache_constant, filt
 from cubesr.imaging.inpaint import coarsen_mask, inpaint
 from cubesr.sensors import RGBN, SENTINEL2
 
-# The width of the detector and the sigma of the optics, in coarse pixels. Sentinel-2 lies near position 2.7.
+# The width of the detector and the sigma of the optics, in coarse pixels. Sentinel-2's published PSF lies near
+# position 2.7.
 PSF_FAMILY = [(0.5, 0.0), (1.0, 0.0), (1.0, 0.3), (1.0, 0.5), (1.0, 0.75)]
 
 

@@ -130,7 +130,7 @@ def test_a_satellite_s_optics_are_assumed_where_the_archive_cannot_tell_them():
         images = [FineImage.of(fine.numpy(), 4)]
         return float(match_images(coarse.numpy(), images, BANDS, NodeGrid.over(coarse.shape), **options)[1].mean())
 
-    assert find_blur(soft, sharp.flip(1), is_satellite=True) == pytest.approx(2.7, abs=0.3)
+    assert find_blur(soft, sharp.flip(1), is_satellite=True) == pytest.approx(2.15, abs=0.2)
     assert find_blur(soft, sharp, is_satellite=False) == pytest.approx(2.7, abs=0.3)
     assert find_blur(blocks, sharp, is_satellite=True) == pytest.approx(1, abs=0.1)
 

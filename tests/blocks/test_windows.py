@@ -33,6 +33,8 @@ DARK = 0.4  # pale ground may be haze, and is compared with more dates
 class Counting:
     """A source that notes what it is asked for."""
 
+    is_remote = False
+
     def __init__(self, dates=12, side=40):
         random = np.random.default_rng(0)
         self.values = {"a": random.random((dates, side, side), "f4"), "b": random.integers(0, 9, (dates, side, side))}

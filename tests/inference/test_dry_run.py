@@ -7,6 +7,7 @@ import cubesr
 from cubesr.blocks.sources import SourceArray
 from cubesr.inference import forecast
 from cubesr.io.readers.mosaic import Mosaic
+from cubesr.revisits import frames
 
 
 @pytest.fixture(scope="module")
@@ -40,6 +41,7 @@ def test_a_probe_finds_the_dates_that_clouds_beyond_the_scl_add(tmp_path, monkey
     items = [item(tmp_path, f"d{day}", ground + 0.5 * (abs(day) == 5), day=day) for day in range(-20, 25, 5)]
     cube, options = cubesr.open_sentinel2(items), {"target": TARGET, "revisits": 3}
     monkeypatch.setattr(Mosaic, "is_remote", True)
+    monkeypatch.setattr(frames, "_IMAGES_AHEAD", 0)  # so that all that is announced is also read
     foreseen = cube.sr.dry_run("bicubic", **options).least_reads
     monkeypatch.setattr(forecast, "_PROBED_FROM_BLOCKS", 1)
     probed = cube.sr.dry_run("bicubic", **options).least_reads

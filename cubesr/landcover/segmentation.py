@@ -65,7 +65,7 @@ def train_on_tiles(
     settings = replace(settings, patch_px=min(settings.patch_px, split.side))
     training, validation = parts.values()
     network, _ = fit_segmenter(training, validation, classes, settings, seed=seed, progress=progress, work=work)
-    vars(network)["footprint"] = record_footprint(map(split.window, split.tiles(*parts)), split.grid)
+    network.footprint = record_footprint(map(split.window, split.tiles(*parts)), split.grid)
     return make_checkpoint(network, bands=bands)
 
 

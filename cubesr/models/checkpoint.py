@@ -77,7 +77,7 @@ class Checkpoint:
                 )
         network = build_network(self.spec.architecture, self.spec.config)
         network.load_state_dict(tensors)
-        vars(network)["footprint"] = self.spec.footprint  # for the checkpoints that are made of it
+        network.footprint = self.spec.footprint  # for the checkpoints that are made of it
         return network.eval()
 
     def load_on(self, device: torch.device, dtype: torch.dtype) -> Network:
@@ -232,7 +232,7 @@ def make_checkpoint(
         size_multiple=multiple,
         license=license,
         pixel_m=pixel_m,
-        footprint=vars(network).get("footprint", ()),
+        footprint=network.footprint,
     )
     tensors = {key: value.cpu().float().contiguous().numpy() for key, value in network.state_dict().items()}
     _check_spec(spec, len(tensors), name)

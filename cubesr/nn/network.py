@@ -94,6 +94,7 @@ class Network(nn.Module):
 
     size_multiple = 1
     revisits = 8  # how many it takes by default
+    footprint: tuple[tuple[str, str], ...] = ()  # the ground that it learnt from, as in ``ModelSpec``
     halo = 16  # input pixels of context that it needs on each side
 
     def __init__(self, config: Config, features: int) -> None:

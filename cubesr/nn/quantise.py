@@ -5,8 +5,8 @@ nothing. After ``use_int8`` those tensors are bytes. Their ranges are fixed by `
 so a pixel's value does not depend on what else is in its tile.
 """
 
-from collections import defaultdict
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 
 import torch
 from torch import Tensor, nn
@@ -15,8 +15,6 @@ from torch.nn import functional as F
 # Without VNNI, the CPU adds two products of 8-bit values in 16 bits, which weights of 7 bits cannot overflow.
 _MAX_WEIGHT = 63
 _SIGNED_ZERO = 128
-# Calibration tries ranges of these shares of a channel's peak. Clipping counts extra, since it is not noise.
-_RANGE_SHARES, _CLIPPING_WEIGHT = (1.25, 1, 0.8, 0.65, 0.5, 0.4, 0.3), 4
 
 
 class Encoding(nn.Module):
@@ -134,24 +132,18 @@ def forget_calibration(network: nn.Module) -> None:
 
 @torch.no_grad()
 def calibrate(network: nn.Module, run: Callable[[], object]) -> None:
-    """Give each channel the range with the least error on what passes while ``run`` uses the network."""
-    seen: dict[nn.Module, list[Tensor]] = defaultdict(list)
+    """Give each channel the range of what passes while ``run`` uses the network. Clipping would cut off glints."""
 
-    def record(encoding: Encoding, _: object, values: Tensor) -> None:
-        seen[encoding].append(
-            values.movedim(1, -1).reshape(-1, len(encoding.step))[::7].to("cpu", torch.float32, copy=True)
-        )
+    def widen(encoding: Encoding, _: object, values: Tensor) -> None:
+        peaks = values.abs().amax((0, 2, 3)).view(-1, len(encoding.step)).amax(0).float()
+        peaks.clamp_(min=1e-3 * float(peaks.max()) + 1e-6)
+        encoding.step.clamp_(min=peaks / (255 - encoding.zero))
 
-    hooks = [encoding.register_forward_hook(record) for encoding in list_encodings(network)]
-    run()
-    for encoding, hook in zip(list_encodings(network), hooks, strict=True):
-        hook.remove()
-        sizes, counts = torch.cat(seen.pop(encoding)).abs(), 255 - encoding.zero
-        peak = sizes.amax(0)
-        limits = torch.tensor(_RANGE_SHARES)[:, None] * peak.clamp(min=1e-3 * float(peak.max()) + 1e-6)
-        clipping = torch.stack([(sizes - limit).clamp_(min=0).square_().mean(0) for limit in limits])
-        errors = _CLIPPING_WEIGHT * clipping + (sizes > 0).float().mean(0) * (limits / counts) ** 2 / 12
-        encoding.step.copy_(limits.gather(0, errors.argmin(0, keepdim=True))[0] / counts)
+    forget_calibration(network)
+    with ExitStack() as hooks:
+        for encoding in list_encodings(network):
+            hooks.enter_context(encoding.register_forward_hook(widen))
+        run()
 
 
 def use_int8(network: nn.Module) -> None:

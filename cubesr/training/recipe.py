@@ -10,6 +10,7 @@ import re
 import warnings
 from collections import defaultdict
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -28,6 +29,7 @@ from cubesr.training.loop import Record, Schedule, fit
 from cubesr.training.losses import RelativeLoss, TextureLoss
 from cubesr.training.samples import Batches, held_out
 from cubesr.training.simulator.ground import Collection
+from cubesr.training.simulator.sensor import PSF_SIGMA_PX
 
 _KINDS: dict[str, dict[str, Any]] = {
     "city": {"pixels_per_output": 2, "weight": 0.46, "real_change": 0.25},
@@ -75,7 +77,7 @@ _TEACHER_ROUNDS = [
     Round(11_000, 1.5e-3, 36, 128, 0.07),
     Round(900, 1e-4, 10),
 ]
-_ERROR_ROUND = Round(500, 2e-3, 10, error_only=True)
+_ERROR_ROUND = Round(400, 2e-3, 10, error_only=True)
 ROUNDS = {
     "sen4x-teacher": _TEACHER_ROUNDS,
     "sen4x": [*_TEACHER_ROUNDS, Round(11_000, 6e-4, 8, taught=True), _ERROR_ROUND],
@@ -89,8 +91,25 @@ ROUNDS = {
     ],
 }
 _TAUGHT_ROUND = 5
-# The real error over that which the head expects from simulation, by benchmarks/optics.py on the training sites.
-_REAL_ERROR = {"sen4x": 1.0, "sen4x-lite": 1.0}
+
+
+class Trim(NamedTuple):
+    """Last corrections for real optics, chosen by benchmarks/optics.py on the training sites."""
+
+    error: float  # the real error over that which the head expects from simulation
+    detail: float = 1.0  # multiplies the residual
+    blur: float = 1.0  # multiplies the published point spread in back-projection
+
+    def apply(self, network: Network) -> None:
+        assert network.error is not None
+        network.error.scale_output(self.error)
+        for parameter in network.get_submodule("head").parameters():
+            parameter.data *= self.detail
+        network.config = replace(network.config, psf_sigma=tuple(round(self.blur * s, 3) for s in PSF_SIGMA_PX))
+
+
+# "sen4x-lite" sees too little context to tell sharp optics from soft ones.
+TRIMS = {"sen4x": Trim(0.96), "sen4x-lite": Trim(0.93, detail=0.88, blur=0.93)}
 
 
 def _read_site(paths: Iterable[Path]) -> Tensor:
@@ -190,8 +209,8 @@ def train(
             validation=lambda: scenes,
             on_step=_print_new_line,
         )
-        if this.error_only and network.error is not None:
-            network.error.scale_output(_REAL_ERROR[model])
+        if this.error_only:
+            TRIMS[model].apply(network)
     spec = {"license": "Apache-2.0", "pixel_m": SENTINEL2.pixel_m}
     return models.save(network, out / f"{model}.safetensors", overwrite=True, **spec)
 

@@ -196,7 +196,7 @@ def train(
         )
     learnt = (locate_patches(entry, chosen.patch_px) for entry in entries if entry["split"] != "test")
     inherited = (each.spec.footprint for each in (initial, teacher) if each)
-    vars(network)["footprint"] = record_footprint(learnt, source.grid.coarser(source.scale), *inherited)
+    network.footprint = record_footprint(learnt, source.grid.coarser(source.scale), *inherited)
     return models.save(network, folder / hub.MODEL_FILE, bands=bands, pixel_m=pixel_m, overwrite=True)
 
 

@@ -24,10 +24,10 @@ def bicubic(image):
     return F.interpolate(torch.tensor(image)[None], scale_factor=4, mode="bicubic")[0].numpy()
 
 
-def seen(grounds, noise=0.001):
+def seen(grounds, noise=0.001, blur=1):
     rng = np.random.default_rng(0)
     shifts = [(0, 0), *rng.normal(0, 0.3, (len(grounds) - 1, 2))]
-    passes = [Acquisition(noise=noise, shift_px=tuple(shift)) for shift in shifts]
+    passes = [Acquisition(blur, noise=noise, shift_px=tuple(shift)) for shift in shifts]
     return np.stack([observe(torch.from_numpy(g), p, rng).numpy() for g, p in zip(grounds, passes, strict=True)])
 
 
@@ -101,6 +101,26 @@ def test_other_dates_do_not_show_through(scene, upscaled):
     assert abs((with_roof - without)[roof].mean()) < 0.01 * (built - truth)[roof].mean()
     errors = [np.abs(image - truth)[roof].mean() for image in (with_roof, bicubic(seen([truth])[0]))]
     assert errors[0] < errors[1]
+
+
+def test_small_things_of_other_dates_leave_no_trace_in_a_town(scene, upscaled):
+    truth, sheds = scene[0][:, :200, :200], np.zeros((200, 200), "float32")
+    for y, x in np.ndindex(4, 4):
+        sheds[20 + 45 * y + x :, 20 + 45 * x + y :][:4, :4] = 0.05
+    with_sheds, without = (upscaled(seen([truth] + [other] * 7)) for other in (truth + sheds, truth))
+    assert abs((with_sheds - without)[:, sheds > 0].mean()) < 0.05 * 0.05
+
+
+def test_detail_has_the_right_strength_through_optics_as_sharp_as_the_real_ones(scene, upscaled):
+    frames = seen([scene[0]] * 8, blur=0.8)
+    added, missing = (ndimage.gaussian_filter(i - bicubic(frames[0]), (0, 1, 1)) for i in (upscaled(frames), scene[0]))
+    assert 0.85 < (added * missing).sum() / (added**2).sum() < 1.15
+
+
+def test_8_bits_cost_next_to_nothing(scene, model):
+    cube = as_cube(scene[1][:8])
+    quick, exact = (pixels(cube.sr.upscale(model, target=TARGET, precision=p)) for p in ("auto", "float32"))
+    assert abs(10 * np.log10(np.mean((quick - scene[0]) ** 2) / np.mean((exact - scene[0]) ** 2))) < 0.05
 
 
 def test_the_sensor_would_see_the_target_in_the_output(scene, upscaled):

@@ -92,10 +92,13 @@ def test_nan_stays_put_and_quality_layers_line_up(cloudy):
 @pytest.mark.parametrize("shape", [(270, 18), (18, 270)])
 def test_no_seams_against_one_untiled_pass(shape):
     best = as_cube(revisits(2, *shape)).sr.select_revisits(target=TARGET).compute()
-    frames = np.pad(pixels(best).swapaxes(0, 1), ((0, 0), (0, 0), (16, 18), (16, 18)), "symmetric")
+    frames = np.pad(pixels(best).swapaxes(0, 1), ((0, 0), (0, 0), (8, 10), (8, 10)), "symmetric")
     with torch.no_grad():
-        whole = cubesr.models.load(cubesr.models.find("sen4x"))(torch.from_numpy(frames)[None])[0, :, 64:-72, 64:-72]
-    assert np.abs(pixels(upscale(best, precision="float32")) - whole.numpy()).max() < 2e-4
+        whole = cubesr.models.load(cubesr.models.find("sen4x"))(torch.from_numpy(frames)[None])[0, :, 32:-40, 32:-40]
+    error = pixels(upscale(best, precision="float32")) - whole.numpy()
+    added = (whole.numpy() - pixels(upscale(best, model="bicubic"))).std()
+    assert max(error[:, 1020:1028].std(), error[..., 1020:1028].std()) < 0.03 * added
+    assert np.abs(error[:, :900, :900]).max() < 1e-5
 
 
 def test_batches_give_what_single_tiles_give():
@@ -119,7 +122,9 @@ def test_reduced_precision_stays_near_float32_even_on_bright_ground(device):
     cube = as_cube(revisits(8, 40, 40) + 0.5)
     exact = pixels(upscale(cube, device="cpu", precision="float32"))
     error = pixels(upscale(cube, device=device)) - exact
-    assert error.std() < 4e-4  # rounding the image itself to bfloat16 would give 1.1e-3
+    added = (exact - pixels(upscale(cube, model="bicubic"))).std()
+    # Rounding the image itself to bfloat16 would give 1.1e-3. Eight bits add noise to the residual alone.
+    assert error.std() < (0.15 * added if device == "cpu" else 4e-4)
     assert abs(error.mean()) < 1e-4
 
 

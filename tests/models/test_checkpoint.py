@@ -10,9 +10,9 @@ from safetensors.numpy import load_file, save_file
 
 from cubesr import models
 from cubesr.errors import ModelError
-from cubesr.models.checkpoint import SHIPPED, make_checkpoint
+from cubesr.models.checkpoint import make_checkpoint
 
-WITHOUT_CHECKSUM = [SHIPPED / "sen4x-lite.safetensors", *sorted(Path(__file__).parents[1].glob("formats/checkpoint-*"))]
+WITHOUT_CHECKSUM = sorted(Path(__file__).parents[1].glob("formats/checkpoint-*"))
 
 
 @pytest.fixture

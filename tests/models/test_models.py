@@ -17,6 +17,7 @@ from cubesr.imaging.psf import degrade_subpixels
 from cubesr.models.architectures import ARCHITECTURES
 from cubesr.models.checkpoint import SHIPPED
 from cubesr.nn.hardware import RowWinograd
+from cubesr.nn.quantise import is_calibrated
 from cubesr.nn.swin import SwinLayer
 
 TINY_PAPER = {"view_width": 12, "width": 12, "blocks": 1, "depth": 2, "head_width": 8}
@@ -243,5 +244,7 @@ def test_unknown_architecture_or_size(options):
 def test_shipped_checkpoint_describes_itself(name):
     spec = models.find(name).spec
     assert (spec.bands, spec.scale, spec.reflectance_scale, spec.revisits) == (BANDS, 4, 1, 8)
-    assert models.load(models.find(name)).config == models.build(name).config
+    network = models.load(models.find(name))
+    assert replace(network.config, psf_sigma=()) == models.build(name, psf_sigma=()).config
+    assert is_calibrated(network)
     assert (SHIPPED / f"{name}.safetensors").stat().st_size < 4 * 2**20

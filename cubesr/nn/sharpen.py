@@ -24,7 +24,7 @@ _LEAST_CONTRAST = 1e-3
 _OUTLIER = 4.0  # times the guides' contrast: what a band has beyond it is its own, such as a fire
 _TRUSTED_FIT = 0.75  # the share of a band's variance that the guides must explain to lend their detail in full
 # A relation fades as the scale shrinks. The middle grid's detail has a gain and a blur, and the fine grid's a gain.
-_MIDDLE_GAIN, _MIDDLE_SIGMA_PX, _FINE_GAIN = 1.14, 0.445, 0.75
+_MIDDLE_GAIN, _MIDDLE_SIGMA_PX, _FINE_GAIN = 1.27, 0.445, 0.75
 _FINE_GUIDES = 2  # more add nothing on the fine grid, where each costs a pass over every band
 _PEDESTAL = 0.003  # the reflectance below which the square root turns linear
 # Ringing stops at a share of the darkest pixel nearby: of the coarse grid on the middle one, and of that on the fine.

@@ -109,7 +109,7 @@ def upscale(
     device : str, optional
         A torch device. By default each worker takes CUDA, else MPS, else its CPU.
     precision : {"auto", "float32"}, default "auto"
-        ``"auto"`` runs the layers in 16 bits where the hardware has them. Either way they only predict
+        ``"auto"`` runs the layers in 8 bits on an x86 CPU, and in 16 on a GPU. Either way they only predict
         a residual, which is added in float32.
     resources : mapping, optional
         What the network's tasks need of a ``distributed`` worker, such as ``{"GPU": 1}``.

@@ -37,6 +37,7 @@ FAMILIES = {
     "segmenter": Family("segmenter", "Segmenter", "SegmenterConfig"),
 }
 _SHIPPED_EXTRAS = {"psf_sigma": tuple(SENTINEL2.psf_sigma_px[band] for band in RGBN), "error_width": 16}
+_COMPACT = _SHIPPED_EXTRAS | {"keep_centroids": True}
 _LITE = {"view_width": 0, "width": 32, "blocks": 4, "block_convs": 2, "mlp_ratio": 0, "attention": False}
 # docs/model.md gives the reasons for these departures from the paper.
 _COMPACT_SEN4X = _SHIPPED_EXTRAS | {
@@ -70,8 +71,8 @@ class Architecture(NamedTuple):
 
 
 ARCHITECTURES = {
-    "sen4x": Architecture("compact", "best quality; default", _SHIPPED_EXTRAS, {}, True, paper_family="sen4x"),
-    "sen4x-lite": Architecture("compact", "speed on a CPU", _SHIPPED_EXTRAS | _LITE, None, True),
+    "sen4x": Architecture("compact", "best quality; default", _COMPACT, {}, True, paper_family="sen4x"),
+    "sen4x-lite": Architecture("compact", "speed on a CPU", _COMPACT | _LITE, None, True),
     "bicubic": Architecture("bicubic", "a baseline", {}, {}),
     "sen4x-teacher": Architecture("sen4x", "full attention; slow", _COMPACT_SEN4X, None, True),
     "sen4x-late": Architecture("sen4x", "revisits, fused last", _COMPACT_SEN4X | _LATE, _LATE, True),

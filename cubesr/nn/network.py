@@ -9,11 +9,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from cubesr.imaging.filters import upsample
+from cubesr.imaging.filters import smooth, upsample
 from cubesr.imaging.psf import degrade_bicubic, degrade_plane
 
 # Around a saturated glint the input itself is wrong, and must not be projected onto its neighbours.
 _MAX_CORRECTION = 0.02
+_CENTROID_SIGMA_PX = 1.5  # wide enough to leave out the scales at which real and published optics differ
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,6 +23,7 @@ class Config:
     scale: int = 4
     psf_sigma: tuple[float, ...] = ()  # each band's point spread in input pixels; switches back-projection on
     extra_projections: int = 0  # more steps of it after training, since a network learns to undo those that it sees
+    keep_centroids: bool = False  # one last step, of the misfit's coarse part alone
     error_width: int = 0  # channels of the head that predicts the error; 0 for none
 
 
@@ -150,6 +152,9 @@ class Network(nn.Module):
             wanted = target - torch.stack(seen, 1)
             for _ in range(1 if self.training else 1 + self.config.extra_projections):
                 base = base + (wanted - degrade_bicubic(base, scale, sigmas)).clamp(-_MAX_CORRECTION, _MAX_CORRECTION)
+            if self.config.keep_centroids and not self.training:
+                misfit = smooth(wanted - degrade_bicubic(base, scale, sigmas), _CENTROID_SIGMA_PX)
+                base = base + misfit.clamp(-_MAX_CORRECTION, _MAX_CORRECTION)
         planes = [upsample(band, scale, "bicubic").add_(d) for band, d in zip(base.unbind(1), details, strict=True)]
         if gain is not None and not self.training:
             for plane, floor in zip(planes, _compute_floor(target).unbind(1), strict=True):

@@ -81,7 +81,11 @@ class Conv(nn.Conv2d):
         if self._packed is not None:
             output = self._forward_int8(image, skip, *self._packed)
             if self.leak:
-                leaked = (output >> self.leak.bit_length() - 1).add_(_SIGNED_ZERO - _SIGNED_ZERO // self.leak)
+                leaked = (
+                    (output + self.leak // 2)
+                    .bitwise_right_shift_(self.leak.bit_length() - 1)
+                    .add_(_SIGNED_ZERO - _SIGNED_ZERO // self.leak)
+                )
                 torch.maximum(output, leaked, out=output)
             return output
         output = super().forward(image)

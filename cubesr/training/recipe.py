@@ -94,22 +94,24 @@ _TAUGHT_ROUND = 5
 
 
 class Trim(NamedTuple):
-    """Last corrections for real optics, chosen by benchmarks/optics.py on the training sites."""
+    """Last corrections. Those for real optics were chosen by benchmarks/optics.py on the training sites."""
 
     error: float  # the real error over that which the head expects from simulation
     detail: float = 1.0  # multiplies the residual
     blur: float = 1.0  # multiplies the published point spread in back-projection
+    stream_range: float = 1.0  # the share of its peaks that 8 bits hold: finer steps, but glints are cut
 
     def apply(self, network: Network) -> None:
         assert network.error is not None
         network.error.scale_output(self.error)
         for parameter in network.get_submodule("head").parameters():
             parameter.data *= self.detail
+        network.get_buffer("stream.step").mul_(self.stream_range)
         network.config = replace(network.config, psf_sigma=tuple(round(self.blur * s, 3) for s in PSF_SIGMA_PX))
 
 
 # "sen4x-lite" sees too little context to tell sharp optics from soft ones.
-TRIMS = {"sen4x": Trim(0.96), "sen4x-lite": Trim(0.93, detail=0.88, blur=0.93)}
+TRIMS = {"sen4x": Trim(0.96), "sen4x-lite": Trim(0.93, detail=0.88, blur=0.93, stream_range=0.6)}
 
 
 def _read_site(paths: Iterable[Path]) -> Tensor:

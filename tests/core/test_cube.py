@@ -60,7 +60,7 @@ def tiles(cube):
 
 
 FORMS = {
-    "numbers": lambda c: c.rename(NUMBERED)[["B08", "SCL", "B02", "B04", "B03"]].assign(B8A=c.red * 9, AOT=c.nir * 99),
+    "numbers": lambda c: c.rename(NUMBERED)[["B08", "SCL", "B02", "B04", "B03"]].assign(B09=c.red * 9, AOT=c.nir * 99),
     "spellings": lambda c: c.rename(red="B4", green="b03", blue="Blue", nir="B08_10m", scl="SCL_20m"),
     "array": lambda c: c.rename(NUMBERED).to_dataarray().sortby("variable").transpose("x", "time", "variable", "y"),
     "axes": lambda c: c.rename(y="lat", x="lon", time="timestamp").transpose("lon", "timestamp", "lat"),
@@ -209,7 +209,7 @@ def test_fill_gaps_takes_a_cube_and_an_archive_of_different_forms():
     upside_down = archive.isel(y=BACKWARDS).rename(red="R", green="G", blue="B", nir="NIR").to_dataarray("band")
     assert cube.sr.fill_gaps(upside_down, model=None).equals(wanted.isel(y=BACKWARDS))
     with pytest.raises(InputError, match="white=255"):
-        (cube * 255).sr.fill_gaps(archive)
+        (cube * 255).chunk().sr.fill_gaps(archive).compute()
 
 
 @pytest.mark.parametrize(
@@ -259,7 +259,7 @@ def test_other_bands_come_by_role_in_the_same_units(cube):
     np.testing.assert_allclose(scaled.swir16, cube.nir / 2, atol=1e-4)
     assert "swir22" in scaled
     assert not {"swir16", "swir22"} & set(checked(cube.assign(B11=stored.B11, B12=stored.B12 * 1.0), BANDS))
-    assert set(cube.assign(B11=cube.nir).sr.upscale("bicubic")) == set(cube.sr.upscale("bicubic"))
+    assert set(cube.assign(B11=cube.nir).sr.upscale("bicubic")) == {"B11", *cube.sr.upscale("bicubic")}
 
 
 @pytest.mark.parametrize("encode", [lambda cloud: cloud, lambda cloud: ~cloud, lambda cloud: cloud * np.uint8(255)])

@@ -97,8 +97,8 @@ def test_no_seams_against_one_untiled_pass(shape):
         whole = cubesr.models.load(cubesr.models.find("sen4x"))(torch.from_numpy(frames)[None])[0, :, 32:-40, 32:-40]
     error = pixels(upscale(best, precision="float32")) - whole.numpy()
     added = (whole.numpy() - pixels(upscale(best, model="bicubic"))).std()
-    assert max(error[:, 1020:1028].std(), error[..., 1020:1028].std()) < 0.03 * added
-    assert np.abs(error[:, :900, :900]).max() < 1e-5
+    assert error.take(range(1020, 1028), 1 + np.argmax(shape)).std() < 0.03 * added
+    assert np.abs(error[:, :880, :880]).max() < 1e-5
 
 
 def test_batches_give_what_single_tiles_give():

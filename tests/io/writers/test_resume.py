@@ -77,7 +77,7 @@ def test_an_unfinished_store_says_so_and_only_the_rest_is_done(tmp_path, fail_ce
 
     fail_cell()
     tiles, original = [], Runner.map
-    monkeypatch.setattr(Runner, "map", lambda self, some, e: tiles.extend(some) or original(self, some, e))
+    monkeypatch.setattr(Runner, "map", lambda self, some, *a, **k: tiles.extend(some) or original(self, some, *a, **k))
     write(result(CUBE.copy(deep=True)), tmp_path, **options)
     assert len(tiles) == sum(missing)
     stored = xr.open_zarr(tmp_path)

@@ -111,7 +111,8 @@ def list_models() -> pd.DataFrame:
         if (path := SHIPPED / f"{name}.safetensors").exists():
             spec = read_checkpoint(path).spec
             with safe_open(path, "numpy") as file:
-                parameters = sum(math.prod(file.get_slice(key).get_shape()) for key in file.keys())  # noqa: SIM118
+                weights = [key for key in file.keys() if not key.endswith(".step")]  # noqa: SIM118
+                parameters = sum(math.prod(file.get_slice(key).get_shape()) for key in weights)
             revisits = spec.revisits if name in ARCHITECTURES else ""  # only upscalers take revisits
             facts = "yes", spec.scale, revisits, parameters, round(path.stat().st_size / 1e6, 1)
         rows.append((name, *facts, purpose))

@@ -21,6 +21,7 @@ from torch import Tensor
 
 from cubesr import models
 from cubesr.errors import InputError
+from cubesr.nn.compact import Compact
 from cubesr.nn.hardware import find_best_device
 from cubesr.nn.network import Network
 from cubesr.sensors import SENTINEL2
@@ -101,12 +102,12 @@ class Trim(NamedTuple):
     blur: float = 1.0  # multiplies the published point spread in back-projection
     stream_range: float = 1.0  # the share of its peaks that 8 bits hold: finer steps, but glints are cut
 
-    def apply(self, network: Network) -> None:
+    def apply(self, network: Compact) -> None:
         assert network.error is not None
         network.error.scale_output(self.error)
-        for parameter in network.get_submodule("head").parameters():
+        for parameter in network.head.parameters():
             parameter.data *= self.detail
-        network.get_buffer("stream.step").mul_(self.stream_range)
+        network.stream.step.mul_(self.stream_range)
         network.config = replace(network.config, psf_sigma=tuple(round(self.blur * s, 3) for s in PSF_SIGMA_PX))
 
 
@@ -211,7 +212,7 @@ def train(
             validation=lambda: scenes,
             on_step=_print_new_line,
         )
-        if this.error_only:
+        if this.error_only and isinstance(network, Compact):
             TRIMS[model].apply(network)
     spec = {"license": "Apache-2.0", "pixel_m": SENTINEL2.pixel_m}
     return models.save(network, out / f"{model}.safetensors", overwrite=True, **spec)

@@ -86,6 +86,17 @@ def test_a_later_round_goes_on_from_given_weights(site, tmp_path, monkeypatch):
     assert trained.spec.pixel_m == 10
 
 
+def test_the_last_round_trains_only_the_error_head_and_trims_the_detail(site, tmp_path, monkeypatch):
+    monkeypatch.setattr(recipe, "held_out", lambda unseen: [Batches(unseen, seed=0, batch=1, pool=1)(0)])
+    save_file({"city/a_1": site.contiguous(), "city/bishop_1": site.flip(-1).contiguous()}, tmp_path / "packed")
+    options = {"model": "sen4x-lite", "start": "sen4x-lite", "first": 6, "batch": 1, "pool": 1}
+    after = models.load(models.find(recipe.train(tmp_path / "packed", tmp_path, steps=1, **options)))
+    before = models.load(models.find("sen4x-lite"))
+    assert torch.equal(after.embed.weight, before.embed.weight)
+    assert torch.allclose(after.head.weight, recipe.TRIMS["sen4x-lite"].detail * before.head.weight)
+    assert not torch.equal(after.error.from_features.weight, before.error.from_features.weight)
+
+
 def test_a_student_starts_near_its_teacher_and_learns_from_it(site, ground, tmp_path, monkeypatch):
     monkeypatch.setattr(recipe, "held_out", lambda sites, batches=1: [Batches(sites, seed=0, batch=4, pool=4)(0)])
     save_file({"city/a_1": site.contiguous(), "city/bishop_1": site.flip(-1).contiguous()}, tmp_path / "packed")

@@ -119,12 +119,15 @@ def test_batches_give_what_single_tiles_give():
     ],
 )
 def test_reduced_precision_stays_near_float32_even_on_bright_ground(device):
-    cube = as_cube(revisits(8, 40, 40) + 0.5)
-    exact = pixels(upscale(cube, device="cpu", precision="float32"))
-    error = pixels(upscale(cube, device=device)) - exact
-    added = (exact - pixels(upscale(cube, model="bicubic"))).std()
-    # Rounding the image itself to bfloat16 would give 1.1e-3. Eight bits add noise to the residual alone.
-    assert error.std() < (0.15 * added if device == "cpu" else 4e-4)
+    def compare(level):
+        cube = as_cube(revisits(8, 40, 40) + level)
+        exact = pixels(upscale(cube, device="cpu", precision="float32"))
+        return pixels(upscale(cube, device=device)) - exact, exact - pixels(upscale(cube, model="bicubic"))
+
+    (on_dark, added), (error, _) = compare(0), compare(0.5)
+    # Eight bits add noise to the residual alone. Rounding the image itself to bfloat16 would give 1.1e-3.
+    assert on_dark.std() < 0.15 * added.std()
+    assert error.std() < (on_dark.std() if device == "cpu" else 4e-4)
     assert abs(error.mean()) < 1e-4
 
 

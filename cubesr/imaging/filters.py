@@ -142,13 +142,6 @@ def _build_kernels(scale: int, mode: str) -> list[list[list[float]]]:
     return responses.flatten(1).T.reshape(-1, side, side).tolist()
 
 
-def shuffle_subpixels(image: Tensor, scale: int) -> Tensor:
-    """As ``pixel_shuffle``, from any memory layout to one plane a band, in a single copy."""
-    batch, _, height, width = image.shape
-    cells = image.unflatten(1, (-1, scale, scale)).permute(0, 1, 4, 2, 5, 3)
-    return cells.reshape(batch, -1, height * scale, width * scale)
-
-
 def cache_constant(values: Sequence[Any], like: Tensor) -> Tensor:
     """As ``new_tensor``, but copied to a device only once: a copy makes the host wait, and a CUDA graph bars it."""
     return _load_constant(json.dumps(values), like.dtype, like.device)

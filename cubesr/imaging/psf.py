@@ -31,26 +31,9 @@ def degrade(fine: Image, scale: int, bands: Sequence[str] | None = None) -> Imag
     """
     sigmas, known = SENTINEL2.psf_sigma_px, valid_pixels(fine)
     usual = float(np.mean([sigmas[band] for band in RGBN]))
-    subpixels = torch.pixel_unshuffle(torch.from_numpy(inpaint(fine, known))[None], scale)
-    coarse = degrade_subpixels(subpixels, scale, tuple(sigmas.get(band, usual) for band in bands or [""] * len(fine)))
-    return np.where(coarsen_mask(known, scale), coarse[0].numpy(), np.nan)
-
-
-def degrade_subpixels(fine: Tensor, scale: int, sigmas_px: tuple[float, ...]) -> Tensor:
-    """Apply a Gaussian PSF for each band to (batch, band and sub-pixel, y, x), and give (batch, band, y, x)."""
-    kernels, bands = cache_constant(_build_gaussian_kernels(scale, sigmas_px), fine)[:, None], len(sigmas_px)
-    spread = F.conv2d(fine, kernels, padding=SUBPIXEL_REACH_PX, groups=len(kernels))
-    # Near the edge, part of the PSF falls outside the image.
-    whole = kernels.unflatten(0, (bands, -1)).sum(1)
-    inside = F.conv2d(torch.ones_like(fine[:1, :1]), whole, padding=SUBPIXEL_REACH_PX)
-    return spread.permute(0, 2, 3, 1).unflatten(-1, (bands, -1)).sum(-1).permute(0, 3, 1, 2) / inside
-
-
-@cache
-def _build_gaussian_kernels(scale: int, sigmas_px: tuple[float, ...]) -> list[list[list[float]]]:
-    """One kernel for each sub-pixel of each band. Those of a band together are its PSF."""
-    taps = _sample_psfs(sigmas_px, SUBPIXEL_REACH_PX, scale).unflatten(1, (-1, scale))
-    return torch.einsum("byi,bxj->bijyx", taps, taps).flatten(0, 2).tolist()
+    planes = zip(torch.from_numpy(inpaint(fine, known)).float(), bands or [""] * len(fine), strict=True)
+    coarse = torch.stack([degrade_plane(plane, scale, sigmas.get(band, usual)) for plane, band in planes])
+    return np.where(coarsen_mask(known, scale), coarse.numpy(), np.nan)
 
 
 def degrade_plane(fine: Tensor, scale: int, sigma_px: float) -> Tensor:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from cubesr.imaging.filters import interpolate_subpixels, shuffle_subpixels
+from cubesr.imaging.filters import upsample
 from cubesr.nn.network import Config, Network, Prediction, conv3, count_doublings, make_subpixel_head
 from cubesr.nn.sen4x import RecursiveFusion, make_residual_branch
 
@@ -76,7 +76,7 @@ class Drcn(SingleImage):
     def predict(self, frames: Tensor) -> Prediction:
         image, enlargement = self.centre(frames), self.enlargement
         if enlargement > 1:
-            image = shuffle_subpixels(interpolate_subpixels(image, enlargement, "bicubic"), enlargement)
+            image = upsample(image, enlargement, "bicubic")
         features = self.embed(self.cast(image))
         mean = torch.zeros_like(features)
         for share in self.shares.softmax(0):  # the last layer is linear, so it can follow the mean

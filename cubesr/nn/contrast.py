@@ -60,7 +60,7 @@ def normalise(frames: Tensor, dtype: torch.dtype, *, reject_change: bool = False
     _, revisits, bands, _, _ = frames.shape
     detail, level, variance = _normalise_detail(frames.flatten(1, 2), bands, dtype)
     own = detail[:, :bands].contiguous(memory_format=torch.channels_last)
-    # Copies and sums over revisits are several times as fast as convolutions.
+    # 1 x 1 convolutions repeat and sum over revisits several times as fast as repeat and sum do.
     summing = torch.eye(bands, dtype=dtype, device=frames.device).repeat(1, revisits)[..., None, None]
     difference = F.conv2d(-own, summing.transpose(0, 1)).add_(detail)
     agreement = _smooth(difference * difference, (1, 2, 2, 2, 1)).div_(_HALF_AGREEMENT).add_(1).reciprocal_()

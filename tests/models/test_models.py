@@ -12,8 +12,8 @@ from torch.nn import functional as F
 
 from cubesr import models
 from cubesr.errors import ModelError, OutputExistsError
-from cubesr.imaging.filters import interpolate_subpixels, shuffle_subpixels, upsample
-from cubesr.imaging.psf import degrade_subpixels
+from cubesr.imaging.filters import interpolate_subpixels, upsample
+from cubesr.imaging.psf import degrade_plane
 from cubesr.models.architectures import ARCHITECTURES
 from cubesr.models.checkpoint import SHIPPED
 from cubesr.nn.hardware import RowWinograd
@@ -128,7 +128,7 @@ def test_bicubic_is_torch_s():
 
 def test_back_projection_sees_what_a_gaussian_filter_sees():
     fine = torch.rand(1, 2, 60, 60)
-    seen = degrade_subpixels(F.pixel_unshuffle(fine, 3), 3, (0.5, 0.6))[0]
+    seen = torch.stack([degrade_plane(fine[0, 0], 3, 0.5), degrade_plane(fine[0, 1], 3, 0.6)])
     for band, sigma in enumerate((0.5, 0.6)):
         expected = ndimage.gaussian_filter(fine[0, band].numpy(), 3 * sigma)[1::3, 1::3]
         assert np.allclose(seen[band, 2:-2, 2:-2], expected[2:-2, 2:-2], atol=1e-4)
@@ -158,7 +158,7 @@ def test_swin_layer_equals_attention_written_pixel_by_pixel(shifted):
 def test_interpolation_by_convolution_equals_torch(mode, scale):
     image = torch.rand(2, 3, 5, 7)
     expected = F.interpolate(image, scale_factor=scale, mode=mode)
-    assert torch.allclose(shuffle_subpixels(interpolate_subpixels(image, scale, mode), scale), expected, atol=1e-5)
+    assert torch.allclose(F.pixel_shuffle(interpolate_subpixels(image, scale, mode), scale), expected, atol=1e-5)
     assert torch.allclose(upsample(image, scale, mode), expected, atol=1e-5)
 
 

@@ -20,23 +20,33 @@ def to_cells(values: NDArray[Any], combine: np.ufunc = np.add) -> NDArray[Any]:
 
 
 def dilate(mask: Mask, radius: int) -> Mask:
+    return _sweep(mask, radius, np.logical_or)
+
+
+def erode(mask: Mask, radius: int) -> Mask:
+    """The image's edge does not erode."""
+    return _sweep(mask, radius, np.logical_and)
+
+
+def has_core(mask: Mask, radius: int) -> bool:
+    """Whether ``erode`` leaves anything. That takes one of a sparse grid of pixels, which are tried first."""
+    return bool(np.count_nonzero(mask[:: radius + 1, :: radius + 1]) and np.count_nonzero(erode(mask, radius)))
+
+
+def _sweep(mask: Mask, radius: int, combine: np.ufunc) -> Mask:
     """As one long row, in which a vertical shift is a horizontal one of a row's length. The reach doubles each pass."""
     height, width = mask.shape
     if np.count_nonzero(mask) in (0, mask.size):
         return mask.copy()
-    padded = np.zeros((height + 2 * radius + 1, width + 2 * radius), bool)
+    padded = np.empty((height + 2 * radius + 1, width + 2 * radius), bool)
+    padded.fill(combine.identity)
     padded[radius : radius + height, radius : radius + width] = mask
     line = padded.ravel()
     for stride in (1, padded.shape[1]):
         covered = 1
         while (step := min(covered, 2 * radius + 1 - covered)) > 0:
-            line, covered = line[: -step * stride] | line[step * stride :], covered + step
+            line, covered = combine(line[: -step * stride], line[step * stride :]), covered + step
     return line[: height * padded.shape[1]].reshape(height, -1)[:, :width]
-
-
-def erode(mask: Mask, radius: int) -> Mask:
-    """The image's edge does not erode."""
-    return ~dilate(~mask, radius)
 
 
 def opening(mask: Mask, radius: int) -> Mask:

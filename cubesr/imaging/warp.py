@@ -1,13 +1,14 @@
 """Lanczos resampling between two grids that are turned against each other by a small angle."""
 
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from scipy import sparse
 
+from cubesr.core.caching import cached_property
 from cubesr.imaging import Image
 from cubesr.imaging.resample import REACH, lanczos
 

@@ -3,15 +3,16 @@
 Features are on cells of 2 x 2 pixels. That averages out noise and small shifts, and takes a quarter of the time.
 """
 
-from functools import cached_property, reduce
+from functools import reduce
 from operator import or_
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy import ndimage
 
+from cubesr.core.caching import cached_property
 from cubesr.core.grid import Window
-from cubesr.imaging.morphology import Regions, connected_to, dilate, erode, opening, to_cells
+from cubesr.imaging.morphology import Regions, connected_to, dilate, erode, has_core, opening, to_cells
 from cubesr.revisits.frames import Frames, Mask, Plane
 from cubesr.sensors import SENTINEL2
 
@@ -48,11 +49,12 @@ class SceneFeatures:
         self._frames, self._at = frames, (step, window)
         self.classes = np.ascontiguousarray(frames.classes(step, window))
         self.scl_ground: Mask = is_any_of(self.classes, _CLASSES.ground) if frames.layers.has_scl else self.classes > 0
+        self.all_ground = np.count_nonzero(self.scl_ground) == self.classes.size
 
     @cached_property
     def scl_obscured(self) -> Mask:
         """The pixels that the SCL calls cloud or shadow."""
-        return ~self.scl_ground if self.scl_ground.all() else is_any_of(self.classes, _CLASSES.cloud + _CLASSES.shadow)
+        return ~self.scl_ground if self.all_ground else is_any_of(self.classes, _CLASSES.cloud + _CLASSES.shadow)
 
     @property
     def scl_classified(self) -> Mask:
@@ -80,9 +82,20 @@ class SceneFeatures:
     @cached_property
     def maybe_clear(self) -> Mask:
         """The pixels that the SCL does not rule out. This reads no band."""
-        return self.scl_ground | self.doubtful if self._frames.layers.cloud_bands else self.scl_ground
+        if self.all_ground or not self._frames.layers.cloud_bands:
+            return self.scl_ground
+        return self.scl_ground | self.doubtful
 
-    @property
+    @cached_property
+    def maybe_clear_pixels(self) -> int:
+        return int(np.count_nonzero(self.maybe_clear))
+
+    @cached_property
+    def scl_bare(self) -> Mask:
+        """The pixels that the SCL neither rules out nor calls snow."""
+        return self.maybe_clear & (self.classes != _CLASSES.snow)
+
+    @cached_property
     def valid(self) -> Mask:
         return self._frames.valid(*self._at)
 
@@ -203,10 +216,14 @@ class SceneFeatures:
     def opaque(self) -> Mask:
         """The cells that look like thick cloud: bright, white, and without the ground's edges."""
         bright = self.blue > BRIGHT
-        if not erode(bright, 2).any() or not (bright := opening(bright & (self.blue > 0.8 * self.red), 2)).any():
+        if not has_core(bright, 2) or not (bright := opening(bright & (self.blue > 0.8 * self.red), 2)).any():
             return np.zeros_like(bright)
         flagged = to_cells(self.scl_obscured & ~self.doubtful, np.logical_or)
         return self.clouds_among(bright, self.blue_detail > 0.025 * self.blue, flagged) & ~self.snow
+
+    @cached_property
+    def opaque_cells(self) -> int:
+        return int(np.count_nonzero(self.opaque))
 
     @cached_property
     def veiled(self) -> bool:
@@ -229,8 +246,8 @@ class SceneFeatures:
     def usable(self) -> Mask:
         """The cells that other dates may be compared with."""
         hidden = np.isnan(self.blue)
-        if not self.maybe_clear.all():
+        if self.maybe_clear_pixels < self.classes.size:
             hidden |= dilate(~to_cells(self.maybe_clear, np.logical_and), 2)
-        if self.opaque.any():
+        if self.opaque_cells:
             hidden |= dilate(self.opaque & ~self.scl_snow, 2)
         return ~hidden

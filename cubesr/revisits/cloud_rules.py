@@ -5,14 +5,15 @@ so that one of them agrees with it, or has sharp edges.
 """
 
 from collections.abc import Callable, Iterable
-from functools import cached_property, reduce
+from functools import reduce
 from operator import attrgetter
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from cubesr.imaging.morphology import Regions, connected_to, dilate, erode, opening, to_cells
+from cubesr.core.caching import cached_property
+from cubesr.imaging.morphology import Regions, connected_to, dilate, erode, has_core, opening, to_cells
 from cubesr.revisits.cloud_features import BRIGHT, SceneFeatures, is_any_of, local_mean, to_pixels
 from cubesr.revisits.frames import Mask, Plane
 from cubesr.sensors import SENTINEL2
@@ -42,7 +43,8 @@ class Reference:
 
     def _reduce(self, combine: np.ufunc, feature: Feature) -> Plane:
         planes = [
-            feature(scene) if cells.all() else np.where(cells, feature(scene), np.nan) for scene, cells in self.views
+            feature(scene) if np.count_nonzero(cells) == cells.size else np.where(cells, feature(scene), np.nan)
+            for scene, cells in self.views
         ]
         return reduce(combine, planes) if planes else np.full(self.shape, np.nan, np.float32)
 
@@ -161,9 +163,13 @@ def _is_brighter(scene: SceneFeatures, reference: Reference, blue: float, hot: f
     return (rise > blue) & (scene.hot - reference.hot > np.clip(0.25 * rise, hot, 0.05))
 
 
+def _has_less_sunlight(scene: SceneFeatures, reference: Reference, share: float | NDArray[np.float64]) -> Mask:
+    return (scene.sunlight < share * reference.sunlight) & (reference.sunlight - scene.sunlight > 0.03)
+
+
 def _is_darker(scene: SceneFeatures, reference: Reference, share: float | NDArray[np.float64]) -> Mask:
     """A harvest or mowing brightens red, and a flood leaves less near infrared than blue. Shadow does neither."""
-    darker = (scene.sunlight < share * reference.sunlight) & (reference.sunlight - scene.sunlight > 0.03)
+    darker = _has_less_sunlight(scene, reference, share)
     return darker & (scene.red < 0.9 * reference.red + 0.005) & (scene.sunlight > 0.005)
 
 
@@ -172,18 +178,15 @@ def may_differ(scene: SceneFeatures, side: Reference, radius: int) -> bool:
     if side.veiled:
         return True
     unknown = np.isnan(side.blue) & np.isfinite(scene.blue)
-    white = scene.opaque & _differs_in_blue(scene, side) if scene.opaque.any() else scene.opaque
-    if (scene.opaque & unknown).any():
+    if scene.opaque_cells and (scene.opaque & unknown).any():
         return True
-
-    def reaches(suspect: Mask) -> bool:
-        return bool(erode(suspect | unknown, radius).any())
-
+    white = unknown | (scene.opaque & _differs_in_blue(scene, side)) if scene.opaque_cells else unknown
     # Blue and sunlight are tried alone first, since that spares the other features.
     bluer = scene.blue - side.blue > _CLOUD_RISE[0]
-    if reaches(bluer | white) and reaches(bluer & (scene.hot - side.hot > _CLOUD_RISE[1]) | white):
+    if has_core(bluer | white, radius) and has_core(bluer & (scene.hot - side.hot > _CLOUD_RISE[1]) | white, radius):
         return True
-    return reaches(scene.sunlight < _SHADOW_SHARE * side.sunlight) and reaches(_is_darker(scene, side, _SHADOW_SHARE))
+    dimmer = _has_less_sunlight(scene, side, _SHADOW_SHARE) | unknown
+    return has_core(dimmer, radius) and has_core(_is_darker(scene, side, _SHADOW_SHARE) | unknown, radius)
 
 
 def _differs_in_blue(scene: SceneFeatures, side: Reference) -> Mask:

@@ -46,8 +46,8 @@ class CloudDetector:
                 clear = np.unpackbits(masks[key], 1, shape_of(self.window)[1]).view(bool)
             else:
                 scene = self.scene(step)
-                clear = scene.maybe_clear & scene.valid if scene.maybe_clear.any() else scene.maybe_clear
-                if self.frames.layers.cloud_bands and clear.any():
+                clear = scene.maybe_clear & scene.valid if scene.maybe_clear_pixels else scene.maybe_clear
+                if self.frames.layers.cloud_bands and np.count_nonzero(clear):
                     clear = clear & ~self._find_obscured(step, quick)
                 masks[key] = np.packbits(clear, 1)
             self._clear[step, quick] = clear
@@ -72,11 +72,12 @@ class CloudDetector:
 
     def _neighbours(self, step: int, direction: int) -> Iterator[int]:
         """The dates on one side, nearest first, without those that the SCL calls mostly hidden."""
-        seen, found = self.scene(step).maybe_clear, 0
+        own, found = self.scene(step), 0
         for other in range(step + direction, len(self._days) if direction > 0 else -1, direction):
             if found == _REFERENCE_DATES or abs(self._days[other] - self._days[step]) > _REFERENCE_DAYS:
                 return
-            if 2 * np.count_nonzero(self.scene(other).maybe_clear & seen) > np.count_nonzero(seen):
+            scene, seen = self.scene(other), own.maybe_clear_pixels
+            if 2 * (seen if scene.all_ground else np.count_nonzero(scene.maybe_clear & own.maybe_clear)) > seen:
                 found += 1
                 yield other
 
@@ -94,14 +95,15 @@ class CloudDetector:
     def _find_reference(self, step: int, direction: int) -> Reference:
         own = self.scene(step)
         count = np.isnan(own.blue) * np.float32(_VIEWS)
+        lacking = count < _VIEWS
         views: list[tuple[SceneFeatures, Mask]] = []
         for scene in map(self.scene, self._neighbours(step, direction)):
-            if (cells := scene.usable & (count < _VIEWS)).any():
-                count += cells * np.float32(0.5 if scene.veiled else 1)
+            if np.count_nonzero(cells := scene.usable & lacking):
+                count += cells * np.float32(0.5) if scene.veiled else cells
                 views.append((scene, cells))
-            if 0 < np.count_nonzero(scene.opaque) < 0.5 * count.size:
+            if 0 < scene.opaque_cells < 0.5 * count.size:
                 count += ~cells & own.looks_like(scene)  # bright ground that no date will show otherwise
-            if np.count_nonzero(count < _VIEWS) <= 0.1 * count.size:
+            if np.count_nonzero(lacking := count < _VIEWS) <= 0.1 * count.size:
                 break
         return Reference(views, count.shape)
 

@@ -25,17 +25,15 @@ def _share_spoilt(detector: CloudDetector, step: int, clear: Mask | None, among:
     """Of the pixels ``among``, or of all. Without its ``clear`` mask, a lower bound that reads only the SCL."""
     scene = detector.scene(step)
     good = scene.maybe_clear if clear is None else clear
-    if clear is not None and good.any() and (bright := detector.overexposed(step)).any():
+    if clear is not None and np.count_nonzero(good) and np.count_nonzero(bright := detector.overexposed(step)):
         good = good & (~bright | (scene.classes == SENTINEL2.mask.snow))
     return 1 - (np.count_nonzero(good) / good.size if among is None else good[among].mean())
 
 
 def lending_penalty(detector: CloudDetector, step: int, clear: Mask | None) -> float:
-    scene = detector.scene(step)
-    bare = scene.classes != SENTINEL2.mask.snow
-    if clear is None:
-        return _LENDING_DAYS * (1 - np.count_nonzero(scene.maybe_clear & bare) / bare.size)
-    return _LENDING_DAYS * _share_spoilt(detector, step, clear & bare)
+    bare = detector.scene(step).scl_bare
+    spoilt = 1 - np.count_nonzero(bare) / bare.size if clear is None else _share_spoilt(detector, step, clear & bare)
+    return _LENDING_DAYS * spoilt
 
 
 def _showing_penalty(detector: CloudDetector, step: int, clear: Mask | None, among: Mask | None = None) -> float:
@@ -62,7 +60,7 @@ def best_first(
         score, step, stage = heapq.heappop(queue)
         clear = detector.clear(step, quick=not showing) if stage else None
         seen = detector.scene(step).maybe_clear if clear is None else clear
-        if not (seen if wanted is None else seen & wanted).any():
+        if not np.count_nonzero(seen if wanted is None else seen & wanted):
             continue
         if stage == 2 or (stage and showing and not queue):
             yield step, score

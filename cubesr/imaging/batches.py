@@ -22,6 +22,7 @@ _FRINGE_PX = 3
 # Sun and atmosphere change an image's log brightness by at most the first, and one place by the second more than that.
 _IMAGE_LIMIT, _LOCAL_LIMIT = 0.25, 0.15
 _MEDIAN_SAMPLES = 511
+_BLOCK_COLUMNS = 32
 
 
 def upload(values: NDArray[Any], device: torch.device) -> Tensor:
@@ -52,7 +53,7 @@ def translate_images(images: Tensor, clear: Sequence[Mask], shifts: Sequence[Shi
     if holed := [item for item in moving if not clear[item].all()]:
         put(images, holed, inpaint_images(take(images, holed), [clear[item] for item in holed]))
     (height, width), distances = images.shape[2:], np.array(shifts).T
-    moved = _translate_rows(_translate_rows(images.mT, distances[1]).mT, distances[0])
+    moved = _translate_rows(_translate_columns(images, distances[1]), distances[0])
 
     def find_nearest(item: Tensor, band: Tensor, y: Tensor, x: Tensor) -> Tensor:
         down, right = upload(np.rint(distances).astype(np.int64), images.device)[:, item]
@@ -61,20 +62,37 @@ def translate_images(images: Tensor, clear: Sequence[Mask], shifts: Sequence[Shi
     return _keep_positive(moved, find_nearest)
 
 
+def _list_taps(size: int, distances: NDArray[np.float64]) -> tuple[NDArray[np.int32], NDArray[np.float32]]:
+    """Along one axis, the (image, pixel, tap) sources, mirrored at the edges, and their (image, 1, tap) weights."""
+    offsets = np.floor(distances)[:, None, None] + np.arange(1 - REACH, REACH + 1)
+    weights = lanczos(offsets - distances[:, None, None], REACH)
+    weights[np.abs(weights) < 1e-9] = 0  # so that a whole shift gives the pixels exactly
+    sources = (np.arange(size, dtype=np.int32)[:, None] + offsets.astype(np.int32)) % (2 * size)
+    return np.minimum(sources, 2 * size - 1 - sources), weights
+
+
+def _translate_columns(images: Tensor, distances: NDArray[np.float64]) -> Tensor:
+    """A product with a banded matrix, in blocks that leave out most of its zeros."""
+    count, _, _, width = images.shape
+    (sources, weights), reach = _list_taps(width, distances), int(np.abs(distances).max()) + 1 + REACH
+    matrices = np.zeros((count, width, width), np.float32)
+    places = sources + np.arange(0, matrices.size, width).reshape(count, width, 1)
+    np.add.at(matrices.ravel(), places.ravel(), weights.repeat(width, 1).ravel())
+    lines, banded, blocks = images.flatten(1, 2), upload(matrices, images.device).mT, []
+    for first in range(0, width, _BLOCK_COLUMNS):
+        span = slice(max(first - reach, 0), first + _BLOCK_COLUMNS + reach)
+        blocks.append(torch.bmm(lines[:, :, span], banded[:, span, first : first + _BLOCK_COLUMNS]))
+    return torch.cat(blocks, 2).view(images.shape)
+
+
 def _translate_rows(images: Tensor, distances: NDArray[np.float64]) -> Tensor:
     """Each new row is a weighted sum of rows, which torch computes several times as fast as a convolution."""
     count, bands, height, width = images.shape
-    offsets = np.floor(distances)[:, None] + np.arange(1 - REACH, REACH + 1)
-    weights = lanczos(offsets - distances[:, None], REACH)
-    weights[np.abs(weights) < 1e-9] = 0  # so that a whole shift gives the pixels exactly
-    rows = (np.arange(height, dtype=np.int32)[:, None] + offsets.astype(np.int32)[:, None]) % (2 * height)
-    mirrored = upload(np.minimum(rows, 2 * height - 1 - rows).reshape(count, 1, -1), images.device)
-    firsts = upload(
-        np.arange(0, count * bands * height, height, dtype=np.int32).reshape(count, bands, 1), images.device
-    )
-    shares = upload(np.tile(weights, height), images.device)[:, None].expand(-1, bands, -1)
-    taps, shares = (each.reshape(-1, 2 * REACH) for each in (firsts + mirrored, shares))
-    return F.embedding_bag(taps, images.reshape(-1, width), mode="sum", per_sample_weights=shares).view(images.shape)
+    sources, weights = _list_taps(height, distances)
+    firsts = np.arange(0, count * bands * height, height, dtype=np.int32).reshape(count, bands, 1)
+    taps = upload((firsts + sources.reshape(count, 1, -1)).reshape(-1, 2 * REACH), images.device)
+    shares = upload(weights.repeat(bands * height, 1).reshape(-1, 2 * REACH), images.device)
+    return F.embedding_bag(taps, images.view(-1, width), mode="sum", per_sample_weights=shares).view(images.shape)
 
 
 def _keep_positive(altered: Tensor, find_measured: Callable[..., Tensor]) -> Tensor:

@@ -30,7 +30,7 @@ def find_shifts(
 ) -> list[Shift | None]:
     """For each pair of a reference and a moving image, the latter's shift; None without a sure match."""
     items = sorted({item for pair in pairs for item in pair})
-    usable = [(clear[item] if clear[item].all() else erode(clear[item], 2))[1:-1, 1:-1] for item in items]
+    usable = [erode(clear[item], 2)[1:-1, 1:-1] for item in items]
     counts = np.array([max(np.count_nonzero(mask), 1) for mask in usable])
     if not items or counts.max() < _MIN_PIXELS:
         return [None] * len(pairs)
@@ -45,7 +45,7 @@ def find_shifts(
     heights /= 2 * take(norms, references) * take(norms, moving)
     shifts: list[Shift | None] = []
     for one, other, (height, *peak) in zip(references, moving, torch.stack([heights, *peaks], 1).tolist(), strict=True):
-        shared = np.count_nonzero(usable[one] & usable[other])
+        shared = counts[other] if counts[one] == usable[one].size else np.count_nonzero(usable[one] & usable[other])
         y, x = round(peak[0], 2), round(peak[1], 2)
         # Unrelated images correlate by about 1 / sqrt(pixels).
         needed = max(_MIN_CORRELATION * shared, 6 * np.sqrt(shared)) / np.sqrt(counts[one] * counts[other])

@@ -13,9 +13,10 @@ from torch import Tensor
 from cubesr.imaging.batches import fill_holes, inpaint_images, put, take, translate_images, upload
 from cubesr.imaging.coarse import translate_pixels
 from cubesr.imaging.correlate import find_shifts
-from cubesr.imaging.resample import translate_nearest
+from cubesr.imaging.resample import Shift, translate_nearest
 from cubesr.revisits.choice import Tile
 from cubesr.revisits.frames import Mask, Observation
+from cubesr.revisits.mosaic import FADE_PX, TILE_PX
 
 # A donor is matched in full from the second share of the tile that both dates see, and not at all below the first.
 _LEAST_SUPPORT, _FULL_SUPPORT = 0.05, 0.2
@@ -56,6 +57,15 @@ def _upload_dates(tiles: Sequence[Tile], steps: Sequence[Sequence[int]], device:
     return upload(images, device).unflatten(0, (len(tiles), -1))
 
 
+def _find_shifts(
+    images: Tensor, clear: Sequence[Mask], pairs: Sequence[tuple[int, int]], bands: Sequence[str]
+) -> list[Shift | None]:
+    """From the middle of each tile, which is sure enough, and takes two thirds of the time."""
+    margins = (min(max(size - TILE_PX, 0) // 2, FADE_PX) for size in images.shape[2:])
+    middle = [slice(margin, -margin or None) for margin in margins]
+    return find_shifts(images[..., *middle], [mask[*middle] for mask in clear], pairs, bands)
+
+
 def _register_to_anchors(tiles: Sequence[Tile], bands: Sequence[str], device: torch.device) -> None:
     """Give each tile the shifts that follow from those of its dates to its anchor."""
     observations: list[Observation] = []
@@ -68,7 +78,7 @@ def _register_to_anchors(tiles: Sequence[Tile], bands: Sequence[str], device: to
             wanted += [(tile.anchor.shifts, step) for step in tile.unanchored]
     if pairs:
         images, clear = zip(*observations, strict=True)
-        found = find_shifts(upload(np.stack(images), device), clear, pairs, bands)
+        found = _find_shifts(upload(np.stack(images), device), clear, pairs, bands)
         for (shifts, step), shift in zip(wanted, found, strict=True):
             shifts[step] = shift
     for tile in tiles:
@@ -90,7 +100,7 @@ def _register(
         clear += [covered[number], *(tile.observations[step][1] for step in each)]
         first = number * count
         unknown |= {(first, first + n): (tile, step) for n, step in enumerate(each, 1) if step not in tile.shifts}
-    for (tile, step), shift in zip(unknown.values(), find_shifts(images, clear, list(unknown), bands), strict=True):
+    for (tile, step), shift in zip(unknown.values(), _find_shifts(images, clear, list(unknown), bands), strict=True):
         tile.shifts[step] = shift or (0.0, 0.0)
     shifts = [tile.shifts[step] for tile, each in zip(tiles, steps, strict=True) for step in (tile.dates.lead, *each)]
     masks = [mask if mask.all() else translate_nearest(mask, shift) for mask, shift in zip(clear, shifts, strict=True)]

@@ -40,8 +40,27 @@ def smooth(image: Tensor, sigma: float, weight: Tensor | None = None) -> Tensor:
 
 def filter_separable(image: Tensor, taps: Taps, stride: int = 1) -> Tensor:
     """Weighted means of (..., y, x) along both axes, centred on each cell of ``stride`` pixels. Edges stay unbiased."""
+    return _filter_x(_filter_y(image, taps, stride), taps, stride).div_(sum_weights(image, taps, stride))
+
+
+def sum_weights(image: Tensor, taps: Taps, stride: int = 1) -> Tensor:
+    """The (y, x) share of a separable filter that lies on the image."""
     rows, columns = (_sum_weights(size, taps, stride, image.device) for size in image.shape[-2:])
-    return _filter_x(_filter_y(image, taps, stride), taps, stride).div_(rows * columns.T)
+    return rows * columns.T
+
+
+def copy_rows(values: Tensor) -> Tensor:
+    """A contiguous copy. A CPU is slow on a short last axis, so four floats move as one number where they can."""
+    aligned = not any(count % 4 for count in (values.storage_offset(), values.shape[-1], *values.stride()[:-1]))
+    if aligned and values.stride(-1) == 1 and values.dtype == torch.float32 and _is_plain(values):
+        return values.view(torch.complex128).clone(memory_format=torch.contiguous_format).view(torch.float32)
+    return values.clone(memory_format=torch.contiguous_format)
+
+
+def _is_plain(*tensors: Tensor | None) -> bool:
+    """Whether they are on a CPU, and neither autograd nor autocast follows what is done with them."""
+    followed = any(each is not None and (each.requires_grad or not each.is_cpu) for each in tensors)
+    return not (followed or torch.is_autocast_enabled("cpu"))
 
 
 def _count_strip_outputs(stride: int) -> int:
@@ -51,8 +70,10 @@ def _count_strip_outputs(stride: int) -> int:
 def _cut_strips(image: Tensor, axis: int, taps: int, stride: int) -> Tensor:
     """Overlapping strips, along a new last axis. As matrix products they filter faster than convolutions do."""
     reach, step = (taps - stride) // 2, _count_strip_outputs(stride) * stride
-    padding = (0, 0) * (-1 - axis) + (reach, reach + -image.shape[axis] % step)
-    return F.pad(image, padding).unfold(axis, step + 2 * reach, step)
+    before, after = list(image.shape), list(image.shape)
+    before[axis], after[axis] = reach, reach + -image.shape[axis] % step
+    padded = torch.cat([image.new_zeros(before), image, image.new_zeros(after)], axis)  # F.pad writes twice
+    return padded.unfold(axis, step + 2 * reach, step)
 
 
 def _filter_y(image: Tensor, taps: Taps, stride: int) -> Tensor:
@@ -61,15 +82,19 @@ def _filter_y(image: Tensor, taps: Taps, stride: int) -> Tensor:
 
 
 def _filter_x(image: Tensor, taps: Taps, stride: int) -> Tensor:
-    strips = _cut_strips(image, -1, len(taps), stride).contiguous() @ _build_toeplitz(taps, stride, image.device).T
-    return strips.flatten(-2)[..., : image.shape[-1] // stride]
+    matrix, strips = _build_toeplitz(taps, stride, image.device), _cut_strips(image, -1, len(taps), stride)
+    if stride == 1:
+        return (strips.contiguous() @ matrix.T).flatten(-2)[..., : image.shape[-1]]
+    # Transposing the small result costs less than copying the strips.
+    columns = torch.bmm(matrix.expand(strips.shape[-2], -1, -1), strips.flatten(0, -3).permute(1, 2, 0))
+    return columns.flatten(0, 1)[: image.shape[-1] // stride].T.contiguous().unflatten(0, image.shape[:-1])
 
 
 @lru_cache(maxsize=64)
 @torch.inference_mode(False)
 def _build_toeplitz(taps: Taps, stride: int, device: torch.device) -> Tensor:
     count = _count_strip_outputs(stride)
-    rows = [F.pad(torch.tensor(taps).float(), (n * stride, (count - 1 - n) * stride)) for n in range(count)]
+    rows = [F.pad(torch.tensor(taps) / sum(taps), (n * stride, (count - 1 - n) * stride)) for n in range(count)]
     return torch.stack(rows).to(device)
 
 
@@ -103,24 +128,30 @@ def resize(image: Tensor, shape: tuple[int, int], mode: str = "bicubic") -> Tens
     return F.interpolate(image[None], shape, mode=mode, antialias=image.shape[1] > shape[0])[0]
 
 
-def upsample(image: Tensor, scale: int, mode: str) -> Tensor:
-    """As ``F.interpolate`` of (..., y, x), by two matrix products on overlapping strips."""
+def upsample(image: Tensor, scale: int, mode: str, onto: Tensor | None = None) -> Tensor:
+    """As ``F.interpolate`` of (..., y, x), by two matrix products on overlapping strips. It can be added in place."""
     (height, width), reach = image.shape[-2:], SUBPIXEL_REACH_PX
-    matrix, side = _build_upsampler(scale, mode, image.device).to(image.dtype), _UPSAMPLED_STRIP_PX
-    padding = (reach, reach + -width % side, reach, reach + -height % side)
-    padded = F.pad(image.reshape(-1, height, width), padding, mode="replicate")
-    wide = (padded.unfold(2, side + 2 * reach, side).contiguous() @ matrix.T).flatten(2)
-    strips = wide.unfold(1, side + 2 * reach, side).mT.flatten(0, 1)
-    fine = torch.bmm(matrix.expand(len(strips), -1, -1), strips).view(*image.shape[:-2], -1, wide.shape[-1])
-    return fine[..., : height * scale, : width * scale]
+    columns, rows = _UPSAMPLED_STRIP_PX, 2 - height % 2
+    along_x, along_y = (_build_upsampler(scale, mode, side, image.device).to(image.dtype) for side in (columns, rows))
+    padded = F.pad(image.reshape(-1, height, width), (reach, reach + -width % columns, reach, reach), mode="replicate")
+    wide = (padded.unfold(2, columns + 2 * reach, columns).contiguous() @ along_x.T).flatten(2)[..., : width * scale]
+    planes = wide.unfold(1, rows + 2 * reach, rows).mT
+    along_y = along_y.expand(planes.shape[1], -1, -1)
+    if not _is_plain(image, onto):
+        fine = (along_y @ planes).view(*image.shape[:-2], height * scale, width * scale)
+        return fine if onto is None else onto.add_(fine)
+    # Plane by plane, the strips are not copied.
+    fine = image.new_empty(*image.shape[:-2], height * scale, width * scale) if onto is None else onto
+    for strips, plane in zip(planes, fine.view(*planes.shape[:2], rows * scale, -1), strict=True):
+        plane.baddbmm_(along_y, strips, beta=int(onto is not None))
+    return fine
 
 
 @cache
 @torch.inference_mode(False)
-def _build_upsampler(scale: int, mode: str, device: torch.device) -> Tensor:
+def _build_upsampler(scale: int, mode: str, side: int, device: torch.device) -> Tensor:
     """The matrix from a strip with its margins to the strip's sub-pixels, as ``F.interpolate`` responds to impulses."""
-    impulses = torch.eye(_UPSAMPLED_STRIP_PX + 2 * SUBPIXEL_REACH_PX)[None, None]
-    margin = SUBPIXEL_REACH_PX * scale
+    impulses, margin = torch.eye(side + 2 * SUBPIXEL_REACH_PX)[None, None], SUBPIXEL_REACH_PX * scale
     return F.interpolate(impulses, scale_factor=(scale, 1), mode=mode)[0, 0, margin:-margin].to(device)
 
 

@@ -1,5 +1,6 @@
 """The shipped networks: Sen4x cut down to what a CPU runs quickly, in convolutions that work in 8 bits."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -24,6 +25,8 @@ class CompactConfig(Config):
     block_convs: int = 4
     mlp_ratio: int = 2  # of the pointwise layers that open a block; 0 for none
     attention: bool = True  # between the first block and the second
+    hidden_widths: tuple[tuple[int, ...], ...] = ()  # of each block's layers, its MLP first, if they were pruned
+    head_rank: int = 0  # channels of a linear bottleneck, after which the head is pointwise; 0 for none
 
 
 def _join_channels(parts: list[Tensor]) -> Tensor:
@@ -48,8 +51,9 @@ class _Fusion(nn.Module):
         self.second = Conv([self.hidden], [self.view] * 2, leak=4)
         self.merge = Conv([self.view] * 2, [self.view], leak=8)
 
-    def forward(self, parts: tuple[Tensor, ...]) -> Tensor:
+    def forward(self, parts: list[Tensor]) -> Tensor:
         """Map parts of (batch, revisit and feature, y, x) to (batch, channel, y, x)."""
+        parts = [part.contiguous(memory_format=torch.channels_last) for part in parts]
         encoded = [encoding(part) for encoding, part in zip(self.inputs, parts, strict=True)]
         views = self.embed(_join_channels(contrast.split_revisits(*encoded)))
         return fuse_recursively(views, len(views) // len(parts[0]), self._merge_pairs)
@@ -62,12 +66,12 @@ class _Fusion(nn.Module):
 class _Block(nn.Module):
     """A Swin layer's MLP, then 3 x 3 convolutions, inside one skip connection."""
 
-    def __init__(self, stream: Encoding, config: CompactConfig) -> None:
+    def __init__(self, stream: Encoding, widths: Sequence[int], has_mlp: bool) -> None:
         super().__init__()
-        hidden = [Encoding(config.width, signed=False) for _ in range(config.block_convs - 1)]
+        hidden = [Encoding(width, signed=False) for width in widths[has_mlp:]]
         self.hidden = nn.ModuleList(hidden)
         self.convs = nn.ModuleList(Conv([reads], [writes]) for reads, writes in pairwise([stream, *hidden, stream]))
-        self.wide = Encoding(config.mlp_ratio * config.width, signed=False) if config.mlp_ratio else None
+        self.wide = Encoding(widths[0], signed=False) if has_mlp else None
         if self.wide is not None:
             self.widen, self.narrow = Conv([stream], [self.wide], 1), Conv([self.wide], [stream], 1)
 
@@ -101,6 +105,7 @@ class _CellAttention(nn.Module):
 class Compact(Network):
     """Any number of revisits works."""
 
+    config: CompactConfig
     halo = 8
 
     def __init__(self, config: CompactConfig) -> None:
@@ -109,17 +114,21 @@ class Compact(Network):
         self.stream = Encoding(config.width)
         self.fusion = _Fusion(config.bands, config.view_width) if config.view_width else None
         self.embed = Conv([*([self.fusion.view] if self.fusion else []), self.context], [self.stream])
-        self.blocks = nn.ModuleList(_Block(self.stream, config) for _ in range(config.blocks))
+        full = [config.mlp_ratio * config.width] * bool(config.mlp_ratio) + [config.width] * (config.block_convs - 1)
+        widths = config.hidden_widths or [full] * config.blocks
+        self.blocks = nn.ModuleList(_Block(self.stream, each, bool(config.mlp_ratio)) for each in widths)
         self.attention = _CellAttention(self.stream, config.width) if config.attention else None
         self.size_multiple = _CELL_PX if config.attention else 1
-        self.head = Conv([self.stream], config.bands * config.scale**2)
+        self.components = Encoding(config.head_rank) if config.head_rank else None
+        self.bottleneck = Conv([self.stream], [self.components]) if self.components else nn.Identity()
+        self.head = Conv([self.components or self.stream], config.bands * config.scale**2, 1 if self.components else 3)
 
     def predict(self, frames: Tensor) -> Prediction:
         with torch.autocast(frames.device.type, enabled=False):
             inputs = contrast.normalise(frames, self.embed.weight.dtype, reject_change=True)
         features = self.context(inputs.join_context(with_count=True))
         if self.fusion is not None:
-            fused = self.fusion(inputs.views)
+            fused = self.fusion(inputs.list_views())
             features = _join_channels([fused.permute(0, 2, 3, 1), features.to(fused.dtype).permute(0, 2, 3, 1)])
         features, gain = self.embed(features), inputs.gain
         del inputs
@@ -129,7 +138,7 @@ class Compact(Network):
                 spread = cells.expand(-1, -1, _CELL_PX, -1, _CELL_PX, -1).flatten(3, 4).flatten(1, 2)
                 features = self.stream.add(features, spread.permute(0, 3, 1, 2))
             features = block(features)
-        return Prediction(features, self.head(features), gain)
+        return Prediction(features, self.head(self.bottleneck(features)), gain)
 
     def decode(self, features: Tensor) -> Tensor:
         return self.stream.decode(features)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from cubesr.imaging.filters import smooth, upsample
+from cubesr.imaging.filters import copy_rows, smooth, upsample
 from cubesr.imaging.psf import degrade_bicubic, degrade_plane
 
 # Around a saturated glint the input itself is wrong, and must not be projected onto its neighbours.
@@ -81,10 +81,7 @@ class ErrorHead(nn.Module):
 def _split_planes(subpixels: Tensor, scale: int) -> list[Tensor]:
     """As ``pixel_shuffle`` of (batch, band and sub-pixel, y, x), but one float32 (batch, Y, X) a band."""
     cells = subpixels.float().permute(0, 2, 3, 1).contiguous().unflatten(-1, (-1, scale, scale))
-    if scale % 4 == 0 and not cells.requires_grad and cells.is_cpu:
-        cells = cells.view(torch.complex128)  # copies four values at once
-    bands = (band.transpose(2, 3).contiguous().flatten(3).flatten(1, 2) for band in cells.unbind(3))
-    return [band.view(torch.float32) if band.is_complex() else band for band in bands]
+    return [copy_rows(band.transpose(2, 3)).flatten(3).flatten(1, 2) for band in cells.unbind(3)]
 
 
 class Network(nn.Module):
@@ -145,7 +142,7 @@ class Network(nn.Module):
             return list(upsample(target, scale, "bicubic").unbind(1))
         details = _split_planes(residual, scale)
         if gain is not None:
-            details = [upsample(g, scale, "bilinear").mul_(d) for g, d in zip(gain.unbind(1), details, strict=True)]
+            details = [d.mul_(upsample(g, scale, "bilinear")) for g, d in zip(gain.unbind(1), details, strict=True)]
         base = target
         if sigmas:  # back-projection changes only what is interpolated, so it runs on the coarse grid
             seen = [degrade_plane(detail, scale, sigma) for detail, sigma in zip(details, sigmas, strict=True)]
@@ -155,7 +152,7 @@ class Network(nn.Module):
             if self.config.keep_centroids and not self.training:
                 misfit = smooth(wanted - degrade_bicubic(base, scale, sigmas), _CENTROID_SIGMA_PX)
                 base = base + misfit.clamp(-_MAX_CORRECTION, _MAX_CORRECTION)
-        planes = [upsample(band, scale, "bicubic").add_(d) for band, d in zip(base.unbind(1), details, strict=True)]
+        planes = [upsample(band, scale, "bicubic", onto=d) for band, d in zip(base.unbind(1), details, strict=True)]
         if gain is not None and not self.training:
             for plane, floor in zip(planes, _compute_floor(target).unbind(1), strict=True):
                 plane.unflatten(1, (-1, scale)).clamp_(min=floor.repeat_interleave(scale, -1)[:, :, None])

@@ -33,7 +33,7 @@ class Encoding(nn.Module):
                 self.step.zero_()
             return values
         gain = (1 / self.step).repeat(values.shape[1] // len(self.step))[:, None, None]
-        return torch.addcmul(torch.full_like(gain, self.zero + 0.5), values, gain).clamp_(0, 255).byte()
+        return torch.addcmul(torch.full_like(gain, self.zero + 0.5), values, gain).clamp_(0, 255).int().byte()  # faster
 
     def decode(self, values: Tensor) -> Tensor:
         return values.float().sub_(self.zero).mul_(self.step[:, None, None]) if self.active else values

@@ -128,7 +128,7 @@ class Sen4x(Network):
         if self.normalise_contrast:
             with torch.autocast(frames.device.type, enabled=False):
                 inputs = contrast.normalise(frames, dtype)
-            views = torch.cat(contrast.split_revisits(*inputs.views), -1)
+            views = torch.cat(contrast.split_revisits(*inputs.list_views()), -1)
             context, gain = inputs.join_context(with_count=False), inputs.gain
         else:
             views, context, gain = frames.to(dtype).permute(1, 0, 3, 4, 2), None, None

@@ -19,6 +19,7 @@ from cubesr.nn.compact import Compact
 from cubesr.nn.network import Network
 from cubesr.nn.sen4x import Sen4x
 from cubesr.training.losses import Sample
+from cubesr.training.prune import set_kernels, sum_normal_equations
 from cubesr.training.simulator.sensor import PSF_SIGMA_PX, Acquisition
 
 
@@ -77,7 +78,8 @@ def copy_teacher(student: Any, teacher: Any, frames: Tensor) -> None:
 
     def fit(conv: Any, inputs: tuple[Tensor, ...]) -> None:
         output = wanted[models[conv]]
-        _fit_convolution(conv, inputs[0], 1.5 * output if conv is last else output - sum(inputs[1:]))
+        output = 1.5 * output if conv is last else output - sum(inputs[1:])
+        set_kernels(conv, torch.linalg.solve(*sum_normal_equations(inputs[0], output, conv.kernel_size[0], 1e-3)))
 
     with ExitStack() as hooks:
         for own, model in models.items():
@@ -88,19 +90,6 @@ def copy_teacher(student: Any, teacher: Any, frames: Tensor) -> None:
     for own, _ in blocks:
         _equalise(own.convs)
         _equalise([own.widen, own.narrow])
-
-
-def _fit_convolution(conv: Any, images: Tensor, outputs: Tensor) -> None:
-    """Ridge regression of ``outputs`` on the patches of ``images``, an image at a time."""
-    size, unknowns = conv.kernel_size[0], conv.weight[0].numel() + 1
-    sums = torch.zeros(unknowns, unknowns + outputs.shape[1], dtype=torch.float64)
-    for image, output in zip(images, outputs, strict=True):
-        patches = F.pad(F.unfold(image, size, padding=size // 2), (0, 0, 0, 1), value=1)
-        sums += patches @ torch.cat([patches, output.flatten(1)]).T
-    gram, moments = sums.tensor_split([unknowns], 1)
-    solution = torch.linalg.solve(gram + 1e-3 * gram.diag().mean() * torch.eye(unknowns), moments)
-    conv.weight.copy_(solution[:-1].T.reshape(conv.weight.shape))
-    conv.bias.copy_(solution[-1])
 
 
 def _equalise(chain: Sequence[Any]) -> None:

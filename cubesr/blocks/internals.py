@@ -1,7 +1,7 @@
 """All that cubesr assumes of Dask and xarray beyond their public interfaces."""
 
 import operator
-from collections.abc import Container, Hashable
+from collections.abc import Callable, Container, Hashable
 from functools import partial
 from typing import Any, Literal
 
@@ -46,6 +46,11 @@ def build_node(layer: Layer, key: Hashable, keys: Container[Any]) -> GraphNode:
         layer, _ = layer.cull({key}, [])  # type: ignore[arg-type]
     node = convert_legacy_task(key, layer[key], keys)  # type: ignore[arg-type,index]
     return node if isinstance(node, GraphNode) else DataNode(key, node)
+
+
+def sort_ready_tasks(state: Any, rank: Callable[[Any], float]) -> None:
+    """Have a local scheduler, whose ``state`` a callback is given, take those of the lowest rank first."""
+    state["ready"].sort(key=rank, reverse=True)
 
 
 def get_largest_chunk(layer: Layer) -> tuple[int, ...] | None:

@@ -1,35 +1,33 @@
 """Computing a write, with a progress bar, on whichever scheduler is in use.
 
 Left to itself, a scheduler starts on the next block before the last one is written, and moves stacks of revisits
-between workers. So each independent part of a large write becomes one task, a bundle: a block is then read, upscaled
-and written in one place, with nothing else in memory. Meanwhile it downloads for the bundle that will take its place.
+between workers. So the independent parts of a write start in a fixed order, and each downloads for the part that will
+take its place. Tasks are joined into bundles. Between processes a bundle is a whole part, so that a block is read,
+upscaled and written in one place. Threads share their memory, so there it is only what one result alone needs.
 """
 
+import math
 import os
 import tempfile
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import urlsplit
 
 import dask
-import dask.core
 import dask.threaded
 from dask.array import optimize
 from dask.base import get_scheduler
 from dask.callbacks import Callback
 from dask.highlevelgraph import HighLevelGraph
 from dask.system import CPU_COUNT
-from dask.task_spec import DataNode, Task, TaskRef
-from scipy.cluster.hierarchy import DisjointSet
 from tqdm.auto import tqdm
 from zarr.abc.store import Store
 from zarr.storage import LocalStore, MemoryStore
 
-from cubesr.blocks.read_ahead import Windows, find_windows, read_ahead
-from cubesr.blocks.subgraph import get_layer_name
+from cubesr.blocks.bundles import list_parts
+from cubesr.blocks.internals import sort_ready_tasks
 from cubesr.errors import InputError
 
 # With fewer bundles for each core, the cores would idle while the last ones finish.
@@ -103,52 +101,77 @@ def run(graph: HighLevelGraph, keys: Sequence[Any], *, here: bool, label: str | 
         for key in layer
     }
     client = None if here else _get_client()
-    # Fusion would drop the tasks' resource annotations.
+    get = dask.threaded.get if here else get_scheduler() or dask.threaded.get
+    # Fusion would drop the tasks' resource annotations, and so would bundles.
     with dask.config.set({"optimization.fuse.active": not needs}):
-        tasks = optimize(graph, list(keys))
-    tasks, bundles = (tasks, {}) if needs else _bundle(tasks, keys, count_cores())
-    queue = sorted(bundles, key=str)  # neighbours in turn, while the blocks that they share are cached
-    hosts = _link_bundles(tasks, queue, _count_threads_by_host(client))
-    bundled = {key for members in bundles.values() for key in members}
-    outputs = {name: len(members) for name, members in bundles.items()} | {k: 1 for k in keys if k not in bundled}
+        tasks = dict(optimize(graph, list(keys)))
+    threads = _count_threads_by_host(client)
+    most_results = len(keys) // (threads.total() * _MIN_BUNDLES_PER_CORE)  # of one bundle
+    outputs = {key: [key] for key in keys}  # the results that each task gives
+    ranks, hosts = dict[Any, int](), dict[Any, str]()
+    for rank, part in enumerate([] if needs else list_parts(tasks, keys, threads)):
+        if get is not dask.threaded.get and len(part.results) <= most_results:
+            name = (f"bundle-{part.results[0][0]}", *part.results[0][1:])
+            bundles, outputs[name] = {name: part.bundle_all(name)}, [outputs.pop(key)[0] for key in part.results]
+        else:
+            bundles = part.bundle_each(join=most_results > 0)
+        for key in part.tasks:
+            del tasks[key]
+        tasks |= bundles
+        ranks |= dict.fromkeys(bundles, rank)
+        hosts |= dict.fromkeys(bundles, part.host) if part.host else {}
     with make_progress_bar(desc=label, total=len(keys), unit="block", show=label is not None) as bar:
 
-        def finished(key: Any, *_: object) -> None:
-            bar.update(outputs.get(key, 0))
+        def finished(key: Any) -> None:
+            bar.update(len(outputs.get(key, ())))
 
         if client is not None:
-            with dask.annotate(**_make_annotations(needs, queue, hosts)):
+            with dask.annotate(**_make_annotations(needs, ranks, hosts)):
                 futures = client.get(tasks, list(outputs), sync=False)
             values = _gather_results(client, futures, finished)
         else:
-            _order_by_name(tasks, queue)
-            get = dask.threaded.get if here else get_scheduler() or dask.threaded.get
-            # With a pool of our own, no task is still writing when an error reaches the caller.
-            with (
-                Callback(posttask=finished),
-                ThreadPoolExecutor(dask.config.get("num_workers", None) or CPU_COUNT) as pool,
-            ):
-                own = {"pool": pool} if get is dask.threaded.get and not dask.config.get("pool", None) else {}
-                values = get(tasks, list(outputs), **own)
-    results = dict(zip(outputs, values, strict=True))
-    for name, members in bundles.items():
-        results.update(zip(members, results.pop(name), strict=True))
+            values = _run_locally(get, tasks, list(outputs), ranks, finished)
+    results: dict[Any, Any] = {}
+    for (name, members), value in zip(outputs.items(), values, strict=True):
+        results.update(zip(members, [value] if name in members else value, strict=True))
     return results
 
 
-def _make_annotations(needs: dict[Any, Any], queue: Sequence[Any], hosts: dict[Any, str]) -> dict[str, Any]:
+def _run_locally(
+    get: Any, tasks: dict[Any, Any], keys: list[Any], ranks: Mapping[Any, int], finished: Callable[[Any], None]
+) -> Any:
+    """Dask finishes what it has begun before it starts anything else, so its ready tasks seldom need sorting.
+
+    A part's only first task goes before the rest of the previous part. So a block is read and selected, which mostly
+    holds the GIL, beside a network, which does not.
+    """
+    users = Counter(needed for key in ranks for needed in tasks[key].dependencies if needed not in ranks)
+    firsts = [key for key in ranks if ranks.keys().isdisjoint(tasks[key].dependencies)]
+    counts, results = Counter(map(ranks.get, firsts)), set(keys)
+    early = {key: ranks[key] - 1.5 for key in firsts if counts[ranks[key]] == 1 and key not in results}
+
+    def sort(_: object, state: Any) -> None:
+        sort_ready_tasks(state, lambda key: early.get(key, ranks.get(key, -math.inf)))
+
+    def finish(key: Any, _value: object, graph: object, state: Any, _worker: object) -> None:
+        finished(key)
+        if users[key] > 1 or key in early:
+            sort(graph, state)
+
+    # With a pool of our own, no task is still writing when an error reaches the caller.
+    with (
+        Callback(start_state=sort, posttask=finish),
+        ThreadPoolExecutor(dask.config.get("num_workers", None) or CPU_COUNT) as pool,
+    ):
+        own = {"pool": pool} if get is dask.threaded.get and not dask.config.get("pool", None) else {}
+        return get(tasks, keys, **own)
+
+
+def _make_annotations(needs: dict[Any, Any], ranks: dict[Any, int], hosts: dict[Any, str]) -> dict[str, Any]:
     if needs:
         return {"resources": lambda key: needs.get(key, {})}
-    ranks = {name: -rank for rank, name in enumerate(queue)}
     places = {"workers": lambda key: [hosts[key]] if key in hosts else [], "allow_other_workers": True}
-    return {"priority": lambda key: ranks.get(key, 0)} | (places if hosts else {})
-
-
-def _order_by_name(tasks: dict[Any, Any], names: Sequence[Any]) -> None:
-    """Dask runs tasks that become ready together in any order, and those with an input of their own by name."""
-    for name in names:
-        task, turn = tasks[name], Task((f"turn-{name[0]}", *name[1:]), int)
-        tasks[turn.key], tasks[name] = turn, Task(name, task.func, *task.args, turn.ref())
+    return {"priority": lambda key: -ranks.get(key, 0)} | (places if hosts else {})
 
 
 def _gather_results(client: Any, futures: Sequence[Any], finished: Any) -> list[Any]:
@@ -163,71 +186,3 @@ def _gather_results(client: Any, futures: Sequence[Any], finished: Any) -> list[
     finally:
         client.cancel(futures)
     return [results[future.key] for future in futures]
-
-
-def _bundle(graph: Mapping[Any, Any], keys: Sequence[Any], cores: int) -> tuple[Any, dict[Any, list[Any]]]:
-    """The graph in bundles if there are enough of them, and which of ``keys`` each bundle gives."""
-    common = _find_common(graph)
-    parts = DisjointSet(key for key in graph if key not in common)
-    for key in parts:
-        for needed in graph[key].dependencies:
-            if needed in parts:
-                parts.merge(key, needed)
-    together = defaultdict(list)
-    for key in keys:
-        if key in parts:
-            together[parts[key]].append(key)
-    if not together or max(map(len, together.values())) * cores * _MIN_BUNDLES_PER_CORE > len(keys):
-        return graph, {}
-
-    tasks, bundles = {key: graph[key] for key in common}, {}
-    for members in together.values():
-        name = (f"bundle-{members[0][0]}", *members[0][1:])
-        inner = {key: graph[key] for key in parts.subset(members[0])}
-        needed = list({key for task in inner.values() for key in task.dependencies} - set(inner))
-        tasks[name] = Task(name, _Bundle(inner, members, needed), *map(TaskRef, needed))
-        bundles[name] = members
-    return tasks, bundles
-
-
-@dataclass
-class _Bundle:
-    """Computes ``keys`` from the values of the ``needed`` ones. Further inputs only say when."""
-
-    tasks: dict[Any, Any]
-    keys: list[Any]
-    needed: list[Any]
-    next_windows: Windows = field(default_factory=dict)
-
-    def __call__(self, *values: Any) -> Any:
-        given = {key: DataNode(key, value) for key, value in zip(self.needed, values, strict=False)}
-        with read_ahead(self.next_windows):
-            return dask.core.get(self.tasks | given, self.keys)
-
-
-def _link_bundles(tasks: Mapping[Any, Any], names: Sequence[Any], threads: Counter[str]) -> dict[Any, str]:
-    """Tell each bundle that downloads which windows come next on its machine. Return its host, if there are several.
-
-    Only the workers of one machine share what they fetch, so each machine gets bundles that lie together.
-    """
-    windows = {name: found for name in names if (found := find_windows(tasks[name].func.tasks))}
-    queue, hosts, taken = list(windows), dict[Any, str](), 0
-    for host, count in threads.items():
-        first, taken = len(queue) * taken // threads.total(), taken + count
-        own = queue[first : len(queue) * taken // threads.total()]
-        hosts |= dict.fromkeys(own, host)
-        for name, successor in zip(own, own[count:], strict=False):
-            tasks[name].func.next_windows = windows[successor]
-    return hosts if len(threads) > 1 else {}
-
-
-def _find_common(graph: Mapping[Any, Any]) -> set[Any]:
-    """Tasks that occur once, such as the weights and the chosen date, and their dependencies."""
-    counts = Counter(map(get_layer_name, graph))
-    waiting = [key for key in graph if counts[get_layer_name(key)] == 1]
-    common = set(waiting)
-    while waiting:
-        new = {key for key in graph[waiting.pop()].dependencies if key in graph} - common
-        common |= new
-        waiting += new
-    return common

@@ -11,21 +11,36 @@ import xarray as xr
 from dask.callbacks import Callback
 from dask.task_spec import Task
 
-from cubesr.blocks import scheduler
+from cubesr.blocks.bundles import list_parts
 from cubesr.blocks.graph import Graph, count_tasks, recompute_after
 from cubesr.blocks.scheduler import run
 from cubesr.blocks.sources import Urgency, make_lazy_arrays
 from cubesr.blocks.windows import plan_reads, prefetch
 
 
-@pytest.mark.parametrize(("cores", "bundles"), [(2, 8), (16, 0)])
-def test_independent_parts_become_bundles_and_give_every_result(cores, bundles):
-    pairs = da.arange(16, chunks=2).map_blocks(np.negative).rechunk(1)
+@pytest.mark.parametrize(
+    ("name", "cores", "bundles", "tasks"), [("sync", 2, 8, 8), ("threads", 2, 0, 24), ("sync", 16, 0, None)]
+)
+def test_independent_parts_become_bundles_and_give_every_result(name, cores, bundles, tasks):
+    numbers = da.arange(16, chunks=2).rechunk(1)
+    pairs = numbers - numbers.map_blocks(np.negative)  # each result needs two tasks, and shares one with another
     keys, finished = pairs.__dask_keys__(), []
-    with dask.config.set(num_workers=cores), Callback(posttask=lambda key, *_: finished.append(key)):
-        results = run(pairs.dask, keys, here=True, label=None)
-    assert [results[key].item() for key in keys] == [-number for number in range(16)]
+    with dask.config.set(scheduler=name, num_workers=cores), Callback(posttask=lambda key, *_: finished.append(key)):
+        results = run(pairs.dask, keys, here=False, label=None)
+    assert [results[key].item() for key in keys] == [2 * number for number in range(16)]
     assert sum(key[0].startswith("bundle") for key in finished) == bundles
+    assert len(finished) == tasks if tasks else len(finished) > 24
+
+
+def test_blocks_start_in_order_and_one_ahead_of_their_chunks():
+    graph, log = Graph(plan_reads(xr.Dataset({"a": (("y", "x"), np.ones((1, 1)))}), ["a"], "time", 0)), []
+    shared = graph.add("model", {(0,): (list,)})[0,]
+    stacks = graph.add("select", {(n,): (lambda n, _: log.append(f"s{n}") or n, n, shared) for n in range(4)})
+    calls = {(n,): (lambda n, _: log.append(f"c{n}") or np.ones(1), stacks[n // 2,], shared) for n in range(8)}
+    chunks = graph.array("chunk", calls, [[1] * 8], float)
+    with dask.config.set(num_workers=1):
+        run(chunks.dask, chunks.__dask_keys__(), here=True, label=None)
+    assert " ".join(log) == "s0 s1 c0 c0 s2 c1 c1 s3 c2 c2 c3 c3"
 
 
 class Server:
@@ -67,9 +82,9 @@ def test_a_write_downloads_for_the_next_block_that_it_will_compute():
 
 def test_each_machine_gets_blocks_that_lie_together():
     sums = sum_blocks(Server())
-    tasks, bundles = scheduler._bundle(dict(sums.dask), sums.__dask_keys__(), 1)
-    hosts = scheduler._link_bundles(tasks, list(bundles), Counter(large=2, small=1))
-    assert [hosts[name] for name in sorted(hosts)] == 4 * ["large"] + 2 * ["small"]
+    parts = list_parts(dict(sums.dask), sums.__dask_keys__(), Counter(large=2, small=1))
+    assert [part.host for part in parts] == 4 * ["large"] + 2 * ["small"]
+    assert [bool(part.next_windows) for part in parts] == [True, True, False, False, True, False]
 
 
 @pytest.mark.parametrize(("setting", "shown"), [("", True), ("0", True), ("1", False)])

@@ -289,7 +289,7 @@ def test_a_large_write_is_bundled_by_block_and_nothing_is_computed_twice(tmp_pat
     with dask.config.set(num_workers=2), Callback(pretask=lambda key, *_: started.append(str(key))):
         cube.sr.upscale("bicubic").sr.to_zarr(tmp_path / "a.zarr")
     assert len(selections) == 5
-    assert not [key for key in started if "select" in key or "upscale" in key]
+    assert not [key for key in started if "upscale" in key and "write" not in key]
     xr.testing.assert_equal(xr.open_zarr(tmp_path / "a.zarr"), fine)
 
 

@@ -3,7 +3,7 @@
 import math
 import uuid
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import pairwise, product
 from typing import Any
@@ -18,9 +18,10 @@ from zarr.abc.store import Store
 from zarr.core.buffer import cpu
 from zarr.storage import MemoryStore, StorePath
 
-from cubesr.blocks.scheduler import run
+from cubesr.blocks.scheduler import count_worker_threads, run, uses_cluster
 from cubesr.core.nodata import get_marker
 from cubesr.errors import InputError
+from cubesr.io.writers.backlog import Backlog
 from cubesr.io.writers.layout import CHUNK_PX, list_gridded
 from cubesr.io.writers.metadata import Metadata, join_path
 from cubesr.io.writers.storage import Files, Storage
@@ -41,6 +42,7 @@ class StoredImage:
     scale: float
     offset: float
     marker: float | None  # the stored number for no data, other than NaN
+    _uniform: dict[object, list[bytes | None]] = field(default_factory=dict, compare=False)  # by shape and value
 
     def open(self, store: Store, **config: Any) -> Any:
         return zarr.Array(zarr.AsyncArray(self.document, StorePath(store, self.path), config or None))  # type: ignore[call-overload]
@@ -62,19 +64,25 @@ class StoredImage:
     def encode_chunks(self, region: Region, values: np.ndarray, storage: Storage) -> Files:
         """The files of a region, with None for those that hold only the fill value."""
         keys = self.list_chunks(region)
-        chunks: dict[str, Any] = {}
         if "time" in self.dims and region["time"].start % self.chunks["time"]:  # they hold earlier dates too
-            chunks = {key: cpu.Buffer.from_bytes(content) for key, content in storage.read(keys).items()}
+            return dict(zip(keys, self._compress(region, values, storage.read(keys)), strict=True))
+        if any(values.strides):
+            return dict(zip(keys, self._compress(region, values, {}), strict=True))
+        # One value that is broadcast, as most quality layers are, and all that lies outside an area.
+        if (kind := (values.shape, values.flat[0].tobytes())) not in self._uniform:
+            self._uniform[kind] = self._compress(region, values, {})
+        return dict(zip(keys, self._uniform[kind], strict=True))
+
+    def _compress(self, region: Region, values: np.ndarray, old: Mapping[str, bytes]) -> list[bytes | None]:
+        chunks: dict[str, Any] = {key: cpu.Buffer.from_bytes(content) for key, content in old.items()}
         array = self.open(MemoryStore(chunks))
-        is_empty = values.dtype.kind == "f" and not any(values.strides) and np.isnan(values.flat[0])
-        if chunks or not (is_empty and np.isnan(self.decode(np.array(array.fill_value or 0)))):
-            stored = self._encode(values, array.dtype)
-            # Zarr's search for empty chunks takes as long as compression. One pixel of each mostly makes it needless.
-            corners = stored[tuple(slice(None, None, self.chunks[dim]) for dim in self.dims)]
-            if not chunks and np.all((corners != (array.fill_value or 0)) & (corners == corners)):
-                array = self.open(array.store, write_empty_chunks=True)
-            array[tuple(region.get(dim, slice(None)) for dim in self.dims)] = stored
-        return {key: chunks[key].to_bytes() if key in chunks else None for key in keys}
+        stored = self._encode(values, array.dtype)
+        # Zarr's search for empty chunks takes as long as compression. One pixel of each mostly makes it needless.
+        corners = stored[tuple(slice(None, None, self.chunks[dim]) for dim in self.dims)]
+        if not chunks and np.all((corners != (array.fill_value or 0)) & (corners == corners)):
+            array = self.open(array.store, write_empty_chunks=True)
+        array[tuple(region.get(dim, slice(None)) for dim in self.dims)] = stored
+        return [chunks[key].to_bytes() if key in chunks else None for key in self.list_chunks(region)]
 
     def _encode(self, values: np.ndarray, dtype: np.dtype[Any]) -> np.ndarray:
         if values.dtype.kind != "f":
@@ -193,8 +201,8 @@ def write_images(
     }
     done = {cell: count for cell, count in transaction.list_done().items() if cell.startswith(f"{level}-")}
     stored = {key for image in images.values() for key in transaction.storage.list_keys(image.path)} if done else set()
-    layer = f"write-{uuid.uuid4().hex}"
-    shared = DataNode(f"{layer}-store", (transaction, images))
+    layer, backlog = f"write-{uuid.uuid4().hex}", Backlog(0 if uses_cluster() and not here else count_worker_threads())
+    shared = DataNode(f"{layer}-store", (transaction, images, backlog))
     tasks, cells = {}, {}
     for numbered in product(*map(enumerate, spans.values())):
         index, region = (dict(zip(spans, part, strict=True)) for part in zip(*numbered, strict=True))
@@ -212,22 +220,20 @@ def write_images(
     keys = {name: (variable.data.name, *[0] * variable.ndim) for name, variable in others.items()}
     graph = HighLevelGraph.from_collections(layer, tasks | {shared.key: shared}, list(arrays.values()))
     graph = HighLevelGraph.merge(graph, *(variable.data.dask for variable in others.values()))
-    results = run(graph, [*keys.values(), *tasks], here=here, label=label)
+    with backlog:
+        results = run(graph, [*keys.values(), *tasks], here=here, label=label)
     transaction.collect({cell: results.get(key) for cell, key in cells.items()})
     return {name: xr.Variable(variable.dims, results[keys[name]]) for name, variable in others.items()}
 
 
 def _write_cell(
-    shared: tuple[Transaction, Mapping[str, StoredImage]],
+    shared: tuple[Transaction, Mapping[str, StoredImage], Backlog],
     cell: str,
     region: Region,
     names: Sequence[str],
     blocks: Sequence[np.ndarray],
 ) -> Any:
-    transaction, images = shared
-
-    def encode(storage: Storage) -> Files:
-        parts = (images[name].encode_chunks(region, block, storage) for name, block in zip(names, blocks, strict=True))
-        return {key: content for files in parts for key, content in files.items()}
-
-    return transaction.write_cell(cell, encode)
+    transaction, images, backlog = shared
+    storage = transaction.open_in_task()
+    parts = (images[name].encode_chunks(region, block, storage) for name, block in zip(names, blocks, strict=True))
+    return backlog.add(transaction.write_cell, cell, {key: part[key] for part in parts for key in part})

@@ -10,7 +10,7 @@ import pickle
 import re
 import uuid
 from base64 import b64decode, b64encode
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, Literal, Self
@@ -147,9 +147,12 @@ class Transaction:
             for files in (*_order_root(self._published, complete=False), *_split_files(self._published)[1:]):
                 self.storage.write(files)
 
-    def write_cell(self, cell: str, encode: Callable[[Storage], Files]) -> Any:
+    def open_in_task(self) -> Storage:
+        """The storage as a task reads and writes it."""
+        return self.storage
+
+    def write_cell(self, cell: str, files: Files) -> Any:
         """Write the chunks of a cell, then the entry that says so. This runs in a task."""
-        files = encode(self.storage)
         stored = {key: content for key, content in files.items() if content is not None}
         write = self.storage.write_directly if self.prefix else self.storage.write
         # Chunks without data are not stored, so only those of an append that was given up need deleting.
@@ -283,11 +286,12 @@ class IcechunkTransaction(Transaction):
             fork.merge(*changed)
             self._fork = pickle.dumps(fork)
 
-    def write_cell(self, cell: str, encode: Callable[[Storage], Files]) -> Any:
-        fork = pickle.loads(self._fork) if self._fork else None
-        storage = _SessionStorage(fork.store) if fork else self.storage
-        storage.write(encode(storage))
-        return fork
+    def open_in_task(self) -> Storage:
+        return _SessionStorage(pickle.loads(self._fork).store) if self._fork else self.storage
+
+    def write_cell(self, cell: str, files: Files) -> Any:
+        (storage := self.open_in_task()).write(files)
+        return storage.store.session if self._fork else None  # type: ignore[attr-defined]
 
     def list_done(self) -> dict[str, int]:
         return {}

@@ -5,10 +5,11 @@ Dask would run it, on whole chunks, and its result is kept for the neighbouring 
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from operator import attrgetter
 from typing import Any
 
@@ -29,6 +30,7 @@ from cubesr.blocks.views import (
     Request,
     TransposeView,
     View,
+    join_boxes,
     to_slices,
 )
 from cubesr.core.grid import Window, shape_of
@@ -39,6 +41,7 @@ _SMALL_CHUNK_BYTES = 8 * _MB  # read whole, since the neighbouring windows want 
 _LARGE_CHUNK_BYTES = 64 * _MB  # decoded one at a time
 # From chunks that span many dates, a window takes a run of dates of at most this length and size, and keeps two.
 _RUN_STEPS, _RUN_BYTES = 36, 330 * _MB
+_CACHED_NODES = 4096
 
 Fetch = Callable[[Box], NDArray[Any]]
 
@@ -67,6 +70,7 @@ class WindowReader:
         self._fetch_run = make_shared_cache(_fetch, 2.2 * run_bytes, attrgetter("nbytes"))
         # An edit may ask for the same images for each band, as a mask by the SCL does.
         self._fetch_image = make_shared_cache(_fetch, len(graph.variables) + 1)
+        self.find_node = lru_cache(_CACHED_NODES)(graph.find_node)  # a read follows its trace
         self._first_asked: dict[Hashable, int] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -95,7 +99,11 @@ class WindowReader:
         with closing(_Trace(self)) as trace, closing(Request()) as request, suppress(_UnknownShapeError):
             if all(box := self._make_box(name, step, window)):
                 request.plan(trace.view_variable(name), box)
-        return [(array, at, to_slices(box[1:])) for array, box in trace.source_reads for at in box[0]]  # type: ignore[misc]
+        return [
+            (array, at, to_slices(box))  # type: ignore[misc]
+            for (array, at), boxes in trace.source_reads.items()
+            for box in join_boxes(boxes)
+        ]
 
     def _make_box(self, name: str, step: int, window: Window) -> Box:
         steps, rows, columns = (range(sum(sizes)) for sizes in self.graph.variables[name][1])
@@ -134,7 +142,7 @@ class _Evaluation:
     def __init__(self, reader: WindowReader) -> None:
         self.reader, self.graph = reader, reader.graph
         self.views: dict[Any, View] = {}
-        self.source_reads: list[tuple[SourceArray, Box]] = []  # that have been planned
+        self.source_reads = defaultdict[tuple[SourceArray, int], list[Box]](list)  # as planned, by time step
 
     def close(self) -> None:
         """Views refer back to their evaluation, which would keep the reader's pixels alive."""
@@ -146,7 +154,7 @@ class _Evaluation:
 
     def view(self, key: Any) -> View:
         if key not in self.views:
-            known = None if key in self.reader.held else self._interpret(self.graph.find_node(key))
+            known = None if key in self.reader.held else self._interpret(self.reader.find_node(key))
             self.views[key] = known or _ChunkView(self, key)
         return self.views[key]
 
@@ -262,8 +270,8 @@ class _StoredView(View):
         return int(self.array.shape[axis])
 
     def plan(self, box: Box, request: Request) -> Pending:
-        if isinstance(self.array, SourceArray):
-            self.evaluation.source_reads.append((self.array, box))
+        for step in box[0] if isinstance(self.array, SourceArray) else ():
+            self.evaluation.source_reads[self.array, step].append(box[1:])
         itemsize = self.array.dtype.itemsize
         fetch = partial(
             self.evaluation.reader.fetch_in_runs,

@@ -31,6 +31,12 @@ def _volume(box: Box) -> int:
     return math.prod(map(len, box))
 
 
+def join_boxes(boxes: Sequence[Box]) -> Sequence[Box]:
+    """As the one box around them, if they lie together."""
+    hull = tuple(range(min(s.start for s in axis), max(s.stop for s in axis)) for axis in zip(*boxes, strict=True))
+    return [hull] if _volume(hull) <= sum(map(_volume, boxes)) else boxes
+
+
 class Request:
     """One read. All its boxes are planned before any is computed, so that adjacent ones are fetched together."""
 
@@ -50,9 +56,8 @@ class Request:
         self._boxes[image].append(box)
 
         def compute() -> NDArray[Any]:
-            boxes = self._boxes[image]
-            hull = tuple(range(min(s.start for s in a), max(s.stop for s in a)) for a in zip(*boxes, strict=True))
-            if _volume(hull) > sum(map(_volume, boxes)):
+            hull, *others = join_boxes(self._boxes[image])
+            if others:
                 return fetch(box)
             if image not in self._fetched:
                 self._fetched[image] = fetch(hull)
@@ -130,7 +135,8 @@ class IndexView(View):
                 span = next(wanted)
                 is_whole = isinstance(entry, slice) and entry == slice(None)
                 positions: Any = span if is_whole else self._positions(axis, entry)[span.start : span.stop]
-                inner.append(range(first := int(min(positions)), int(max(positions)) + 1))
+                ends = (positions[0], positions[-1]) if isinstance(entry, slice) else positions
+                inner.append(range(first := int(min(ends)), int(max(ends)) + 1))
                 local.append(slice(None, None, entry.step) if isinstance(entry, slice) else positions - first)
         pending = request.plan(self.base, tuple(inner))
         return lambda: pending()[tuple(local)]

@@ -29,7 +29,7 @@ from cubesr.errors import SourceError
 from cubesr.io.readers.access import Settings, is_remote, open_raster, read_with_retries, to_path
 from cubesr.io.readers.block_reader import BlockReader, Part, Raster
 from cubesr.io.readers.datasets import read_eopf_grid, read_variable
-from cubesr.io.readers.grids import enclose_grid, find_aligned_window
+from cubesr.io.readers.grids import enclose_grid, find_aligned_window, share_crs
 from cubesr.io.readers.scene import DATASET_MASK, Asset, Header, Scene, find_named_mask
 from cubesr.io.readers.search import PARALLEL_REQUESTS
 
@@ -131,11 +131,11 @@ def read_file(
     blocks: BlockReader | None = None,
     *,
     sample: bool = False,
-) -> NDArray[np.float32]:
+) -> NDArray[Any]:
     """An asset's stored values on ``grid``, with its no-data value, or else 0, where the file has no data.
 
     ``grid`` is a part of the file's own, or with ``sample`` any grid, which is filled from the nearest pixels.
-    ``blocks`` reads what lies on the file's pixels.
+    ``blocks`` reads what lies on the file's pixels, and may leave small unsigned integers so. All else is float32.
     """
     whole, what = scene.assets[role], f"{role} of item {scene.id}"
     # A marker past float32's range is masked as a fill value in any case.
@@ -188,21 +188,21 @@ def is_read_in_blocks(scene: Scene, asset: Asset) -> bool:
 def locate_parts(blocks: BlockReader, asset: Asset, grid: GeoBox, what: str) -> list[Part]:
     """What a read of one file for ``grid`` takes from it."""
     own = blocks.read_layout(raster := Raster.of(asset, what)).grid
-    is_warped = own.crs != grid.crs or not own.axis_aligned
+    is_warped = not (share_crs(own, grid) and own.axis_aligned)
     window = find_aligned_window(grid, own) or enclose_grid(grid, own, _KERNEL_PX * is_warped)
     return [Part(raster, band or 1, window) for band in (asset.index, asset.alpha) if band is not None]
 
 
-def _read_blocks(
-    blocks: BlockReader, raster: Raster, band: int, grid: GeoBox, fill: float
-) -> NDArray[np.float32] | None:
+def _read_blocks(blocks: BlockReader, raster: Raster, band: int, grid: GeoBox, fill: float) -> NDArray[Any] | None:
     """None if the file's pixels are not those of ``grid``, whatever its item says."""
     layout = blocks.read_layout(raster)
     if not (layout.grid and find_aligned_window(grid, layout.grid)):
         return None
 
-    def read(window: Window) -> NDArray[np.float32]:
+    def read(window: Window) -> NDArray[Any]:
         stored, marker = blocks.read(Part(raster, band, window)), layout.nodata[band - 1] if band > 0 else None
+        if stored.dtype in (np.uint8, np.uint16) and not (fill or marker):
+            return stored
         with np.errstate(over="ignore"):
             values = stored.astype(np.float32, copy=False)
             if marker not in (None, fill):

@@ -8,6 +8,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import date, timedelta
 from functools import cached_property, partial
@@ -40,7 +41,7 @@ from cubesr.io.readers.access import LostFileError, Settings, is_remote
 from cubesr.io.readers.assets import is_read_in_blocks, locate_parts, read_file, read_grid, read_header, resample_onto
 from cubesr.io.readers.block_reader import Part
 from cubesr.io.readers.downloads import start_download
-from cubesr.io.readers.grids import choose_native_grid, enclose_grid, find_aligned_window
+from cubesr.io.readers.grids import choose_native_grid, enclose_grid, find_aligned_window, share_crs
 from cubesr.io.readers.mosaic import FileRead, Mosaic, enclose_cells, join_cells
 from cubesr.io.readers.offset import OffsetJudge, UnknownOffsetError
 from cubesr.io.readers.scene import (
@@ -290,7 +291,7 @@ class ReflectanceMosaic(Mosaic):
             return has_data * np.uint8(SENTINEL2.mask.unclassified)
         wanted, is_coarse = self.grid[window], self._is_coarse(scene, role)
         own = self._get_grid(scene, role) if is_coarse or role == SCL else None
-        if own and self.grid.crs == own.crs and own.axis_aligned:
+        if own and share_crs(self.grid, own) and own.axis_aligned:
             around = own.enclosing(wanted.extent)
             return _repeat_pixels(self._resample(scene, role, around, keep), around, wanted)
         if is_coarse:
@@ -317,10 +318,9 @@ class ReflectanceMosaic(Mosaic):
     def find_export(self, scene: Scene, role: str = _OWNING_BAND) -> exports.Export | None:
         """If a band may have been warped off Sentinel-2's grid, onto another than the cube's."""
         own = scene.assets[_OWNING_BAND].geobox
-        if own is None or role not in scene.assets or scene.assets[role].geobox != own:
+        if own is None or role not in scene.assets or find_aligned_window(self.grid, own):
             return None
-        export = exports.find_file_export(own, self.export_resampling)
-        return None if export is None or find_aligned_window(self.grid, own) else export
+        return exports.find_file_export(own, self.export_resampling) if scene.assets[role].geobox == own else None
 
     def _read_export(self, scene: Scene, role: str, cell: GeoBox, keep: bool) -> NDArray[Any]:
         read_guide = partial(self._decode, scene, _OWNING_BAND, keep=True)
@@ -357,13 +357,13 @@ class ReflectanceMosaic(Mosaic):
         stored = self._read_stored(scene, role, grid, keep)
         others = [] if self._is_coarse(scene, role) else [other for other in RGBN if other != role]
 
-        def read_others() -> list[NDArray[np.float32]]:
+        def read_others() -> list[NDArray[Any]]:
             return [self._read_stored(scene, other, grid, keep=True) for other in others]
 
         scale, offset = asset.scale, asset.offset
         if scale is None or offset is None:
             if not (stored > 0).any() and not any((other > 0).any() for other in read_others()):
-                return np.full_like(stored, np.nan)  # an empty scene cannot be judged
+                return np.full(stored.shape, _get_fill(role))  # an empty scene cannot be judged
             scale, offset = self._judge.find_radiometry(scene)
         values = decode_band(stored, scale, offset, asset.nodata, read_others, roles=[role, *others])
         if scene.sensor is SENTINEL2 and role in RGBN and _looks_implausible(values[::4, ::4], scene, role, offset):
@@ -391,15 +391,16 @@ class ReflectanceMosaic(Mosaic):
         bands = {role: replace(asset, **changes) for role, asset in scene.bands.items()}
         return replace(scene, assets={**scene.assets, **bands})
 
-    def _read_stored(self, scene: Scene, role: str, grid: GeoBox, keep: bool) -> NDArray[np.float32]:
+    def _read_stored(self, scene: Scene, role: str, grid: GeoBox, keep: bool) -> NDArray[Any]:
         """A window with a zero is kept too, since the other bands will ask for it if they have one."""
-        (cache, lock), key = self._stored_windows, (scene, role, grid)
+        (cache, lock), key = self._stored_windows, (scene, role, grid.shape.yx, grid.transform)
         with lock:
             stored = cache.get(key)
         if stored is None:
             stored = read_file(scene, role, grid, self.settings, self.blocks)
-            if stored.nbytes <= _CACHE_BYTES and (keep or not stored.all()):
-                with lock:
+            if keep or not stored.min() > 0:
+                stored = stored.astype(np.float32, copy=False)  # zeros are judged in this precision, whatever the file
+                with lock, suppress(ValueError):  # it is larger than the cache
                     cache[key] = stored
         return stored
 

@@ -4,6 +4,8 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import replace
+from functools import lru_cache
+from itertools import product
 
 import numpy as np
 import shapely
@@ -97,6 +99,10 @@ def nest_grid(coarse: Grid, pixel_m: float | None) -> GeoBox:
 
 def enclose_grid(other: GeoBox, grid: GeoBox, margin: int = 2) -> Window:
     """The pixels of ``grid`` around the ground of ``other``. They may lie beyond the grid's edge."""
+    if share_crs(other, grid) and not (grid.crs and grid.crs.geographic):  # ten times as fast, and asked for each read
+        relative = ~grid.transform * other.transform
+        xs, ys = zip(*(relative * corner for corner in product((0, other.width), (0, other.height))), strict=True)
+        return _round_outwards(min(ys), max(ys), margin), _round_outwards(min(xs), max(xs), margin)
     outline = other.extent.segmented(other.extent.boundary.length / 64)
     if grid.crs and grid.crs.geographic:  # its longitudes may run on past 180
         outline = Geometry(wrap_longitudes(outline.to_crs(grid.crs).geom, grid.transform.c), grid.crs)
@@ -104,12 +110,22 @@ def enclose_grid(other: GeoBox, grid: GeoBox, margin: int = 2) -> Window:
     return _round_outwards(top, bottom, margin), _round_outwards(left, right, margin)
 
 
+def share_crs(one: GeoBox, other: GeoBox) -> bool:
+    """PROJ would parse both anew in each thread, and compare them anew each time."""
+    return _are_equal(one.crs and str(one.crs), other.crs and str(other.crs))
+
+
+@lru_cache(256)
+def _are_equal(one: str | None, other: str | None) -> bool:
+    return (one and CRS(one)) == (other and CRS(other))
+
+
 def find_aligned_window(other: GeoBox, grid: GeoBox) -> Window | None:
     """``other`` as pixels of ``grid``, if it lies on them to within a hundredth of one."""
     relative = np.array((~grid.transform * other.transform)[:6])
     column, row = round(relative[2]), round(relative[5])
     error_px = np.abs(relative - [1, 0, column, 0, 1, row]) * np.tile([other.width, other.height, 1], 2)
-    if error_px.max() < 0.01 and grid.crs == other.crs:
+    if error_px.max() < 0.01 and share_crs(grid, other):
         return np.s_[row : row + other.height, column : column + other.width]
     return None
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field, fields
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -104,13 +104,13 @@ class Mosaic(ABC):
         return [
             scene
             for scene in self.days[step]
-            if scene.geobox is None or all(shape_of(intersect_windows(self._extents[scene.geobox], window)))
+            if scene.geobox is None or all(shape_of(intersect_windows(self._extents[scene], window)))
         ]
 
     @cached_property
-    def _extents(self) -> dict[GeoBox, Window]:
-        tiles = {scene.geobox for day in self.days for scene in day if scene.geobox}
-        return {tile: enclose_grid(tile, self.grid) for tile in tiles}
+    def _extents(self) -> dict[Scene, Window]:
+        enclose = lru_cache(None)(lambda tile: enclose_grid(tile, self.grid))
+        return {scene: enclose(scene.geobox) for day in self.days for scene in day if scene.geobox}
 
     def __getstate__(self) -> dict[str, Any]:
         """What is cached in memory stays in its process."""

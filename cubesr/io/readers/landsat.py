@@ -237,8 +237,8 @@ def _test_bits(flags: NDArray[Any], bits: int) -> NDArray[np.uint8]:
 
 
 def _to_bits(flags: NDArray[Any]) -> NDArray[np.uint16]:
-    """Files are read as floats, and an export's no-data may be NaN or negative."""
-    return np.asarray(np.nan_to_num(flags).clip(0, 2**16 - 1), np.uint16)
+    """An export may hold floats, and its no-data may be NaN or negative."""
+    return np.asarray(np.nan_to_num(flags).clip(0, np.uint16(2**16 - 1)), np.uint16)
 
 
 def _check_bands(bands: BandOrder | str | None) -> BandOrder | None:

@@ -1,6 +1,7 @@
 """Writes that wait for the disk or the network on threads of their own, while tasks compute what comes next."""
 
 import threading
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Self
@@ -14,8 +15,8 @@ class Backlog:
 
     def __init__(self, size: int) -> None:
         self._pool = ThreadPoolExecutor(size, "cubesr-write") if size else None
-        self._room = threading.Semaphore(size)
-        self._error: BaseException | None = None
+        self._writes = deque[Future[Any]](maxlen=size)  # one drops out only after it has succeeded
+        self._lock = threading.Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Backlog, (0,)
@@ -26,20 +27,15 @@ class Backlog:
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
         if self._pool:
             self._pool.shutdown()
-        if self._error and not error:
-            raise self._error
+        for write in () if error else self._writes:
+            write.result()
 
     def add(self, write: Callable[..., Any], *arguments: Any) -> Any:
         """Start a write once there is room, unless an earlier one has failed. Only one in a task gives its result."""
         if not self._pool:
             return write(*arguments)
-        self._room.acquire()
-        if self._error:
-            self._room.release()
-            raise self._error
-        self._pool.submit(write, *arguments).add_done_callback(self._finish)
+        with self._lock:
+            if len(self._writes) == self._writes.maxlen:
+                self._writes[0].result()
+            self._writes.append(self._pool.submit(write, *arguments))
         return None
-
-    def _finish(self, future: Future[Any]) -> None:
-        self._error = self._error or future.exception()
-        self._room.release()

@@ -152,7 +152,7 @@ class Transaction:
         return self.storage
 
     def write_cell(self, cell: str, files: Files) -> Any:
-        """Write the chunks of a cell, then the entry that says so. This runs in a task."""
+        """Write the chunks of a cell, then the entry that says so. This runs in a task, or behind one."""
         stored = {key: content for key, content in files.items() if content is not None}
         write = self.storage.write_directly if self.prefix else self.storage.write
         # Chunks without data are not stored, so only those of an append that was given up need deleting.

@@ -71,6 +71,21 @@ def test_a_write_that_fails_or_comes_second_commits_nothing(repository):
     assert count_commits(repository) == 1
 
 
+@pytest.mark.parametrize("date", [0, 2])
+def test_a_chunk_that_cannot_be_stored_behind_its_task_commits_nothing(repository, monkeypatch, date):
+    store_chunk = icechunk.IcechunkStore.set
+
+    def fail(store, key, value):
+        if key == f"nir/c/{date}/0/1":
+            raise ConnectionError
+        return store_chunk(store, key, value)
+
+    monkeypatch.setattr(icechunk.IcechunkStore, "set", fail)
+    with pytest.raises(ConnectionError):
+        SERIES.chunk().sr.to_zarr(repository.writable_session("main"))
+    assert count_commits(repository) == 0
+
+
 @pytest.mark.parametrize("kind", ["memory", "local", "s3"])
 def test_obstore(request, tmp_path, kind):
     if kind == "s3":

@@ -7,7 +7,7 @@ sources, and each predicts where a warp by nearest neighbour leaves seams.
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import Any, Literal, NamedTuple, get_args
 
 import numpy as np
@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from odc.geo.geobox import GeoBox
 from rasterio.crs import CRS
 
+from cubesr.core.caching import cached_property
 from cubesr.core.cube import AS_GIVEN, INTERPOLATED, NEAREST, NEAREST_ASSUMED
 from cubesr.core.grid import Grid, Window, full_window, intersect_windows, pad_window, shape_of
 from cubesr.errors import InputError

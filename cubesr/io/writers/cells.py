@@ -4,7 +4,6 @@ import math
 import uuid
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from itertools import pairwise, product
 from typing import Any
 
@@ -19,6 +18,7 @@ from zarr.core.buffer import cpu
 from zarr.storage import MemoryStore, StorePath
 
 from cubesr.blocks.scheduler import count_worker_threads, run, uses_cluster
+from cubesr.core.caching import cached_property
 from cubesr.core.nodata import get_marker
 from cubesr.errors import InputError
 from cubesr.io.writers.backlog import Backlog

@@ -1,6 +1,7 @@
 """COGs to Zarr through a slow server on loopback: python benchmarks/remote.py WHAT FOLDER
 
-FOLDER keeps the synthetic COGs between runs. They have blocks of 512 px, and half of their 24 dates some cloud.
+FOLDER keeps the synthetic COGs between runs. They have blocks of 512 px, and half of their 24 dates some cloud,
+part of which the SCL misses. With --sky clear, none has.
 
 latency: the time with and without it, and the bytes. workers: the same on two processes of a LocalCluster.
 peer: beside odc-stac with 16 threads and SEN2SRLite (--peer). dry-run: the estimate beside the job.
@@ -12,6 +13,7 @@ import json
 import multiprocessing
 import socket
 import tempfile
+import threading
 import time
 import uuid
 from collections import defaultdict
@@ -19,6 +21,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 from urllib.request import urlopen
@@ -29,6 +32,7 @@ import pystac
 import shapely
 import xarray as xr
 from aiohttp import web
+from dask.system import CPU_COUNT
 from jobs import TARGET, peak_gb
 from scenes import passes
 
@@ -40,10 +44,11 @@ OFFSET_PX = 200  # of the job in the files, so that its blocks are not theirs
 Job = Callable[[list[pystac.Item], str], object]
 
 
-def write_scenes(folder: Path, side: int) -> list[pystac.Item]:
+def write_scenes(folder: Path, side: int, sky: str) -> list[pystac.Item]:
     """With all ten bands. The dates take turns with them."""
-    if not (catalog := folder / f"remote-{side}" / "catalog.json").exists():
-        scenes = passes(side, DISTINCT_DATES)
+    if not (catalog := folder / f"remote-{side}-{sky}" / "catalog.json").exists():
+        clear = (scene for scene in passes(side, DATES) if np.isin(scene.scl, (4, 5, 6)).all())
+        scenes = islice(clear, DISTINCT_DATES) if sky == "clear" else passes(side, DISTINCT_DATES)
         scenes = (replace(each, reflectance_20m=each.reflectance[[0, 3, 3, 3, 1, 2], ::2, ::2]) for each in scenes)
         write_catalog(catalog.parent, scenes, description="synthetic")
     return [item.make_asset_hrefs_absolute() for item in pystac.read_file(catalog).get_items(recursive=True)]
@@ -111,13 +116,14 @@ def upscale(items: list[pystac.Item], store: str, *, side: int, bands: Any, dry_
     cube = cubesr.open_sentinel2(items, **{"bands": bands} if bands else {}).isel(y=window, x=window)
     if dry_run:
         print(cube.sr.dry_run(**options))
-    cube.sr.upscale(**options).sr.to_zarr(store, progress=False)
+    cube.sr.upscale(**options).sr.to_zarr(store, pack=True, progress=False)
 
 
-def upscale_with_peer(items: list[pystac.Item], store: str, *, side: int, weights: Path) -> None:
+def upscale_with_peer(items: list[pystac.Item], store: str, *, side: int, weights: Path, block_px: int = 512) -> None:
     """The least that a user would write: the target date alone, clouds and all, packed as 16 bits.
 
     It reads whole blocks of the COGs, and gives SEN2SRLite the 128 px that it needs, with no waste at sides of 96 n.
+    Sixteen threads read and write, and one for each core runs the network, since more would only slow each other.
     """
     import dask.array as da
     import odc.stac
@@ -125,16 +131,21 @@ def upscale_with_peer(items: list[pystac.Item], store: str, *, side: int, weight
     from contenders import sen2srlite_module
 
     model, bands = sen2srlite_module(weights), ["B04", "B03", "B02", "B08"]
+    for layer in filter(lambda layer: hasattr(layer, "update_params"), model.modules()):
+        layer.update_params()
+        layer.update_params = int  # or each call would merge its weights again, and threads would corrupt them
+    cores = threading.Semaphore(CPU_COUNT)
     odc.stac.configure_rio(cloud_defaults=True)
     day = [item for item in items if str(item.datetime).startswith(TARGET)]
-    cube = odc.stac.load(day, bands, dtype="uint16", nodata=0, chunks={"x": 512, "y": 512})
+    cube = odc.stac.load(day, bands, dtype="uint16", nodata=0, chunks=dict.fromkeys("yx", block_px))
     stored = cube.to_dataarray().data[:, 0, OFFSET_PX : OFFSET_PX + side, OFFSET_PX : OFFSET_PX + side]
 
     @torch.inference_mode()
     def run(block: np.ndarray) -> np.ndarray:
         torch.set_num_threads(1)
         tiles = torch.from_numpy((block - np.float32(1000)) / 10_000).unfold(1, 128, 96).unfold(2, 128, 96)
-        rows = [[model(tile[None])[0, :, 64:-64, 64:-64] for tile in row] for row in tiles.permute(1, 2, 0, 3, 4)]
+        with cores:
+            rows = [[model(tile[None])[0, :, 64:-64, 64:-64] for tile in row] for row in tiles.permute(1, 2, 0, 3, 4)]
         return (np.block([[tile.numpy() for tile in row] for row in rows]) * 10_000 + 1000).clip(1).astype("uint16")
 
     image = stored.rechunk((4, 192, 192))
@@ -153,13 +164,14 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--side", type=int, help="in coarse pixels; for the peer, a multiple of 192")
     parser.add_argument("--latency", type=float, default=0.1, help="in seconds")
+    parser.add_argument("--sky", choices=["cloudy", "clear"], default="cloudy")
     parser.add_argument("--model", default="sen4x-lite")
     parser.add_argument("--bands", choices=["all"])
     parser.add_argument("--options", type=json.loads, default={}, help="of upscale, as JSON")
     parser.add_argument("--peer", type=Path, help="the folder of SEN2SRLite's weights")
     args = parser.parse_args(argv)
     side, folder = args.side or {"peer": 1536}.get(args.what, 2048), args.folder.resolve()
-    scenes = write_scenes(folder, max(side, 2048) + 2 * OFFSET_PX)
+    scenes = write_scenes(folder, max(side, 2048) + 2 * OFFSET_PX, args.sky)
     options = {"model": args.model, "target": TARGET, "bands": args.bands, "dry_run": False} | args.options
     job = partial(upscale, side=side, **options)
 

@@ -48,7 +48,11 @@ def find_axis_aliases(image: xr.Dataset | xr.DataArray) -> dict[Hashable, str]:
 def rename_axes(image: Cube) -> Cube:
     names = find_axis_aliases(image)
     image = image.rename(names) if names else image
-    if "time" in image.coords and len(along := image["time"].dims) == 1 and along[0] not in (*_ALIASES, "revisit"):
+    if (
+        "time" in image.coords
+        and len(along := image.coords.variables["time"].dims) == 1
+        and along[0] not in (*_ALIASES, "revisit")
+    ):
         image = image.swap_dims({along[0]: "time"})
     if not {"y", "x"} <= set(image.dims):
         raise InputError(
@@ -101,7 +105,7 @@ def unwrap_longitudes(dataset: xr.Dataset) -> xr.Dataset:
     """With longitudes that run on past 180 degrees, where they jumped at the antimeridian."""
     if not all(dim in dataset.indexes and dataset.sizes[dim] for dim in NORTH_UP):
         return dataset
-    y, x = dataset["y"].values, dataset["x"].values
+    y, x = dataset.variables["y"].values, dataset.variables["x"].values
     is_metric, jumps = np.abs(y).max() > 90, np.abs(np.diff(x)).max(initial=0) > 180
     if not (is_metric or jumps) or not dataset.rio.crs.is_geographic:
         return dataset

@@ -92,7 +92,7 @@ def prepare_series(image: xr.Dataset | xr.DataArray, bands: Sequence[str]) -> xr
     others = [role for role in SENTINEL2.all_roles if role in cube and role not in bands]
     cube = cube.drop_vars([role for role in others if not _may_be_reflectance(cube.variables[role])])
     cube = mask_markers(mask_markers(cube, bands), [role for role in others if role in cube])
-    if unchunked := [cube.variables[band] for band in bands if cube[band].chunks is None]:
+    if unchunked := [cube.variables[band] for band in bands if cube.variables[band].chunks is None]:
         check_reflectance(np.stack([band[_CORNER].values for band in unchunked], 1))
     return require_dates(convert_binary_mask(cube))
 
@@ -106,7 +106,7 @@ def _may_be_reflectance(band: xr.Variable) -> bool:
 def prepare_display_series(cube: xr.Dataset, bands: Sequence[str], white: float | None) -> tuple[xr.Dataset, float]:
     """``prepare_series`` of values divided by ``white``, and that value: by default 255 for bytes, else 1."""
     if white is None:
-        white = 255 if all(cube[band].dtype == np.uint8 for band in bands if band in cube) else 1
+        white = 255 if all(cube.variables[band].dtype == np.uint8 for band in bands if band in cube) else 1
     if not white > 0:
         raise InputError(f"white={white!r} must be the cube's value of white, such as 255.")
     if white != 1:
@@ -165,12 +165,12 @@ def check_bands(cube: xr.Dataset, bands: Sequence[str], dims: Sequence[str]) -> 
             f"The cube lacks the band(s) {missing}; it has {list(cube.data_vars)}. {suggest_band_names(cube)}"
         )
     for name in with_scl(bands, cube):
-        if set(cube[name].dims) != set(dims):
+        if set(cube.variables[name].dims) != set(dims):
             raise InputError(
                 f"{name!r} has the dimensions {cube[name].dims}, and {tuple(dims)} are needed. "
                 "Drop other ones with `isel`, or make one the time axis: `cube.rename(scene='time')`."
             )
     check_not_empty(cube, dims)
     for band in bands:
-        if cube[band].dtype.kind != "f":
+        if cube.variables[band].dtype.kind != "f":
             raise InputError(f"{band!r} holds unscaled {cube[band].dtype} numbers, not reflectance. {SCALE_REMEDY}")

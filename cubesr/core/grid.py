@@ -3,7 +3,9 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import product
+from typing import Any
 
 import numpy as np
 import rioxarray  # noqa: F401  (registers .rio)
@@ -31,7 +33,7 @@ class Grid:
         """The grid of a cube's pixel-centre coordinates."""
         if missing := [dim for dim in ("y", "x") if dim not in cube.coords]:
             raise InputError(f"The cube has no {missing} coordinates. Assign the pixel centres, in its CRS.")
-        y, x = (cube[dim].values.astype(np.float64) for dim in ("y", "x"))
+        y, x = (cube.coords.variables[dim].values.astype(np.float64) for dim in ("y", "x"))
         (top, dy), (left, dx) = _fit_axis(y, "y"), _fit_axis(x, "x")
         if not (dy and dx):  # one row or column: the size is on record, or else pixels are square
             recorded = cube["spatial_ref"].attrs.get("GeoTransform", "").split()
@@ -101,15 +103,28 @@ class Grid:
     def part(self, window: Window) -> "Grid":
         return Grid(shape_of(window), self.transform * Affine.translation(window[1].start, window[0].start), self.crs)
 
-    def label(self, data: xr.Dataset) -> xr.Dataset:
-        """Give ``data`` this grid's coordinates and CRS."""
-        y = self.transform.f + self.transform.e * (np.arange(self.shape[0]) + 0.5)
-        x = self.transform.c + self.transform.a * (np.arange(self.shape[1]) + 0.5)
-        labelled = data.assign_coords(y=y, x=x)
-        labelled.rio.write_crs(self.crs, grid_mapping_name="spatial_ref", inplace=True)
-        labelled.rio.write_transform(self.transform, grid_mapping_name="spatial_ref", inplace=True)
-        labelled.rio.write_coordinate_system(inplace=True)
+    def label(self, data: xr.Dataset, centres: tuple[np.ndarray, np.ndarray] | None = None) -> xr.Dataset:
+        """Give ``data`` this grid's coordinates and CRS. ``centres`` are another cube's y and x, to keep exactly."""
+        y, x = centres or (
+            self.transform.f + self.transform.e * (np.arange(self.shape[0]) + 0.5),
+            self.transform.c + self.transform.a * (np.arange(self.shape[1]) + 0.5),
+        )
+        attrs, transform = _describe_crs(self.crs.to_wkt()), " ".join(map(str, self.transform.to_gdal()))
+        mapping = (), 0, attrs["spatial_ref"] | {"GeoTransform": transform}
+        labelled = data.assign_coords(y=("y", y, attrs["y"]), x=("x", x, attrs["x"]), spatial_ref=mapping)
+        images: list[Any] = [each for each in labelled.data_vars.variables.values() if {"y", "x"} <= set(each.dims)]
+        for part in (labelled, *images):
+            part.attrs = {key: value for key, value in part.attrs.items() if key != "grid_mapping"}
+            part.encoding = part.encoding | {"grid_mapping": "spatial_ref"}
+        labelled.attrs = {key: value for key, value in labelled.attrs.items() if key not in ("crs", "transform")}
         return labelled
+
+
+@lru_cache(maxsize=32)
+def _describe_crs(wkt: str) -> dict[Any, dict[str, Any]]:
+    """The CF attributes of y, x and spatial_ref. rioxarray takes milliseconds for each variable that it labels."""
+    empty = xr.Dataset(coords={"y": [0.0], "x": [0.0]}).rio.write_crs(wkt).rio.write_coordinate_system()
+    return {name: variable.attrs for name, variable in empty.variables.items()}
 
 
 def find_nesting(coarse: Grid, fine: Grid) -> tuple[int, tuple[int, int]]:

@@ -119,7 +119,7 @@ def _has_sentinel2_properties(dataset: xr.Dataset, names: list[str]) -> bool:
     if keys & set(PROPERTIES) - {"processing:version"}:
         return True
     if not keys & {RASTER_BANDS, "processing:version"} and not any(
-        RASTER_BANDS in dataset[name].attrs for name in names
+        RASTER_BANDS in dataset.variables[name].attrs for name in names
     ):
         return False
     return bool(_is_sentinel2(dataset))

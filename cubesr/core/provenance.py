@@ -1,6 +1,7 @@
 """The attributes that say how a result was made."""
 
 import json
+from functools import cache
 from importlib.metadata import version
 from typing import Any
 
@@ -8,6 +9,7 @@ import xarray as xr
 
 ITEMS = "stac_items"
 COMPLETE = "cubesr_complete"
+_find_version = cache(version)
 
 
 def build_provenance(cube: xr.Dataset, options: dict[str, Any], **facts: str) -> dict[str, Any]:
@@ -20,4 +22,4 @@ def build_provenance(cube: xr.Dataset, options: dict[str, Any], **facts: str) ->
     if not all(each.get(COMPLETE, True) for each in (cube.attrs, *(layer.attrs for layer in cube.variables.values()))):
         attrs[COMPLETE] = False  # the holes of an unfinished store stay holes
     options = json.loads(cube.attrs.get("cubesr_options", "{}")) | options
-    return attrs | facts | {"cubesr_version": version("cubesr"), "cubesr_options": json.dumps(options)}
+    return attrs | facts | {"cubesr_version": _find_version("cubesr"), "cubesr_options": json.dumps(options)}

@@ -29,6 +29,8 @@ _COMPACT = re.compile(r"^((?:19|20)\d\d)/?([01]\d)/?([0-3]\d)(?=$|[T ])")
 
 def _extent(value: Any) -> tuple[pd.Timestamp, pd.Timestamp]:
     """The first and last instant, in UTC, of a year, month, day or moment."""
+    if isinstance(value, np.datetime64) and value.dtype == "M8[ns]" and not np.isnat(value):
+        return pd.Timestamp(value), pd.Timestamp(value)
     text = str(value.values if hasattr(value, "values") else value).strip()
     text = _COMPACT.sub(r"\1-\2-\3", text)
     try:
@@ -108,9 +110,9 @@ def require_dates(cube: xr.Dataset) -> xr.Dataset:
             "assign_coords(time=pandas.to_datetime(dates))" if several else "expand_dims(time=[numpy.datetime64(day)])"
         )
         raise InputError(f"The images have no dates. Set them: `cube.{call}`.")
-    if cube["time"].ndim == 0:
+    if (time := cube.variables["time"]).ndim == 0:
         cube = cube.expand_dims("time")
-    if cube["time"].dtype.kind != "M" or cube["time"].isnull().any():
+    if time.dtype.kind != "M" or np.isnat(time.values).any():
         raise InputError(
             f"The time coordinate must hold a date for every image, year first; it is {cube['time'].values[:3]}. "
             "Set it with `cube.assign_coords(time=pandas.to_datetime(dates, format=...))`."
@@ -120,7 +122,7 @@ def require_dates(cube: xr.Dataset) -> xr.Dataset:
 
 def merge_same_day(cube: xr.Dataset) -> xr.Dataset:
     """In order, with the images of one solar day as one. Each pixel is from the first that shows it best."""
-    if cube.sizes.get("time", 1) < 2 or (times := cube["time"].values).dtype.kind != "M":
+    if cube.sizes.get("time", 1) < 2 or (times := cube.variables["time"].values).dtype.kind != "M":
         return cube
     if (np.diff(times) >= np.timedelta64(1, "D")).all():
         return cube

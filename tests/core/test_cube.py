@@ -17,6 +17,7 @@ from years import coarse_cube
 from cubesr import models
 from cubesr.core.cube import normalise_cube
 from cubesr.core.cube import prepare_series as checked
+from cubesr.core.grid import Grid
 from cubesr.errors import InputError
 
 NUMBERED = {"red": "B04", "green": "B03", "blue": "B02", "nir": "B08", "scl": "SCL"}
@@ -283,3 +284,18 @@ def test_scaling_copies_nothing_and_works_date_by_date():
 def test_the_axes_of_a_stores_overviews_are_understood():
     cube = as_cube(revisits(1, 8, 8))
     assert cube.rename(y="y_4", x="x_4").sr.upscale("bicubic").red.dims == ("y", "x")
+
+
+@pytest.mark.parametrize("crs", [32631, 4326, 2263, "+proj=laea +lat_0=52 +lon_0=10"])
+def test_a_grid_labels_a_cube_as_rioxarray_does(crs):
+    grid = Grid((2, 3), rasterio.Affine(0.5, 0, 4, 0, -0.25, 50), rasterio.CRS.from_user_input(crs))
+    layers = {"red": (("y", "x"), np.ones((2, 3)), {"grid_mapping": "old"}), "count": ("time", [1])}
+    bare = xr.Dataset(layers, attrs={"crs": "EPSG:3857", "title": "town"})
+    expected = bare.assign_coords(y=[49.875, 49.625], x=[4.25, 4.75, 5.25]).rio.write_crs(grid.crs, "spatial_ref")
+    expected = expected.rio.write_transform(grid.transform).rio.write_coordinate_system()
+    labelled = grid.label(bare)
+    xr.testing.assert_identical(labelled, expected)
+    assert [labelled[name].encoding for name in layers] == [expected[name].encoding for name in layers]
+    assert bare.red.attrs == {"grid_mapping": "old"}
+    labelled.spatial_ref.attrs.clear()
+    xr.testing.assert_identical(grid.label(bare), expected)

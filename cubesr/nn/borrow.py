@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 import numpy as np
 import torch
@@ -66,9 +67,16 @@ class _GatedBlock(nn.Module):
 
     def forward(self, features: Tensor) -> Tensor:
         """Of (batch, y, x, channel)."""
-        normalised = self.normalised(F.layer_norm(features, features.shape[-1:]).movedim(-1, 1))
-        gate, value = self.spread(normalised).movedim(1, -1).chunk(2, -1)
+        gate, value = self.spread(self._normalise(features)).movedim(1, -1).chunk(2, -1)
         return _apply_pointwise(self.project, F.silu(gate).mul_(value)).add_(features)
+
+    def _normalise(self, features: Tensor) -> Tensor:
+        """Gives (batch, channel, y, x). In 8 bits, the norm's own gain and offset do the encoding."""
+        encoding, width = self.normalised, features.shape[-1:]
+        if not encoding.active:
+            return encoding(F.layer_norm(features, width).movedim(-1, 1))  # type: ignore[no-any-return]
+        counts = F.layer_norm(features, width, 1 / encoding.step, torch.full(width, encoding.zero + 0.5))
+        return counts.clamp_(0, 255).short().byte().movedim(-1, 1)
 
 
 class Borrow(Network):
@@ -101,6 +109,7 @@ class Borrow(Network):
             encoding.register_buffer("step", encoding.step, persistent=config.saves_ranges)
 
     def predict(self, frames: Tensor) -> Prediction:
+        # Each large tensor is let go as early as it can be, since new memory costs as much as the layers do.
         dtype, known = self.head.weight.dtype, frames[:, 3, :1]
         with torch.autocast(frames.device.type, enabled=False):
             described, gain, unit = _describe_coarse_pair(frames[:, 0], frames[:, 1], frames[:, 2, :1], known)
@@ -108,47 +117,55 @@ class Borrow(Network):
             borrowed = interpolate_subpixels(frames[:, 1], SCALE, "bicubic").contiguous().view(sharp.shape)
             borrowed = borrowed.sub_(sharp).mul_(-known[:, :, None])
             shape = borrowed * unit.contiguous()[:, :, None]
-            shape = shape.mul_(shape.square().div_(16).add_(1).rsqrt_()).to(dtype)
+            shape = shape.mul_(torch.addcmul(shape.new_ones(()), shape, shape, value=1 / 16).rsqrt_()).to(dtype)
         features = _apply_pointwise(self.from_sharp, shape.flatten(1, 2).movedim(1, -1))
-        features = self.blocks(features.add_(self.from_coarse(described.to(dtype)).movedim(1, -1)))
-        cells = self.head(self.features(features.movedim(-1, 1))).float().contiguous()
-        cells, colours = cells.split([(BANDS + _GATES) * _CELL, BANDS**2], 1)
-        halves = self._refine(shape, features)
+        features = features.add_(self.from_coarse(described.to(dtype)).movedim(1, -1))
+        for block in self.blocks:
+            features = block(features)
+        hidden = self._refine(shape, features)
+        del shape, described
+        planes = self.head(self.features(features.movedim(-1, 1))).float().contiguous()
+        cells, colours = planes[:, : -(BANDS**2)].unflatten(1, (-1, _CELL)), planes[:, -(BANDS**2) :]
+        cells.unflatten(2, (2, 2, 2, 2)).add_(self._apply_fine_head(hidden))
+        del hidden
         with torch.autocast(frames.device.type, enabled=False):
-            cells = (cells.view(halves.shape) + halves).flatten(2, 5)
-            own, gates = cells.split([BANDS, _GATES], 1)
-            residual = own * gain.contiguous()[:, :, None]
-            colours = (colours / 4).unflatten(1, (BANDS, BANDS, 1))
-            weights = [*(gates * known[:, :, None]).split(1, 1), *colours.unbind(1)]
-            terms = [borrowed, *_compute_derivatives(sharp), *borrowed.split(1, 1)]
+            residual = cells[:, :BANDS] * gain.contiguous()[:, :, None]
+            gates, colours = cells[:, BANDS:] * known[:, :, None], (colours / 4).unflatten(1, (BANDS, BANDS, 1))
+            weights = [*gates.split(1, 1), *colours.unbind(1)]
+            terms = chain([borrowed], _compute_derivatives(sharp), borrowed.split(1, 1))
             for weight, term in zip(weights, terms, strict=True):
                 residual.addcmul_(weight, term)
         return Prediction(features.movedim(-1, 1), residual.flatten(1, 2))
 
     def _refine(self, shape: Tensor, features: Tensor) -> Tensor:
-        """The layers at twice the coarse size. Gives (batch, output, half row, row, half column, column, y, x)."""
+        """The layers at twice the coarse size. Gives (batch, channel, Y, X)."""
         batch, height, width, _ = features.shape
         doubled = batch, 2 * height, 2 * width, -1
-        halves = shape.unflatten(2, (2, 2, 2, 2)).permute(0, 6, 2, 7, 4, 1, 3, 5).reshape(doubled)
-        hidden = self.fine_from_sharp(halves.movedim(-1, 1))
+        # In two steps, each with long runs to copy, it takes a quarter of the time.
+        hidden = shape.unflatten(2, (2, 2, 2, 2)).permute(0, 6, 2, 4, 1, 3, 5, 7).flatten(3, 6).mT.reshape(doubled)
+        hidden = self.fine_from_sharp(hidden.movedim(-1, 1)).movedim(1, -1).reshape(batch, height, 2, width, -1)
         # As pixel_shuffle, but with the weights reordered, so that each pixel's features come out side by side.
-        weight, bias = (p.unflatten(0, (-1, 4)).transpose(0, 1) for p in self.fine_from_coarse.parameters())
-        spread = F.linear(features, weight.reshape(bias.numel(), -1), bias.flatten())
-        spread = spread.unflatten(-1, (2, 2, -1)).transpose(2, 3)
-        hidden = hidden.movedim(1, -1).reshape(spread.shape).add_(spread).relu_()
-        hidden = self.entry(hidden.reshape(doubled).movedim(-1, 1))
-        hidden = self.refine["3"](self.refine["1"](hidden)).relu_()
+        weight, bias = (p.unflatten(0, (-1, 2, 2)).movedim(0, 2) for p in self.fine_from_coarse.parameters())
+        for row in range(2):
+            hidden[:, :, row] += F.linear(features, weight[row].flatten(0, 1).flatten(1), bias[row].flatten())
+        hidden = self.entry(hidden.relu_().reshape(doubled).movedim(-1, 1))
+        return self.refine["3"](self.refine["1"](hidden)).relu_()  # type: ignore[no-any-return]
+
+    def _apply_fine_head(self, hidden: Tensor) -> Tensor:
+        """Gives (batch, output, half row, row, half column, column, y, x)."""
+        batch, _, height, width = hidden.shape
         weight, bias = (parameter.reshape(len(parameter), -1) for parameter in self.fine_head.parameters())
         planes = torch.addmm(bias, weight, hidden.movedim(1, -1).flatten(0, 2).T)
-        return planes.view(-1, 2, 2, batch, height, 2, width, 2).permute(3, 0, 5, 1, 7, 2, 4, 6)
+        return planes.view(-1, 2, 2, batch, height // 2, 2, width // 2, 2).permute(3, 0, 5, 1, 7, 2, 4, 6)
 
 
-def _compute_derivatives(cells: Tensor) -> list[Tensor]:
+def _compute_derivatives(cells: Tensor) -> Iterator[Tensor]:
     """The curvature and the two slopes of an image that is given as sub-pixels, each (batch, band, cell, y, x)."""
     grid = cells.unflatten(2, (SCALE, SCALE))
     (up, down), (left, right) = (_find_neighbours(grid, axis) for axis in (2, 3))
-    curvature = (left + right).add_(up).add_(down).sub_(grid, alpha=4).div_(-8)
-    return [part.flatten(2, 3) for part in (curvature, (right - left).div_(2), (down - up).div_(2))]
+    yield (left + right).add_(up).add_(down).sub_(grid, alpha=4).div_(-8).flatten(2, 3)
+    yield (right - left).div_(2).flatten(2, 3)
+    yield (down - up).div_(2).flatten(2, 3)
 
 
 def _find_neighbours(grid: Tensor, axis: int) -> tuple[Tensor, Tensor]:

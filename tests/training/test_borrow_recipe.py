@@ -1,5 +1,7 @@
 """The recipe of the network of gap filling, and its scenes."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -23,6 +25,14 @@ def test_batches_depend_on_the_step_alone():
     resumed = year_pairs.YearPairBatches(grounds, batch=2, pool=3)(3)
     assert torch.equal(unbroken.frames, resumed.frames)
     assert (torch.nn.functional.avg_pool2d(resumed.truth, 4) - resumed.frames[:, 0]).abs().mean() < 0.03
+
+
+@pytest.mark.parametrize("release", ["0.3", "0.5"])
+def test_a_checkpoint_gives_what_it_gave_in_the_release_that_wrote_it(release):
+    network = models.load(models.find(Path(__file__).parents[1] / f"formats/borrow-{release}.safetensors"))
+    frames = (torch.arange(20 * 4 * 144.0).square() % 101 / 200).view(1, 20, 4, 12, 12)
+    frames[:, 3] = 1
+    assert network(frames)[0, :, 21, 22].tolist() == pytest.approx([0.41588, -0.00105, 0.27068, 0.38106], abs=2e-5)
 
 
 def test_riverside_and_2020_are_never_read_and_old_weights_train_on(tmp_path, monkeypatch):

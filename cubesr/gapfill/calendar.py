@@ -77,28 +77,28 @@ def _find_usual_day(fine: pd.DatetimeIndex) -> pd.Timestamp:
 def _plan_year(
     year: int, season: pd.Timestamp, coarse: pd.DatetimeIndex, with_data: set[int], fine: pd.DatetimeIndex
 ) -> YearPlan:
-    day = season.replace(year=year)
+    day, fine_years, coarse_years = season.replace(year=year), fine.year.values, coarse.year.values
 
     def sort_nearest(chosen: np.ndarray) -> list[tuple[int, int]]:
-        steps = sorted(np.flatnonzero(chosen).tolist(), key=lambda step: abs(fine[step] - day))
-        return [(step, int(fine.year[step])) for step in steps]
+        steps = np.flatnonzero(chosen)[np.abs(fine.values[chosen] - day.to_datetime64()).argsort(kind="stable")]
+        return list(zip(steps.tolist(), fine_years[steps].tolist(), strict=True))
 
-    if own := sort_nearest(fine.year == year):
+    if own := sort_nearest(fine_years == year):
         day = fine[own[0][0]].normalize()
     # What was built since the archive's last year shows only in its next, so the two sides take turns.
-    sides = [side for side in (sort_nearest(fine.year < year), sort_nearest(fine.year > year)) if side]
+    sides = [side for side in (sort_nearest(fine_years < year), sort_nearest(fine_years > year)) if side]
     sides.sort(key=lambda side: abs(fine[side[0][0]] - day))
     others = [date for date in chain(*zip_longest(*sides)) if date]
 
     def select_coarse(other: int, *more: int) -> CoarseDates:
-        days = coarse[coarse.year == other].normalize()
-        nearest = min(max(day + pd.DateOffset(years=other - year), days.min()), days.max())
-        return CoarseDates(np.flatnonzero(coarse.year.isin([other, *more])).tolist(), nearest.to_datetime64())
+        days = coarse.values[coarse_years == other].astype("M8[D]")
+        nearest = min(max((day + pd.DateOffset(years=other - year)).to_datetime64(), days.min()), days.max())
+        return CoarseDates(np.flatnonzero(np.isin(coarse_years, [other, *more])).tolist(), nearest.astype("M8[ns]"))
 
     near = sorted(with_data, key=lambda other: (abs(other - year), other))
     images = [select_coarse(near[0])] if own or near[0] == year else []
     if own and len(near) > 1:
         images.append(select_coarse(*near[1 : 1 + _SPARE_YEARS], near[0]))
     shown = images[0].day if images and not own else day.to_datetime64()
-    gap = abs(coarse[coarse.year == near[0]] - day).min()
-    return YearPlan(shown, own, others, near[0] == year, images, gap.to_timedelta64())
+    gap = np.abs(coarse.values[coarse_years == near[0]] - day.to_datetime64()).min()
+    return YearPlan(shown, own, others, near[0] == year, images, gap)

@@ -7,7 +7,7 @@ import operator
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial, reduce
+from functools import cache, partial, reduce
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import dask.array as da
@@ -216,7 +216,7 @@ def fill_gaps(
     datasets: list[xr.Dataset] = [each.dataset for each in given]
     photos: xr.Dataset = require_dates(normalise_cube(archive))
     bands, fine = find_shared_bands(datasets, photos), Grid.of(photos)
-    markers, borrower = get_markers(photos[with_scl(bands, photos)]), read_checkpoint(SHIPPED / "borrow.safetensors")
+    markers, borrower = get_markers(photos[with_scl(bands, photos)]), _read_borrower()
     sources = []
     for each, base in zip(given, choose_models(model, datasets, bands, check_resolution), strict=True):
         read_bands: list[str] = base.spec.bands if base else bands
@@ -240,6 +240,11 @@ def fill_gaps(
     return orient(restore_form(result, given[0].original, bands), get_directions(archive))  # type: ignore[no-any-return]
 
 
+@cache
+def _read_borrower() -> Checkpoint:
+    return read_checkpoint(SHIPPED / "borrow.safetensors")
+
+
 def _plan_series(
     sources: Sequence[_Source], archive: xr.Dataset, years: Sequence[int] | int | None, day: str | None
 ) -> xr.Dataset:
@@ -256,23 +261,25 @@ def _plan_series(
         pixels = plan_reads(archive, list(job.markers), "time", job.scale * MARGIN_PX, job.chunk_px)
         gains = plan_gains(cube, finest.cube, job.bands) if number else None
         for step in (step for step, ranked in enumerate(ranks) if number in ranked):
-            layers = _plan_layers(cube, pixels, plans[number][step], job)
+            layers = _plan_layers(cube, pixels, plans[number][step], job, len(listed))
             if len(sources) > 1:
                 layers = harmonise_layers(layers, gains, number + 1, job.covered, shown, finest.job.chunk_px)
             candidates[step, number] = layers
     steps = [reduce(fill_missing, [candidates[step, n] for n in ranked]) for step, ranked in enumerate(ranks)]
 
     days, has_coarse = np.array([year.day for year in best], "M8[ns]"), [year.has_coarse for year in best]
-    result = xr.Dataset({}, {"time": days, "has_coarse_image": ("time", has_coarse)})
+    coords: dict[str, Any] = {"time": days, "has_coarse_image": ("time", has_coarse)}
     meanings = {band: band for band in finest.job.bands} | {SOURCE: _SOURCES}
     if len(sources) > 1:
         meanings[SENSOR] = "; ".join(f"{n}: {name}" for n, name in enumerate(["missing", *(s.name for s in sources)]))
         preferred = np.array([ranked[0] + 1 for ranked in ranks], np.uint8)
-        result.coords["preferred_sensor"] = "time", preferred, {"long_name": meanings[SENSOR]}
-    for (name, meaning), parts in zip(meanings.items(), zip(*steps, strict=True), strict=True):
-        result[name] = ("time", "y", "x"), da.concatenate(parts), {"long_name": meaning}
-    result = Grid.of(archive).part(shown).label(result)
-    return result.assign_coords({d: result[d].copy(data=archive[d].values[s]) for d, s in [("y", ys), ("x", xs)]})
+        coords["preferred_sensor"] = "time", preferred, {"long_name": meanings[SENSOR]}
+    variables = {
+        name: (("time", "y", "x"), da.concatenate(parts), {"long_name": meaning})
+        for (name, meaning), parts in zip(meanings.items(), zip(*steps, strict=True), strict=True)
+    }
+    centres = archive.variables["y"].values[ys], archive.variables["x"].values[xs]
+    return Grid.of(archive).part(shown).label(xr.Dataset(variables, coords), centres)
 
 
 def _enclose_windows(windows: Sequence[Window]) -> Window:
@@ -296,8 +303,8 @@ def _describe_series(sources: Sequence[_Source], days: np.ndarray, day: str | No
     return attrs
 
 
-def _plan_layers(cube: xr.Dataset, archive: Pixels, year: YearPlan, job: FillJob) -> list[da.Array]:
-    """The bands and the source of one year, each (1, y, x)."""
+def _plan_layers(cube: xr.Dataset, archive: Pixels, year: YearPlan, job: FillJob, years: int) -> list[da.Array]:
+    """The bands and the source of one of ``years`` years, each (1, y, x)."""
     cores = dict(iter_blocks(job.shape, job.block_px))
     chunks = [
         [1],
@@ -312,18 +319,18 @@ def _plan_layers(cube: xr.Dataset, archive: Pixels, year: YearPlan, job: FillJob
     graph, stacks = Graph(archive), []
     for number, (steps, day) in enumerate(year.coarse):
         n = job.model.spec.revisits if job.model and year.has_coarse and not number else 1
-        part = cube.isel(time=steps)
+        part = cube if len(steps) == cube.sizes["time"] else cube.isel(time=steps)
         # In a lone image of another sensor, which may be an aerial mosaic, a white roof cannot be told from cloud.
         detect = job.white == 1 and (len(steps) > 1 or Grid.of(cube).is_sentinel2)
-        options: dict[str, Any] = {"targets": [day], "detect_clouds": detect, "halo": MARGIN_PX, "key": (year, job)}
-        plan = plan_selection(part, job.read_bands, n=n, **options)
+        options: dict[str, Any] = {"targets": [day], "detect_clouds": detect, "halo": MARGIN_PX}
+        plan = plan_selection(part, job.read_bands, n=n, key=(year, job, years), **options)
         graph.join(plan.graph)
         stacks.append(plan.over_chunks(job.block_px))
-    shared = graph.constant("job", job)
+    shared, tasks = graph.constant("job", job), years * len(cores)
     calls: dict[tuple[int, ...], Call] = {}
     for index, (_, core) in stacks[0].items():
         read = archive.task(job.clip_to_archive(pad_window(core, MARGIN_PX, job.shape)))
-        calls[index] = fill_block, List(*(each[index][0] for each in stacks)), read, core, year, len(cores), shared
+        calls[index] = fill_block, List(*(each[index][0] for each in stacks)), read, core, year, tasks, shared
     filled = graph.add("fill", calls)
     return [
         graph.array(name, {i: (operator.getitem, ref, number) for i, ref in filled.items()}, chunks, dtype)
@@ -376,4 +383,6 @@ def fill_block(
                 stacklevel=1,
             )
     ys, xs = relative_window(job.clip_to_archive(core), job.to_archive(core))
-    return [*(band[None, ys, xs] * np.float32(job.white) for band in image), source[None, ys, xs]]
+    if job.white != 1:
+        image *= np.float32(job.white)
+    return [layer[None, ys, xs] for layer in (*image, source)]

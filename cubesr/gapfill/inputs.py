@@ -11,7 +11,7 @@ import numpy as np
 import xarray as xr
 
 from cubesr.core.cube import match_type, normalise_cube, standardise_axes, suggest_band_names
-from cubesr.core.grid import Grid, find_nesting
+from cubesr.core.grid import Grid, find_nesting, shape_of
 from cubesr.core.radiometry import guess_white, looks_unscaled
 from cubesr.core.variables import is_in_memory
 from cubesr.errors import InputError, ModelError
@@ -63,7 +63,7 @@ def find_shared_bands(cubes: Sequence[xr.Dataset], archive: xr.Dataset) -> list[
             raise InputError(f"The cube has {list(cube)} and the archive {list(archive)}: no bands in common. {remedy}")
     if archive.sizes["time"] > MAX_DATES:
         raise InputError(f"The archive has {archive.sizes['time']} dates, and the limit is {MAX_DATES}. Select some.")
-    if flat := [band for band in bands if set(archive[band].dims) != {"time", "y", "x"}]:
+    if flat := [band for band in bands if set(archive.variables[band].dims) != {"time", "y", "x"}]:
         raise InputError(f"The archive's {flat} must have the dimensions (time, y, x).")
     return bands
 
@@ -138,7 +138,8 @@ def nest_cube(
     sides = zip(map(snap_to_pixel, corner), fine.shape, strict=True)
     ys, xs = (slice(-at // scale, -((at - size) // scale)) for at, size in sides)
     ys, xs = find_overlap((ys, xs), coarse.shape)
-    return cube.isel(y=ys, x=xs), scale, (corner[0] + scale * ys.start, corner[1] + scale * xs.start)
+    part = cube if shape_of((ys, xs)) == coarse.shape else cube.isel(y=ys, x=xs)
+    return part, scale, (corner[0] + scale * ys.start, corner[1] + scale * xs.start)
 
 
 def find_years_with_data(cube: xr.Dataset, bands: Sequence[str]) -> set[int]:

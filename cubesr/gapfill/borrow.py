@@ -5,17 +5,20 @@ stands in. One that saw several revisits knows what the network does not, so els
 """
 
 import math
-from collections.abc import Sequence
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from cubesr.core.grid import split_axis
-from cubesr.gapfill.fusion import ReferenceImage, fade_edges, fuse_references
-from cubesr.imaging.filters import average_boxes, repeat_pixels, resize, smooth, upsample
-from cubesr.imaging.psf import apply_blur
+from cubesr.gapfill.fusion import FusedImage, fade_edges
+from cubesr.gapfill.resample import change_scale
+from cubesr.imaging.filters import Taps, average_boxes, filter_separable, resize, smooth, upsample
+from cubesr.imaging.psf import apply_blur, apply_psf_family, mix_psf_family
+from cubesr.imaging.tone import widen
 from cubesr.inference.runner import Runner
 from cubesr.nn.borrow import MIRRORED_PX, SCALE, mirror_edges, stack_inputs
 
@@ -24,7 +27,7 @@ from cubesr.nn.borrow import MIRRORED_PX, SCALE, mirror_edges, stack_inputs
 _CHANGED, _UNCHANGED = 0.15, 0.25
 # The window, in coarse pixels, and the ridge term of the regression that mixes in a base model.
 _MIX_SIGMA_PX, _RIDGE = 3.0, 0.2
-_SHARPENING_PX, _SHARPENING = 0.6, 0.25  # an unsharp mask, on the network's grid
+_SHARPENING = 0.04  # on the network's grid, since resampling to the archive's softens
 # The network runs on strips of up to this many coarse pixels, since larger tensors are slow to allocate.
 _STRIP_PIXELS, _STRIP_HALO_PX = 42_000, 7
 
@@ -38,50 +41,49 @@ def borrow_detail(
     runner: Runner,
     coarse: Tensor,
     blur: Tensor,
-    references: Sequence[ReferenceImage],
+    fused: FusedImage | None,
     base: BaseOutput | None,
     scale: int,
 ) -> tuple[Tensor, Tensor]:
     """The ground (band, Y, X), and for each coarse pixel the number of its main reference, or -1.
 
-    Wherever nothing is borrowed, the result is ``base`` if there is one.
+    Wherever nothing is borrowed, the result is ``base`` if there is one. ``fused`` is overwritten.
     """
     bands, height, width = coarse.shape
     shape, working = (scale * height, scale * width), (SCALE * height, SCALE * width)
-    if not references:
+    if fused is None:
         nothing = torch.zeros(bands, *working), coarse, torch.zeros_like(blur)
         alone = _project(_predict(runner, coarse, blur, *nothing), coarse, blur) if base is None else base.image
         return resize(alone, shape), torch.full((height, width), -1)
 
-    fused = fuse_references(coarse, references)
-    fine = resize(fused.image, working)
+    fine = change_scale(fused.image, scale, SCALE)
     degraded = apply_blur(fine, blur)
-    output, smoothest = _predict(runner, coarse, blur, fine, degraded, fused.known), resize(coarse, working)
-    added, offered = output - smoothest, fine - resize(degraded, working)
+    output = _predict(runner, coarse, blur, fine, degraded, fused.known)
+    added, offered = upsample(-coarse, SCALE, "bicubic").add_(output), upsample(-degraded, SCALE, "bicubic").add_(fine)
     carried = _fit_share(added, offered, 0.8) * fused.known
     taken = ((carried - _CHANGED) / (_UNCHANGED - _CHANGED)).clamp(0, 1)
-    output = _project(output.addcmul_(offered, repeat_pixels(carried * (taken - 1), SCALE)), coarse, blur)
-    if SCALE % scale:  # resampling to the archive's grid softens
-        output.lerp_(smooth(output, _SHARPENING_PX), -_SHARPENING)
+    output = _project(_add_weighted(output, offered, carried * (taken - 1)), coarse, blur)
 
     share = taken * fade_edges(fused.known)
     if base is not None:
         reduced, weight = resize(base.image, working), 1 - share
         if base.revisits > 1:
-            linear = _project(smoothest, coarse, blur, steps=3)  # what both know, and must not count as agreement
-            own, other = _fit_weights(output - linear, reduced - linear)
+            linear = _deconvolve(coarse, blur)  # what both know, and must not count as agreement
+            detail, base_detail = output.sub_(linear), reduced - linear
+            own, other = _fit_weights(detail, base_detail)
             share, weight = share * own, weight + share * other
-            output = linear + output.sub_(linear).mul_(_enlarge(share)) + (reduced - linear).mul_(_enlarge(weight))
+            output = linear.addcmul_(detail, _enlarge(share)).addcmul_(base_detail, _enlarge(weight))
         else:
             output.lerp_(reduced, _enlarge(weight))
-    if scale != SCALE:  # what the network's grid cannot hold follows in the proportion of the finest that it does
-        part, whole = (image - smooth(image, 0.8) for image in (added.sum(0, True), offered.sum(0, True)))
-        kept = repeat_pixels(share * _fit_share(part, whole, 1.0), scale)
-        for band, held, made in zip(*(image.split(1) for image in (fused.image, fine, output)), strict=True):
-            torch.addcmul(resize(made, shape), band.sub_(resize(held, shape)), kept, out=band)
-        output = fused.image
+    if SCALE % scale:  # what the network's grid cannot hold follows in the proportion of the finest that it does
+        part, whole = (image.sub_(smooth(image, 0.8)) for image in (added.sum(0, True), offered.sum(0, True)))
+        finest = change_scale(fine.neg_(), SCALE, scale, onto=fused.image)
+        finest.unflatten(1, (height, scale)).mul_(widen(share * _fit_share(part, whole, 1.0), scale))
+        output = change_scale(output, SCALE, scale, sharpening=_SHARPENING, onto=finest)
+    else:
+        output = change_scale(output, SCALE, scale)
     if base is not None and min(base.image.shape[1], shape[0]) > working[0]:
-        output.addcmul_(resize(base.image, shape) - resize(reduced, shape), repeat_pixels(weight, scale))
+        _add_weighted(output, resize(base.image, shape) - resize(reduced, shape), weight)
     return output, torch.where(taken > 0, fused.main, -1)
 
 
@@ -98,10 +100,31 @@ def _predict(runner: Runner, *inputs: Tensor) -> Tensor:
     return torch.from_numpy(output).view(bands, SCALE * height, SCALE * width)
 
 
-def _project(image: Tensor, coarse: Tensor, blur: Tensor, steps: int = 1) -> Tensor:
+def _project(image: Tensor, coarse: Tensor, blur: Tensor) -> Tensor:
     """Back-projection, in place: what the sensor would miss of ``coarse`` is added."""
-    for _ in range(steps):
-        image += upsample(coarse - apply_blur(image, blur), SCALE, "bicubic")
+    return image.add_(upsample(coarse - apply_blur(image, blur), SCALE, "bicubic"))
+
+
+def _deconvolve(coarse: Tensor, blur: Tensor) -> Tensor:
+    """Bicubic interpolation after three back-projections, which need only the coarse grid."""
+    sharper = coarse
+    for _ in range(3):
+        views = torch.stack([filter_separable(sharper, taps) for taps in _sample_round_trips()])
+        sharper = sharper + coarse - mix_psf_family(views, blur)
+    return upsample(sharper, SCALE, "bicubic")
+
+
+@cache
+def _sample_round_trips() -> list[Taps]:
+    """What each member of the PSF family makes of one pixel that is interpolated bicubically."""
+    impulse = upsample(F.pad(torch.ones(1, 1), (8,) * 4), SCALE, "bicubic")
+    return [tuple(view.sum(0)[4:-4].tolist()) for view in apply_psf_family(impulse, SCALE)]
+
+
+def _add_weighted(image: Tensor, other: Tensor, weight: Tensor) -> Tensor:
+    """In place, with one weight for each coarse pixel."""
+    rows = len(weight), image.shape[1] // len(weight)
+    image.unflatten(1, rows).addcmul_(other.unflatten(1, rows), widen(weight, rows[1]))
     return image
 
 

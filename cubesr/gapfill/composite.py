@@ -11,10 +11,10 @@ from cubesr.core.cube import INFERRED, MISSING, OBSERVED
 from cubesr.core.grid import Window, pad_window, relative_window, scale_window, shape_of
 from cubesr.gapfill.borrow import BaseOutput, borrow_detail
 from cubesr.gapfill.calendar import YearPlan
-from cubesr.gapfill.fusion import ReferenceImage
+from cubesr.gapfill.fusion import ReferenceImage, fuse_references
 from cubesr.gapfill.match import FineImage, MatchedImage, match_images, warp
 from cubesr.imaging import Image
-from cubesr.imaging.filters import inpaint_to_tensor, repeat_pixels, resize, smooth
+from cubesr.imaging.filters import inpaint_to_tensor, repeat_pixels, resize, smooth, upsample
 from cubesr.imaging.nodes import NodeGrid
 from cubesr.imaging.tone import apply_tone_curves, fit_shading
 from cubesr.inference.runner import Runner
@@ -66,7 +66,7 @@ def compose_year(
         values = apply_tone_curves(found.image[:, *fine], matched.curves[..., *work])
         if year.has_coarse:
             shading = fit_shading(target - matched.degraded, matched.known * clear, _SHADING_PX)
-            values += resize(shading[:, *work], shape_of(fine))
+            upsample(shading[:, *work], scale, "bicubic", onto=values)
         values = _keep(values, found.has_data[fine])
         observed = values if observed is None else observed.where(observed[0].isfinite(), values)
 
@@ -76,25 +76,27 @@ def compose_year(
             ReferenceImage(found.image[:, *fine], matched, usable[work] * matched.known)
             for (found, usable, _), matched in zip(others, matches[len(own) :], strict=True)
         ]
+        fused = fuse_references(target[:, *work], references) if references else None
+        codes = torch.tensor([*(taken for _, _, taken in others), INFERRED], dtype=torch.int16)
+        del others, images, references  # the networks take over their memory
         base = None if upscale is None else upscale(work)
-        image, main = borrow_detail(runner, target[:, *work], blur[work], references, base, scale)
+        image, main = borrow_detail(runner, target[:, *work], blur[work], fused, base, scale)
         if (anchors := matches if on_archive else matches[: len(own)]) or any(offset_px):
             image = _warp_onto(image, anchors, torch.tensor(offset_px)[:, None, None].expand(2, *shape_of(work)))
         if observed is not None:
             step = resize((observed - image).nan_to_num_(), shape_of(work))
             known = torch.stack([found.known[work] for found in own]).amax(0)
-            image += resize(_feather(step, known, 0.8), shape_of(fine), "bilinear")
-        codes = torch.tensor([*(taken for _, _, taken in others), INFERRED], dtype=torch.int16)
+            upsample(_feather(step, known, 0.8), scale, "bilinear", onto=image)
         source = repeat_pixels(codes[main].masked_fill_(clear[work] == 0, MISSING), scale)
-        image = _keep(image, source != MISSING)
+        image = image if clear[work].all() else _keep(image, source != MISSING)
     else:
         source = torch.full(shape_of(fine), MISSING, dtype=torch.int16)
         image = torch.full((len(coarse), *source.shape), torch.nan) if observed is None else observed
     if observed is not None:
-        is_observed = observed[0].isfinite()
+        is_observed = torch.from_numpy(np.isfinite(observed[0].numpy()))
         image = observed.where(is_observed, image) if infers else image
         source.masked_fill_(is_observed, OBSERVED)
-    return image[:, *kept].numpy(), source[kept].numpy().astype(np.uint16)
+    return image[:, *kept].numpy(), source[kept].numpy().view(np.uint16)
 
 
 def _keep(image: Tensor, mask: Tensor) -> Tensor:
@@ -111,7 +113,7 @@ def _read_nearest(
         usable = (count < most).float()
         if not (wanted * usable).any():
             return
-        if np.isnan((image := read(step))[0]).all():
+        if np.isnan((image := read(step))[0, 0, 0]) and np.isnan(image[0]).all():
             continue
         found, needed = FineImage.of(image, scale), wanted * usable > 0
         if found.known[needed].any() or (found.has_data & repeat_pixels(needed, scale)).any():

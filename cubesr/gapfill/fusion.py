@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -42,18 +43,20 @@ def fuse_references(coarse: Tensor, references: Sequence[ReferenceImage]) -> Fus
         degraded, count = degraded.lerp(matched.degraded, blend), count + usable
         weights = torch.cat([weights * (1 - blend), blend])
 
-    image, scale = torch.empty(first.image.shape), first.image.shape[1] // len(count)
+    # NumPy asks for huge pages, which are mapped in a tenth of the time.
+    image, scale = torch.from_numpy(np.empty(first.image.shape, np.float32)), first.image.shape[1] // len(count)
     for rows in split_axis(len(count), max(_STRIP_PIXELS // (scale * image.shape[2]), 1)):
-        strip = image[:, scale * rows.start : scale * rows.stop].copy_(_align(first, rows, scale))
+        strip = image[:, scale * rows.start : scale * rows.stop]
+        _align(first, rows, scale, out=strip)
         for other, blend in zip(others, blends, strict=True):
             strip.lerp_(_align(other, rows, scale), enlarge_strip(blend, rows, scale))
     return FusedImage(image, count.clamp(max=1), weights.max(0).indices)
 
 
-def _align(reference: ReferenceImage, rows: slice, scale: int) -> Tensor:
+def _align(reference: ReferenceImage, rows: slice, scale: int, out: Tensor | None = None) -> Tensor:
     flow, curves, *_ = reference.matched
     strip = warp(reference.image, flow, "bilinear" if scale >= _BILINEAR_SCALE else "bicubic", rows)
-    return apply_tone_curves(strip, curves[..., rows, :].nan_to_num())
+    return apply_tone_curves(strip, curves[..., rows, :].nan_to_num(), out)
 
 
 def _fit_blend(coarse: Tensor, fused: Tensor, other: Tensor, count: Tensor, usable: Tensor) -> Tensor:

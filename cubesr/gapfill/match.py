@@ -5,6 +5,8 @@ is fitted at the coarse size, on footprints: the means that a coarse pixel would
 """
 
 from collections.abc import Sequence
+from functools import lru_cache
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -16,10 +18,10 @@ from torch.nn import functional as F
 from cubesr.core.grid import Window
 from cubesr.imaging import Image
 from cubesr.imaging.correlate import find_shifts
-from cubesr.imaging.filters import average_boxes, inpaint_to_tensor, smooth, upsample
-from cubesr.imaging.inpaint import coarsen_mask, inpaint
+from cubesr.imaging.filters import average_boxes, inpaint_to_tensor, repeat_pixels, smooth, upsample
+from cubesr.imaging.inpaint import inpaint
 from cubesr.imaging.nodes import NodeGrid
-from cubesr.imaging.tone import UNKNOWN_BLUR, BlurPrior, estimate_blur, fit_tone_curves, soften
+from cubesr.imaging.tone import UNKNOWN_BLUR, BlurPrior, drop_if_even, estimate_blur, fit_tone_curves, soften
 from cubesr.sensors import RGB
 
 # Each Lucas-Kanade step: the sigma of its window, and the move that it expects, in coarse pixels.
@@ -43,10 +45,16 @@ class FineImage(NamedTuple):
 
     @classmethod
     def of(cls, image: Image, scale: int) -> "FineImage":
-        """Of an image whose no-data is NaN in all bands."""
-        has_data = np.isfinite(image[0])
-        known = torch.from_numpy(coarsen_mask(has_data, scale)).float()
-        return cls(torch.from_numpy(inpaint(image, has_data)), torch.from_numpy(has_data), known)
+        """Of an image whose no-data is NaN in all bands. It is inpainted in place, with one value a coarse pixel."""
+        values, has_data = torch.from_numpy(image), torch.from_numpy(np.isfinite(image[0]))
+        if has_data.numpy().all():
+            return cls(values, has_data, torch.ones([size // scale for size in has_data.shape]))
+        share = average_boxes(has_data.float(), scale, scale)
+        means = average_boxes(values.nan_to_num_(0, 0, 0), scale, scale) / share.clamp(min=1e-9)
+        empty = (~has_data).float()
+        for band, filler in zip(values, inpaint(means.numpy(), share.numpy() > 0), strict=True):
+            band.addcmul_(repeat_pixels(torch.from_numpy(filler), scale), empty)
+        return cls(values, has_data, (share > 1 - 0.5 / scale**2).float())
 
 
 class MatchedImage(NamedTuple):
@@ -68,10 +76,10 @@ def match_images(
         return [], torch.full_like(clear, prior.blur)
     known = torch.stack([each.known for each in images])[:, None]
     scale = len(images[0].has_data) // len(clear)
-    footprints = torch.stack([_compute_footprints(band, scale) for each in images for band in each.image])
-    footprints = footprints.unflatten(0, (len(images), -1))
-    flows = _find_flows(target, clear, footprints[:, :, 0], known, bands, nodes)
-    known = (_sample(known, flows) > 0.9)[:, 0].float()
+    step = max(n for n in range(1, max(scale // _MIN_FOOTPRINTS, 1) + 1) if scale % n == 0)
+    footprints = _compute_footprints([each.image for each in images], scale, step)
+    flows = _find_flows(target, clear, footprints[:, :, 0], scale // step, known, bands, nodes)
+    known = (known if known.all() else (_sample(known, flows) > 0.9).float())[:, 0]
     moments = _sample(footprints.flatten(1, 2), flows, "bicubic")
     blur = estimate_blur(target, list(zip(moments[:, ::2], known * clear, strict=True)), nodes, prior)
     blur, matches = torch.from_numpy(np.interp(blur, _ESTIMATED_BLURS, _LIKELY_BLURS)).float(), []
@@ -83,26 +91,41 @@ def match_images(
     return matches, blur
 
 
-def _compute_footprints(band: Tensor, scale: int) -> Tensor:
-    """Of (Y, X) and of its square, from the middle of the first coarse pixel to that of the last."""
-    step = max(n for n in range(1, max(scale // _MIN_FOOTPRINTS, 1) + 1) if scale % n == 0)
-    cells = average_boxes(band, step, step) if step > 1 else band
-    moments = torch.stack([cells, cells.square()])
-    if step > 1:  # one pixel of each cell tells the variance within it
-        deviation = band[::step, ::step] - cells
-        moments[1].addcmul_(deviation, deviation)
-    return average_boxes(moments, scale // step, 1)
+def _compute_footprints(images: Sequence[Tensor], scale: int, step: int) -> Tensor:
+    """(image, band, power, Y, X): of the values and of their squares, every ``step`` fine pixels.
+
+    They run from the middle of the first coarse pixel to that of the last.
+    """
+    bands, *sides = images[0].shape
+    shape = len(images), bands, 2, *((side - scale) // step + 1 for side in sides)
+    footprints = torch.from_numpy(np.empty(shape, np.float32))
+    for band, moments in zip(chain(*images), footprints.flatten(0, 1), strict=True):
+        cells = average_boxes(band, step, step) if step > 1 else band
+        squares = cells.square()
+        if step > 1:  # one pixel of each cell tells the variance within it
+            deviation = band[::step, ::step] - cells
+            squares.addcmul_(deviation, deviation)
+        for values, moment in zip((cells, squares), moments, strict=True):
+            moment.copy_(average_boxes(values, scale // step, 1))
+    return footprints
 
 
 def _sample(footprints: Tensor, flows: Tensor, mode: str = "bilinear") -> Tensor:
     """(image, band, y, x): the coarse images of the footprints that the flows point at."""
-    ys, xs = (torch.linspace(-1, 1, side) for side in flows.shape[2:])
-    dy, dx = (part * (2 / max(side - 1, 1)) for part, side in zip(flows.unbind(1), flows.shape[2:], strict=True))
-    return F.grid_sample(footprints, torch.stack([xs + dx, ys[:, None] + dy], -1), mode, "border", align_corners=True)
+    start, unit = _plan_grid(*flows.shape[2:])
+    grid = torch.addcmul(start, flows.flip(1), unit).movedim(1, -1)
+    return F.grid_sample(footprints, grid, mode, "border", align_corners=True)
+
+
+@lru_cache(maxsize=8)
+def _plan_grid(height: int, width: int) -> tuple[Tensor, Tensor]:
+    """The (x, y) of each pixel, and the size of one, in the coordinates of ``grid_sample``."""
+    start = torch.stack(torch.meshgrid(torch.linspace(-1, 1, width), torch.linspace(-1, 1, height), indexing="xy"))
+    return start, torch.tensor([2 / max(side - 1, 1) for side in (width, height)])[:, None, None]
 
 
 def _find_flows(
-    coarse: Tensor, clear: Tensor, footprints: Tensor, known: Tensor, bands: Sequence[str], nodes: NodeGrid
+    coarse: Tensor, clear: Tensor, footprints: Tensor, stride: int, known: Tensor, bands: Sequence[str], nodes: NodeGrid
 ) -> Tensor:
     """The optical flow to each image, whatever its radiometry. ``known`` is (image, 1, y, x).
 
@@ -112,9 +135,12 @@ def _find_flows(
     # The visible bands are alike, and count as one.
     groups = torch.tensor([[(band in RGB) == visible for band in bands] for visible in (True, False)])
     groups, shared = groups[groups.any(1)].float(), known * clear
-    coarse, footprints = (torch.einsum("gb,nbyx->ngyx", groups, each) for each in (coarse[None], footprints))
+    coarse, footprints = (
+        (groups @ each.flatten(2)).unflatten(2, each.shape[2:]) for each in (coarse[None], footprints)
+    )
+    weight = drop_if_even(shared)
     names, count = [bands[int(group.argmax())] for group in groups], len(known)
-    unmoved = torch.cat([coarse, _sample(footprints, torch.zeros(count, 2, *clear.shape))])
+    unmoved = torch.cat([coarse, footprints[..., ::stride, ::stride]])
     masks, pairs = torch.cat([clear[None], shared[:, 0]]).numpy() > 0, [(0, 1 + number) for number in range(count)]
 
     def shift_in_square(square: Window) -> tuple[ArrayLike, ArrayLike]:
@@ -123,10 +149,11 @@ def _find_flows(
         return [shift or (0, 0) for shift in shifts], weights
 
     def high_pass(images: Tensor) -> Tensor:
-        return (images - smooth(images, 1.0, shared)) * shared
+        detail = images - smooth(images, 1.0, weight)
+        return detail if weight is None else detail.mul_(weight)
 
     def invert_contrast(detail: Tensor) -> Tensor:
-        return (smooth(detail.square(), 3.0, shared) + 1e-12).rsqrt()
+        return smooth(detail.square(), 3.0, weight).add_(1e-12).rsqrt_()
 
     flows, wanted = torch.from_numpy(nodes.interpolate(shift_in_square, np.zeros((count, 2)))), high_pass(coarse)
     wanted, steps = wanted * invert_contrast(wanted), _GRADIENT_STEP_PX * torch.eye(2)[..., None, None]
@@ -135,9 +162,10 @@ def _find_flows(
         details = high_pass(torch.stack([_sample(footprints, flows), *slopes]))
         details *= invert_contrast(details[0])
         residual, (dy, dx) = wanted - details[0], details[1:] / (2 * _GRADIENT_STEP_PX)
-        weight = 1 / (smooth(residual.square(), 1.0) + _MIN_RESIDUAL)
-        products = torch.stack([dy * dy, dy * dx, dx * dx, dy * residual, dx * residual])
-        yy, yx, xx, y, x = smooth(products.mul_(weight).mean(2), sigma) * sigma**2
+        trust = sigma**2 / len(groups) / smooth(residual.square(), 1.0).add_(_MIN_RESIDUAL)
+        down, across = dy * trust, dx * trust
+        products = torch.stack([down * dy, down * dx, across * dx, down * residual, across * residual])
+        yy, yx, xx, y, x = smooth(products.sum(2), sigma)
         yy, xx = yy + expected**-2, xx + expected**-2
         moves = torch.stack([xx * y - yx * x, yy * x - yx * y], 1) / (yy * xx - yx * yx)[:, None]
         flows = flows + moves.clamp(-0.5, 0.5)
@@ -148,12 +176,11 @@ def warp(image: Tensor, flow: Tensor, mode: str = "bicubic", rows: slice | None 
     """(band, Y, X) with each pixel taken from where the flow points. ``rows`` of the flow select a strip of it."""
     (height, width), rows = image.shape[1:], rows or slice(0, flow.shape[1])
     scale = height // flow.shape[1]
-    dy, dx = enlarge_strip(flow, rows, scale)
-    ys, xs = (2 * torch.arange(first, first + size) + 1 for first, size in [(scale * rows.start, len(dy)), (0, width)])
-    grid = torch.empty(1, *dy.shape, 2)
-    torch.add(xs / width - 1, dx, alpha=2 * scale / width, out=grid[0, ..., 0])
-    torch.add(ys[:, None] / height - 1, dy, alpha=2 * scale / height, out=grid[0, ..., 1])
-    return F.grid_sample(image[None], grid, mode, "border", align_corners=False)[0]
+    unit = torch.tensor([2 * scale / width, 2 * scale / height])[:, None, None]
+    grid = enlarge_strip(flow.flip(0).mul_(unit), rows, scale)
+    grid[0] += (2 * torch.arange(width) + 1) / width - 1
+    grid[1] += (2 * torch.arange(scale * rows.start, scale * rows.stop)[:, None] + 1) / height - 1
+    return F.grid_sample(image[None], grid.movedim(0, -1)[None], mode, "border", align_corners=False)[0]
 
 
 def enlarge_strip(field: Tensor, rows: slice, scale: int) -> Tensor:

@@ -45,6 +45,11 @@ class BlurPrior(NamedTuple):
 UNKNOWN_BLUR = BlurPrior(1.5, 10)
 
 
+def drop_if_even(shared: Tensor) -> Tensor | None:
+    """As the weight for ``smooth``, which takes half the time with none."""
+    return None if shared.numpy().all() else shared
+
+
 def match_tone(fine: Image, coarse: Image, nodes: NodeGrid | None = None) -> Image:
     """Apply the tone curves under which the sensor would see ``coarse``, then add its broad shading."""
     scale, known = fine.shape[-1] // coarse.shape[-1], valid_pixels(fine)
@@ -67,10 +72,12 @@ def estimate_blur(
     """
     passbands = []
     for means, shared in others:
-        images = torch.stack([coarse, means])
-        soft = smooth(images, 0.8, shared)
-        high, middle = (images - soft) * shared, (soft - smooth(soft, 2.0, shared)) * shared
-        passbands.append((torch.cat([high.square(), middle.square(), middle[:1] * middle[1:]]).numpy(), shared.numpy()))
+        images, weight = torch.stack([coarse, means]), drop_if_even(shared)
+        soft = smooth(images, 0.8, weight)
+        middle = soft - smooth(soft, 2.0, weight)
+        high, cross = images.sub_(soft), middle[:1] * middle[1:]
+        products = torch.cat([high.square_(), middle.square_(), cross])
+        passbands.append(((products if weight is None else products.mul_(weight)).numpy(), shared.numpy()))
 
     def estimate(square: Window) -> tuple[float, float]:
         found = []
@@ -104,16 +111,18 @@ def fit_tone_curves(coarse: Tensor, linear: Tensor, square: Tensor, shared: Tens
     ``linear`` and ``square`` are what the sensor sees of the image and of its square. Fitted on the coarse grid like
     this, a roof keeps its contrast with the street. The curves are NaN far from any shared pixel.
     """
-    levels = torch.stack([linear, square, coarse])
-    contrast = smooth(levels, _FINEST_PX, shared) - smooth(levels, _COARSEST_PX, shared)
-    terms, used = torch.cat([levels, contrast]).numpy(), shared.numpy() > 0
+    levels, weight = torch.stack([linear, square, coarse]), drop_if_even(shared)
+    contrast = smooth(levels, _FINEST_PX, weight).sub_(smooth(levels, _COARSEST_PX, weight))
+    terms, used = (levels.numpy(), contrast.numpy()), shared.numpy() > 0
 
     def estimate(window: Window) -> tuple[Values, Values] | None:
-        if (count := used[window].sum()) < _MIN_CURVE_PIXELS:
+        if (count := np.count_nonzero(used[window])) < _MIN_CURVE_PIXELS:
             return None
-        rows, columns = np.nonzero(used[window])
-        some = np.s_[:] if count < _MANY_PIXELS else (rows + columns) % 2 + rows % 2 == 0
-        fits = _fit_parabolas(*np.ascontiguousarray(terms[..., *window][..., rows[some], columns[some]], float))
+        ys, xs = (slice(span.start, span.stop, 1 if count < _MANY_PIXELS else 2) for span in window)
+        if not used[ys, xs].any():  # stripes can hide every other row
+            ys, xs = window
+        values = np.concatenate([part[..., ys, xs] for part in terms], dtype=np.float64).reshape(6, len(coarse), -1)
+        fits = _fit_parabolas(*(values if used[ys, xs].all() else values.compress(used[ys, xs].ravel(), 2)))
         return fits[:3], fits[3] * count
 
     curves = torch.from_numpy(nodes.interpolate(estimate, np.zeros((3, len(coarse)))))
@@ -158,15 +167,22 @@ def _fit_parabolas(
     return np.hstack([offset, slope, quadratic, total / wanted.shape[1] * (r2 + 1e-3) + 1e-15]).T
 
 
-def apply_tone_curves(fine: Tensor, curves: Tensor) -> Tensor:
+def widen(field: Tensor, scale: int) -> Tensor:
+    """(..., y, x) as (..., y, 1, X), which broadcasts over the ``scale`` fine rows of each coarse one."""
+    return torch.from_numpy(field.numpy().repeat(scale, -1)).unsqueeze(-2)
+
+
+def apply_tone_curves(fine: Tensor, curves: Tensor, out: Tensor | None = None) -> Tensor:
     """(band, Y, X) through each coarse pixel's parabola, which stays level past its vertex."""
-    vertex, sign = -curves[1] / (2 * curves[2]), curves[2].sign()
-    limits = torch.stack([torch.where(sign == side, vertex, -side * torch.inf) for side in (1, -1)])
-    by_column = torch.cat([curves, limits])[..., None].expand(-1, -1, -1, -1, fine.shape[2] // curves.shape[3])
-    offset, slope, quadratic, lowest, highest = by_column.flatten(3)[:, :, :, None]
-    values = torch.maximum(fine.unflatten(1, (curves.shape[2], -1)), lowest)
-    torch.minimum(values, highest, out=values)
-    return torch.addcmul(slope, quadratic, values).mul_(values).add_(offset).flatten(1, 2)
+    rows = curves.shape[2], (scale := fine.shape[2] // curves.shape[3])
+    values, vertex = fine.unflatten(1, rows), -curves[1] / (2 * curves[2])
+    for side, limit, extreme in [(1, torch.maximum, fine.amin), (-1, torch.minimum, fine.amax)]:
+        bound = torch.where(side * curves[2] > 0, vertex, -side * torch.inf)
+        if (side * (bound - extreme((1, 2), True)) > 0).any():
+            values = limit(values, widen(bound, scale))
+    offset, slope, quadratic = widen(curves, scale)
+    result = torch.addcmul(slope, quadratic, values, out=None if out is None else out.unflatten(1, rows))
+    return torch.addcmul(offset, result, values, out=result).flatten(1, 2)
 
 
 def fit_shading(difference: Tensor, shared: Tensor, sigma: float) -> Tensor:

@@ -43,7 +43,8 @@ class Estimate:
     dates: int  # in the cube
     least_reads: int  # windows of one band on one date, if no cloud is found beyond what was foreseen
     most_reads: int  # if clouds make selection look at every date
-    download_bytes: int  # by cubesr's own reader
+    download_bytes: int  # of the least reads, by cubesr's own reader
+    most_download_bytes: int
     shape: tuple[int, int]
     output_bytes: int  # of the area, before compression
     memory_bytes: int  # the peak of this process, or of a worker of its cluster
@@ -55,7 +56,8 @@ class Estimate:
         duration = f"{minutes:.0f} min" if minutes < 120 else f"{minutes / 60:.1f} h"
         if minutes < 2:
             duration = f"{max(self.seconds, 1):.0f} s"
-        download = f"; {format_bytes(self.download_bytes)} to download" if self.download_bytes else ""
+        least, most = map(format_bytes, (self.download_bytes, self.most_download_bytes))
+        download = f"; {least} to download, and about {most} if clouds call for all dates" * bool(self.download_bytes)
         return (
             f"Area:   {self.area_km2:,.1f} km2, {self.targets} target(s) from {self.dates} dates\n"
             f"Reads:  {self.least_reads:,} windows, at most {self.most_reads:,}{download}\n"
@@ -69,8 +71,9 @@ def dry_run(cube: Cube, model: ModelLike = "sen4x", **options: Any) -> Estimate:
     """Estimate the area, downloads, output size, memory and time of ``upscale`` and its write.
 
     Of files on a server, it reads the headers and a sample of the SCL, which tell the dates and bytes that selection
-    will take. Clouds that the SCL misses add dates, so from about 1,500 km² on it also selects for one real tile. Of
-    any other cube it reads no band, and assumes a clear sky. The model is timed here, on one tile of noise.
+    will take at least. Finding the clouds that the SCL misses adds dates, so for nine blocks of 1,024 px or more it
+    also downloads one block and selects for it. Of any other cube it reads no band, and assumes a clear sky. The
+    model is timed here, on one tile of noise.
 
     Parameters
     ----------
@@ -128,6 +131,7 @@ def dry_run(cube: Cube, model: ModelLike = "sen4x", **options: Any) -> Estimate:
         least_reads=reads.least,
         most_reads=reads.most,
         download_bytes=reads.download_bytes,
+        most_download_bytes=reads.most_download_bytes,
         shape=(fine.sizes["y"], fine.sizes["x"]),
         output_bytes=round(targets * pixel_bytes * area_px),
         memory_bytes=_estimate_memory(reads, targets, busy_cores, chunk_bytes, layer_bytes),

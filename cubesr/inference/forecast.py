@@ -13,6 +13,7 @@ import xarray as xr
 from numpy.typing import NDArray
 
 from cubesr.blocks.evaluate import WindowReader
+from cubesr.blocks.scheduler import count_cores
 from cubesr.blocks.sources import SourceArray
 from cubesr.blocks.subgraph import Subgraph
 from cubesr.blocks.windows import Pixels, plan_reads
@@ -35,7 +36,7 @@ from cubesr.sensors import SENTINEL2
 Index = tuple[int, int]  # a block's row and column
 Planes = set[tuple[str, int]]  # variables and time steps
 _SAMPLED_BLOCKS = 16  # the others are taken to be like the nearest of them
-_PROBED_FROM_BLOCKS = 16  # in a smaller job, one tile's downloads would be much of the whole
+_PROBED_FROM_BLOCKS = 9  # in a smaller job, one block's downloads would be most of the whole
 _KEPT_DATES = 8  # that a block of a series keeps besides the revisits of one target
 
 
@@ -47,7 +48,8 @@ class Reads:
     most: int
     values: int  # in the ``least`` windows
     download_bytes: int
-    blocks: int
+    most_download_bytes: int
+    blocks: float  # as many of the largest would hold the same pixels
     block_px: int  # in the largest, with its margin
     block_bytes: int  # of the dates that it holds at once
     stack_bytes: int
@@ -86,10 +88,9 @@ def forecast_gathering(selection: xr.Dataset, bands: Sequence[str], halo: int, a
     revisits, block_px = selection.sizes["revisit"], plan_reads(selection, bands, "revisit", halo).block_px
     sizes = [math.prod(shape_of(r)) for r in _list_regions(Grid.of(selection).shape, block_px, halo, area).values()]
     planes = revisits * len(bands)
-    count, stack_bytes = planes * len(sizes), 4 * planes * max(sizes)
-    return Reads(
-        revisits, revisits, count, count, planes * sum(sizes), 0, len(sizes), max(sizes), stack_bytes, stack_bytes
-    )
+    count, values, stack_bytes = planes * len(sizes), planes * sum(sizes), 4 * planes * max(sizes)
+    blocks = sum(sizes) / max(sizes)
+    return Reads(revisits, revisits, count, count, values, 0, 0, blocks, max(sizes), stack_bytes, stack_bytes)
 
 
 def forecast_selection(
@@ -123,9 +124,11 @@ def forecast_selection(
     sampled = [indices[at] for at in np.unique(np.linspace(0, len(indices) - 1, _SAMPLED_BLOCKS).round().astype(int))]
     recorders = {at: _Recorder(windows[at], pixels.open_remote(windows[at]), cheap_mask) for at in sampled}
     targets = plan.targets or [_guess_default_target(selector, recorders[sampled[len(sampled) // 2]])]
+    sizes = {index: math.prod(shape_of(window)) for index, window in windows.items()}
     unforeseen: Planes = set()
     if len(indices) >= _PROBED_FROM_BLOCKS:
-        unforeseen = _probe_tile(selector, pixels, regions[indices[len(indices) // 2]], cheap_mask, targets)
+        whole = [index for index in indices if 2 * sizes[index] > max(sizes.values())]
+        unforeseen = _probe_block(selector, pixels, regions[whole[len(whole) // 2]], cheap_mask, targets)
     for index, recorder in recorders.items():
         recorder.used |= unforeseen
         recorder.announced |= unforeseen
@@ -135,7 +138,10 @@ def forecast_selection(
         if pixels.reads_all_steps:
             recorder.used = set(product(layers.names, range(dates)))
     nearest = {index: recorders[min(sampled, key=lambda at: math.dist(at, index))] for index in indices}
-    sizes = {index: math.prod(shape_of(window)) for index, window in windows.items()}
+    announced = {index: recorder.announced for index, recorder in nearest.items()}
+    for earlier, index in zip(indices, indices[count_cores() :], strict=False):  # for which the earlier reads ahead
+        announced[index] = announced[index] | nearest[earlier].announced
+    download_bytes, most_download_bytes = _count_downloads(pixels, windows, announced, dates)
     largest = max(sizes, key=sizes.__getitem__)
     planes = sum(1 if name in layers.mask_names else 4 for name, _ in nearest[largest].used)
     kept = (
@@ -149,8 +155,9 @@ def forecast_selection(
         least=sum(len(recorder.used) for recorder in nearest.values()),
         most=len(windows) * dates * len(layers.names),
         values=sum(sizes[index] * len(recorder.used) for index, recorder in nearest.items()),
-        download_bytes=_count_downloads(pixels, windows, {index: r.announced for index, r in nearest.items()}),
-        blocks=len(windows),
+        download_bytes=download_bytes,
+        most_download_bytes=most_download_bytes,
+        blocks=sum(sizes.values()) / sizes[largest],
         block_px=sizes[largest],
         block_bytes=int(sizes[largest] * planes * kept),
         stack_bytes=4 * math.prod(shape_of(regions[largest])) * (selector.n * len(bands) + len(coarse_bands)),
@@ -181,30 +188,35 @@ def _guess_default_target(selector: Selector, recorder: _Recorder) -> Target:
     return Target(times[find_clearest([forecast], np.abs(days) / 10, avoid_snow=True)])
 
 
-def _probe_tile(
+def _probe_block(
     selector: Selector, pixels: Pixels, region: Window, mask: xr.Variable | None, targets: Sequence[Target]
 ) -> Planes:
-    """The bands that one real tile needs beyond the forecast, for clouds and haze that its SCL misses."""
-    tiles = [window for _, _, window in selector.list_tiles(region)]
-    window = tiles[len(tiles) // 2]
-    remote = pixels.open_remote(window)
+    """The bands that one real block needs beyond the forecast, to find the clouds and haze that its SCL misses.
+
+    A sample of its tiles would not do, since a block reads a date if any tile wants it.
+    """
+    remote = pixels.open_remote(window := selector.needs(region))
     if remote is None or not set(selector.layers.image_bands) <= set(remote.graph.variables):
         return set()
-    recorder, (ys, xs) = _Recorder(window, remote, mask), window
+    recorder = _Recorder(window, remote, mask)
     recorder.downloaded = set(remote.graph.variables) - {USER_MASK}
-    block, row, column = selector.block(recorder, window), (ys.start + ys.stop) // 2, (xs.start + xs.stop) // 2
+    block = selector.block(recorder, window)
     for target in targets:
-        selector.prefetch(block, np.s_[row : row + 1, column : column + 1], target, None)
+        selector.prefetch(block, region, target, None)
     foreseen = set(recorder.used)
     for target in targets:
-        detector = CloudDetector(Frames(block), window, days_from(selector.times, target.middle))
-        choose_dates(detector, selector.distances(target), selector.n)
+        frames, days, distances = Frames(block), days_from(selector.times, target.middle), selector.distances(target)
+        for _, _, tile in selector.list_tiles(region):
+            choose_dates(CloudDetector(frames, tile, days), distances, selector.n)
     return recorder.used - foreseen
 
 
-def _count_downloads(pixels: Pixels, windows: Mapping[Index, Window], planes: Mapping[Index, Planes]) -> int:
+def _count_downloads(
+    pixels: Pixels, windows: Mapping[Index, Window], planes: Mapping[Index, Planes], dates: int
+) -> tuple[int, int]:
+    """The bytes of each block's ``planes``, and of all dates if they are like those."""
     if (reader := pixels.open_remote(next(iter(windows.values())))) is None:
-        return 0
+        return 0, 0
     places, reads = defaultdict(set), defaultdict(list)
     for index, asked in planes.items():
         for plane in asked:
@@ -213,7 +225,10 @@ def _count_downloads(pixels: Pixels, windows: Mapping[Index, Window], planes: Ma
         for first, last in _cover_with_rectangles(indices) if name in reader.graph.variables else ():
             for array, at, part in reader.trace(name, step, join_windows(windows[first], windows[last])):
                 reads[array.source].append((array.name, at, part))
-    return sum(source.count_download_bytes(wanted) for source, wanted in reads.items())
+    total = sum(source.count_download_bytes(wanted) for source, wanted in reads.items())
+    bands = set(reader.graph.variables) - {SCL, USER_MASK}
+    images = sum(len(indices) for (name, _), indices in places.items() if name in bands)
+    return total, round(total * len(bands) * dates * len(windows) / images) if images else total
 
 
 def _cover_with_rectangles(indices: Collection[Index]) -> list[tuple[Index, Index]]:

@@ -1,5 +1,6 @@
 """A dry run foretells the reads of the job."""
 
+import numpy as np
 import pytest
 from helpers import TARGET, item, no_computing, texture
 
@@ -37,8 +38,8 @@ def test_reads_under_a_clear_sky(cube, monkeypatch, options):
 
 
 def test_a_probe_finds_the_dates_that_clouds_beyond_the_scl_add(tmp_path, monkeypatch):
-    ground = 0.4 * texture(24, 24)
-    items = [item(tmp_path, f"d{day}", ground + 0.5 * (abs(day) == 5), day=day) for day in range(-20, 25, 5)]
+    ground, cloud = 0.4 * texture(24, 600), 0.5 * (np.arange(600) < 100)  # in the first tile alone
+    items = [item(tmp_path, f"d{day}", ground + cloud * (abs(day) == 5), day=day) for day in range(-20, 25, 5)]
     cube, options = cubesr.open_sentinel2(items), {"target": TARGET, "revisits": 3}
     monkeypatch.setattr(Mosaic, "is_remote", True)
     monkeypatch.setattr(frames, "_IMAGES_AHEAD", 0)  # so that all that is announced is also read

@@ -140,19 +140,19 @@ class BlockReader:
         return runs
 
     def count_bytes(self, parts: Sequence[Part]) -> int:
-        """What reading parts of one raster would download, besides what is cached."""
-        blocks = {block.name: block for part in parts for run in self.list_runs(part) for block in run}
-        if not (missing := [block for name, block in blocks.items() if name not in self._cache]):
+        """What reading parts of one raster would download, if nothing were cached."""
+        blocks = list({block.name: block for part in parts for run in self.list_runs(part) for block in run}.values())
+        if not blocks:
             return 0
         raster = parts[0].raster
         if (layout := self.read_layout(raster)).driver != "GTiff":
-            pixels = sum(len(block.bands) * math.prod(shape_of(block.window)) for block in missing)
-            sample = Part(raster, missing[0].bands[0], missing[len(missing) // 2].window)
+            pixels = sum(len(block.bands) * math.prod(shape_of(block.window)) for block in blocks)
+            sample = Part(raster, blocks[0].bands[0], blocks[len(blocks) // 2].window)
             return round(pixels * self._measure_jpeg_2000((layout.dtypes, layout.shape), self, sample))
 
         def count(address: str, _: object) -> int:
             with open_raster(address, raster.overview) as file:
-                return sum(_count_tiff_bytes(file, block) for block in missing)
+                return sum(_count_tiff_bytes(file, block) for block in blocks)
 
         return read_with_retries(count, raster.href, self._settings, raster.what)
 

@@ -120,6 +120,15 @@ def test_a_job_fetches_its_bytes_once_and_as_its_dry_run_said(server, tmp_path):
     assert not [path for path in spans if "/d5/B" in path or "/d10/B" in path]  # the cloudy and the masked date
 
 
+def test_a_dry_run_gives_the_bytes_of_a_clear_sky_and_of_all_dates_whatever_is_cached(server, tmp_path):
+    items = [server.publish(item(tmp_path, f"d{day}", 0.4 * texture(64, 64), day=day)) for day in range(0, 40, 5)]
+    cube = cubesr.open_sentinel2(items)
+    cube.compute()
+    estimate = cube.sr.dry_run("bicubic", target=TARGET, revisits=4)
+    size = sum(path.stat().st_size for path in tmp_path.glob("d*/B*.tif"))
+    assert (estimate.download_bytes, estimate.most_download_bytes) == pytest.approx((size / 2, size), rel=0.1)
+
+
 @pytest.mark.parametrize("resolution", [15, 70])  # the second from an overview
 def test_an_archive_on_a_server_equals_the_one_on_disk(server, tmp_path, resolution):
     write(path := tmp_path / "a.tif", **LAYOUTS["tiles"])

@@ -90,6 +90,20 @@ def test_a_file_that_the_server_lacks_is_left_out(server, tmp_path, logs):
         assert cubesr.open_sentinel2(items).red.isnull().mean(["y", "x"]).values.tolist() == [0, 1]
 
 
+@pytest.mark.parametrize("file", ["B04", "B03", "SCL", "B11"])
+def test_a_result_shows_that_a_file_of_its_target_was_lost(server, tmp_path, file):
+    ground = 0.4 * texture(16, 16)
+    options = {"reflectance_20m": ground[[0, 3, 3, 3, 1, 2], ::2, ::2]}
+    items = [server.publish(item(tmp_path, f"d{day}", ground, day=day, **options)) for day in (0, 5, 10)]
+    server.follow(fault=404, match=f"/d0/{file}")
+    fine = cubesr.open_sentinel2(items, bands="all").sr.upscale("bicubic", target=TARGET).compute()
+    is_replaced = file != "B11"  # a band of 20 m is missing by itself
+    assert (fine.target_hidden == is_replaced).all()
+    assert (fine.days_from_target == 5 * is_replaced).all()
+    assert (fine.swir16.notnull() == is_replaced).all()
+    assert fine.green.notnull().all()
+
+
 def test_a_job_outlives_its_tokens(server, scene, monkeypatch):
     """Each token that starts with 1 expires in the middle of its read."""
     tokens = itertools.count()

@@ -37,12 +37,15 @@ def read_image(read: Read, markers: Markers, step: int) -> Image:
     prefetch(read, markers, [step])
     bands = {name: read(name, step) for name in markers}
     classes = bands.pop(SCL, None)
-    image = np.stack(list(bands.values()), dtype=np.float32)
+    are_integers = all(band.dtype.kind in "iu" for band in bands.values())  # which are quicker to search
+    stored = np.stack(list(bands.values()), dtype=None if are_integers else np.float32)
     declared: set[float | None] = {m for name in bands if (m := markers[name]) is not None and not np.isnan(m)}
-    empty = np.any([find_nodata(image, marker) for marker in declared or {None}], 0)
+    empty = np.any([find_nodata(stored, marker) for marker in declared or {None}], 0)
     if classes is not None:
         empty |= ~shows_ground(classes)
-    np.copyto(image, np.nan, where=empty)
+    image = stored.astype(np.float32, copy=False)
+    if empty.any():
+        np.copyto(image, np.nan, where=empty)
     return image
 
 

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +15,7 @@ from rasterio.warp import reproject
 from scipy import sparse
 
 from cubesr.blocks.cache import make_shared_cache
+from cubesr.core.caching import cached_property
 from cubesr.core.grid import Window, full_window, intersect_windows, iter_blocks_under, relative_window, shape_of
 from cubesr.core.nodata import find_nodata
 from cubesr.io.readers.block_reader import BlockReader, Part, Raster

@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import date, timedelta
-from functools import cached_property, partial
+from functools import partial
 from importlib.util import find_spec
 from itertools import chain, filterfalse
 from typing import Any
@@ -30,6 +30,7 @@ from cubesr.blocks.cache import make_shared_cache
 from cubesr.blocks.sources import Urgency
 from cubesr.core.area import LON_LAT
 from cubesr.core.bands import SCL
+from cubesr.core.caching import cached_property
 from cubesr.core.cube import EXPORT_KERNEL
 from cubesr.core.grid import Window, shape_of, shift_window
 from cubesr.core.provenance import ITEMS

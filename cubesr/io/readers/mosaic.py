@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field, fields
-from functools import cached_property, lru_cache, partial
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ from odc.geo.geobox import GeoBox
 
 from cubesr.blocks.sources import Urgency, make_lazy_arrays
 from cubesr.core.bands import SCL
+from cubesr.core.caching import cached_property
 from cubesr.core.cube import EXPORT_KERNEL, EXPORT_KERNEL_ATTRS
 from cubesr.core.grid import Grid, Window, full_window, intersect_windows, iter_blocks_under, relative_window, shape_of
 from cubesr.io.readers.access import LostFileError, Settings, count_connections, fingerprint_file, is_remote

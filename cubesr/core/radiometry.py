@@ -75,7 +75,7 @@ def guess_white(level: float) -> int:
 def looks_unscaled(values: NDArray[Any]) -> bool:
     """A few glints may pass what a sensor stores. Stored numbers pass it by far, or nearly all do."""
     high = (values > HIGHEST_REFLECTANCE) & (values < np.inf)
-    return bool(high.any() and (values[high].max() > 100 or 2 * high.sum() > (values > 0).sum()))
+    return bool(high.any() and ((high & (values > 100)).any() or 2 * high.sum() > (values > 0).sum()))
 
 
 def check_reflectance(image: NDArray[np.floating]) -> None:

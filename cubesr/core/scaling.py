@@ -82,7 +82,7 @@ def _scale_plane(
     scale, offset, declared = scalings[0]
     is_scaled = history is not None and planes[0].dtype.kind == "f"
     if is_scaled:
-        evidence = [planes[0], *(plane[sample] for plane in planes[1:])]
+        evidence = [*(plane[sample] for plane in planes[1:]), planes[0]]  # a sample mostly settles it
         is_scaled = not any(looks_unscaled(np.where(values == marker, 0, values)) for values in evidence)
     if is_scaled and _holds_wrong_offset(planes, scalings[0], history):
         filled = ~np.any(planes, 0)  # stackstac's fill_value=0

@@ -21,6 +21,7 @@ from cubesr import models
 from cubesr.cli import main
 from cubesr.demo.town import draw_town
 from cubesr.errors import InputError, ModelError
+from cubesr.gapfill import borrow
 from cubesr.gapfill.calendar import plan_years
 from cubesr.gapfill.fill import FillJob
 from cubesr.training.simulator.sensor import Acquisition, observe
@@ -144,6 +145,21 @@ def test_a_partial_year_is_completed_with_no_step(other):
     assert (
         np.abs(error[..., 123:131].mean((1, 2)) - error[..., 131:139].mean((1, 2))).max() < 0.004
     )  # any two upscaled strips differ by 0.002
+
+
+@pytest.mark.parametrize("options", [{}, {"geometry": "archive", "model": "bicubic"}])
+def test_only_the_holes_of_a_year_are_inferred(options, monkeypatch):
+    ground, areas, predict = TOWN[:, :400, :400], [], borrow._predict
+    holed = display(ndimage.shift(ground, (0, 1, -1), mode="mirror"))
+    holed[:, -1], holed[..., -2:], holed[:, 61:75, 30:41] = np.nan, np.nan, np.nan
+    monkeypatch.setattr(borrow, "_predict", lambda *inputs: areas.append(inputs[2].numel()) or predict(*inputs))
+    series = fill({2019: ground}, {2018: display(ground), 2019: holed}, 2, **options)
+    assert 0 < sum(areas) < 200**2 / 3
+    assert np.array_equal(series.source[0] == OBSERVED, np.isfinite(holed[0]))
+    monkeypatch.setattr("cubesr.gapfill.composite._cover", lambda _, window: [window])
+    whole = fill({2019: ground}, {2018: display(ground), 2019: holed}, 2, **options)
+    assert np.abs(values(series) - values(whole)).max() < 0.003
+    assert (series.source != whole.source).sum() < 20
 
 
 def test_observed_pixels_take_the_cube_s_shading():

@@ -1,27 +1,34 @@
 """Every public call and command, on a small and a large input: python benchmarks/calls.py [WORD ...] [--size small]
 
 With words, only the rows whose names hold one of them run. A call is timed until its result is computed, drawn or
-written, without imports or the making of its input. A command is a process of its own, and includes its imports.
+written, without imports or the making of its input. A command or a first call is a process of its own, and includes
+its imports. Memory is the peak above what was in use before.
 """
 
 import argparse
+import ctypes
+import gc
 import inspect
 import os
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 import dask
+import psutil
+import torch
 from inputs import FEW_STEPS, TARGET, Inputs
 
 import cubesr
-from cubesr import landcover
+from cubesr import demo, landcover, models
 
 # The cube's rows and columns at 10 m, those that sharp images cover, and its dates.
-SIZES = {"small": ((94, 158), (94, 158), 7), "large": ((1330, 2170), (470, 650), 11)}
+SIZES = {"small": ((94, 158), (94, 158), 7), "large": ((1030, 1570), (350, 470), 11)}
 LITE, QUIET = "sen4x-lite", {"progress": False}
 TRAINING = {"model": LITE, "steps": 5, "batch": 2} | QUIET
 SEGMENTING = [f"--{name.replace('_', '-')}={value}" for name, value in FEW_STEPS.items()]
@@ -37,8 +44,21 @@ def shown(picture) -> None:
     picture._repr_png_()
 
 
+def python(*words: object) -> None:
+    subprocess.run([sys.executable, *map(str, words)], check=True, capture_output=True)
+
+
 def command(*words: object) -> None:
-    subprocess.run([sys.executable, "-m", "cubesr", *map(str, words)], check=True, capture_output=True)
+    python("-m", "cubesr", *words)
+
+
+def first(code: str, catalog: Path) -> None:
+    python("-c", f"import cubesr; cube = cubesr.open_sentinel2({str(catalog)!r})[{{'y': slice(94)}}]; {code}")
+
+
+def cut(cube, part):
+    """As many rows and columns as ``part`` has."""
+    return cube.isel({dim: slice(part.sizes[dim]) for dim in ("y", "x")})
 
 
 # Each argument is the attribute of Inputs of that name.
@@ -57,17 +77,25 @@ ROWS: dict[str, Callable[..., object]] = {
     "to_reflectance, south-up": lambda south_up: drained(south_up.sr.to_reflectance()),
     "accessor's repr": lambda stacked: repr(stacked.sr),
     "list_models": lambda: cubesr.list_models(),
-    "models.build": lambda: cubesr.models.build("sen4x"),
+    "models.build": lambda: models.build("sen4x"),
+    "models.find, load, save": lambda out: models.save(models.load(models.find("sen4x")), out / "own.safetensors"),
+    "models.wrap": lambda: models.wrap(torch.nn.Upsample(scale_factor=4), scale=4),
+    "demo.make_cube": lambda: demo.make_cube("all"),
+    "demo.make_catalog": lambda out: demo.make_catalog(out),
+    "demo.make_archive": lambda out: demo.make_archive(out),
+    "demo.make_years": lambda out: demo.make_years(out),
+    "demo.make_landsat": lambda out: demo.make_landsat(out),
+    "demo.run": lambda out: demo.run(out),
     "dry_run": lambda cube: cube.sr.dry_run(),
     "cloud_mask": lambda cube: drained(cube.sr.cloud_mask().to_dataset()),
     "select_revisits": lambda cube: drained(cube.sr.select_revisits(5)),
     "upscale, sen4x": lambda part: drained(part.sr.upscale(target=TARGET)),
     "upscale, lite": lambda cube: drained(cube.sr.upscale(LITE, target=TARGET)),
-    "upscale, lite, a month": lambda cube: drained(cube.sr.upscale(LITE, target=TARGET[:7])),
-    "upscale, lite, in memory": lambda loaded: drained(loaded.sr.upscale(LITE, target=TARGET)),
-    "upscale, lite, stackstac": lambda stacked: drained(stacked.sr.upscale(LITE).to_dataset(name="bands")),
-    "upscale, lite, south-up": lambda south_up: drained(south_up.sr.upscale(LITE, target=TARGET)),
-    "upscale, lite, ten bands": lambda ten_bands: drained(ten_bands.sr.upscale(LITE, target=TARGET)),
+    "upscale, lite, a month": lambda part: drained(part.sr.upscale(LITE, target=TARGET[:7])),
+    "upscale, lite, in memory": lambda loaded, part: drained(cut(loaded, part).sr.upscale(LITE, target=TARGET)),
+    "upscale, lite, stackstac": lambda stacked, part: drained(cut(stacked, part).sr.upscale(LITE).to_dataset(name="a")),
+    "upscale, lite, south-up": lambda south_up, part: drained(cut(south_up, part).sr.upscale(LITE, target=TARGET)),
+    "upscale, lite, ten bands": lambda ten_bands, part: drained(cut(ten_bands, part).sr.upscale(LITE, target=TARGET)),
     "stable_mask": lambda archive: archive.sr.stable_mask().compute(),
     "stable_mask, aligned, adaptive": lambda earlier: earlier.sr.stable_mask(
         window=9, stride=3, threshold="adaptive", align=True
@@ -104,6 +132,10 @@ ROWS: dict[str, Callable[..., object]] = {
     "landcover.compare": lambda part, photo, labels, out: landcover.compare(
         part, photo, labels, [LITE], out=out / "report.html", seeds=1, **FEW_STEPS, **QUIET
     ),
+    "first import": lambda: python("-c", "import cubesr"),
+    "first open_sentinel2": lambda catalog: first("", catalog),
+    "first picture": lambda catalog: first("cube.sr.plot.image()._repr_png_()", catalog),
+    "first upscale": lambda catalog: first("cube.isel(x=slice(158)).sr.upscale().compute()", catalog),
     "cubesr --version": lambda: command("--version"),
     "cubesr demo": lambda out: command("demo", out),
     "cubesr upscale": lambda catalog, out: command("upscale", catalog, out, "--model", LITE, "--pack", "--quiet"),
@@ -121,12 +153,32 @@ ROWS: dict[str, Callable[..., object]] = {
 }
 
 
-def timed(row: Callable[..., object], inputs: Inputs) -> tuple[float, float]:
-    """Wall and CPU seconds, those of child processes included."""
-    arguments = [getattr(inputs, name) for name in inspect.signature(row).parameters]
+def measure_memory() -> int:
+    """Of this process and its children."""
+    total = 0
+    for process in (psutil.Process(), *psutil.Process().children()):
+        with suppress(psutil.NoSuchProcess):
+            total += process.memory_info().rss
+    return total
+
+
+def timed(row: Callable[..., object], inputs: Inputs) -> tuple[float, float, float]:
+    """Wall and CPU seconds and MB, those of child processes included."""
+    arguments, done = [getattr(inputs, name) for name in inspect.signature(row).parameters], threading.Event()
+    gc.collect()
+    if sys.platform == "linux":
+        ctypes.CDLL(None).malloc_trim(0)
+    memory = [measure_memory()]
+
+    def watch() -> None:
+        while not done.wait(0.05):
+            memory.append(measure_memory())
+
+    threading.Thread(target=watch, daemon=True).start()
     wall, cpu = time.perf_counter(), sum(os.times()[:4])
     row(*arguments)
-    return time.perf_counter() - wall, sum(os.times()[:4]) - cpu
+    done.set()
+    return time.perf_counter() - wall, sum(os.times()[:4]) - cpu, (max(memory) - memory[0]) / 1e6
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -142,12 +194,12 @@ def main(argv: list[str] | None = None) -> None:
     for size in sizes:
         shape, surveyed, dates = SIZES[size]
         print(f"{size}: {dates} dates of {shape} px at 10 m, with sharp images of {surveyed} of them")
-    print(f"\n| {'Seconds':<32} |" + "".join(f" {size}, wall | {size}, CPU |" for size in sizes))
-    print(f"|{'-' * 34}|" + f"{'-' * 12}:|{'-' * 11}:|" * len(sizes))
+    print(f"\n| {'Seconds':<32} |" + "".join(f" {size}, wall | {size}, CPU | {size}, MB |" for size in sizes))
+    print(f"|{'-' * 34}|" + f"{'-' * 12}:|{'-' * 11}:|{'-' * 10}:|" * len(sizes))
     with tempfile.TemporaryDirectory() as small, tempfile.TemporaryDirectory() as large:
         inputs = [Inputs(Path(folder), *SIZES[size]) for folder, size in zip((small, large), sizes, strict=False)]
         for name in names:
-            cells = (" {:>11.2f} | {:>10.2f} |".format(*timed(ROWS[name], each)) for each in inputs)
+            cells = (" {:>11.2f} | {:>10.2f} | {:>9.0f} |".format(*timed(ROWS[name], each)) for each in inputs)
             print(f"| {name:<32} |{''.join(cells)}", flush=True)
 
 

@@ -124,7 +124,7 @@ class _RunningTasks:
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
-        self._running = self._finished = self._torch_threads = 0
+        self._running = self._torch_threads = 0
         self._timer: threading.Timer | None = None
 
     def start(self) -> int:
@@ -140,15 +140,12 @@ class _RunningTasks:
             self._running += 1
             return self._torch_threads
 
-    def finish(self, tasks: int | None) -> None:
-        """If fewer than ``tasks`` have run here, more may follow, and the allocator waits a moment for them."""
+    def finish(self) -> None:
+        """The allocator waits a moment, or the next task or call would have to map all its pages again."""
         with self._lock:
             torch.set_num_threads(self._torch_threads)
             self._running -= 1
-            self._finished += tasks is not None
-            if tasks is not None and self._finished >= tasks:
-                self._restore_allocator()
-            elif not self._running:
+            if not self._running:
                 self._timer = threading.Timer(_IDLE_SECONDS, self._restore_allocator)
                 self._timer.daemon = True
                 self._timer.start()
@@ -156,7 +153,6 @@ class _RunningTasks:
     def _restore_allocator(self) -> None:
         with self._lock:
             if not self._running:
-                self._finished = 0
                 _tune_allocator(busy=False)
 
 
@@ -172,4 +168,4 @@ def limit_threads(tasks: int | None) -> Iterator[None]:
         torch.set_num_threads(min(limit, count_task_threads(tasks)))
         yield
     finally:
-        _TASKS.finish(tasks)
+        _TASKS.finish()

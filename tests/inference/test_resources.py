@@ -86,12 +86,13 @@ def kept_mb():
         libc.free(block)
     return (psutil.Process().memory_info().rss - start) / 1e6
 
+resources._IDLE_SECONDS = 60
 with resources.limit_threads(1):
     assert kept_mb() > 150
-assert kept_mb() < 100
+assert kept_mb() > 150  # for the next call
 
 resources._IDLE_SECONDS = 0
-with resources.limit_threads(2):  # the other task runs on another worker
+with resources.limit_threads(1):
     assert kept_mb() > 150
 resources._TASKS._timer.join()
 assert kept_mb() < 100

@@ -17,6 +17,7 @@ from cubesr.imaging.inpaint import inpaint
 Taps = tuple[float, ...]
 SUBPIXEL_REACH_PX = 2  # kernels on sub-pixels are 5 x 5
 _STRIP_PX, _UPSAMPLED_STRIP_PX = 32, 8
+_DENSE_PX = 64  # up to this side, cutting an image into strips costs more than it saves
 
 
 def inpaint_to_tensor(image: Image) -> tuple[Tensor, Tensor]:
@@ -40,6 +41,9 @@ def smooth(image: Tensor, sigma: float, weight: Tensor | None = None) -> Tensor:
 
 def filter_separable(image: Tensor, taps: Taps, stride: int = 1) -> Tensor:
     """Weighted means of (..., y, x) along both axes, centred on each cell of ``stride`` pixels. Edges stay unbiased."""
+    if max(image.shape[-2:]) <= _DENSE_PX:
+        rows, columns = (_build_dense(size, taps, stride, image.device) for size in image.shape[-2:])
+        return rows @ image @ columns.T
     return _filter_x(_filter_y(image, taps, stride), taps, stride).div_(sum_weights(image, taps, stride))
 
 
@@ -102,6 +106,12 @@ def _build_toeplitz(taps: Taps, stride: int, device: torch.device) -> Tensor:
 @torch.inference_mode(False)
 def _sum_weights(size: int, taps: Taps, stride: int, device: torch.device) -> Tensor:
     return _filter_y(torch.ones(size, 1, device=device), taps, stride)
+
+
+@lru_cache(maxsize=256)
+@torch.inference_mode(False)
+def _build_dense(size: int, taps: Taps, stride: int, device: torch.device) -> Tensor:
+    return _filter_y(torch.eye(size, device=device), taps, stride) / _sum_weights(size, taps, stride, device)
 
 
 def average_boxes(image: Tensor, side: int, stride: int) -> Tensor:

@@ -119,8 +119,9 @@ def test_filters_are_torch_s_and_scipy_s():
             filters.resize(image, (288, 384), mode), F.interpolate(image[None], scale_factor=3, mode=mode)[0]
         )
     torch.testing.assert_close(filters.resize(image, (24, 32)), F.avg_pool2d(image, 4))
-    total, weight = (ndimage.gaussian_filter(a, (0, 2, 2), mode="constant", radius=5) for a in (GROUND, 0 * GROUND + 1))
-    assert np.allclose(filters.smooth(image, 2), total / weight, atol=1e-6)
+    for part in (GROUND, GROUND[:, :21, :50]):  # small images are filtered in another way
+        total, weight = (ndimage.gaussian_filter(a, (0, 2, 2), mode="constant", radius=5) for a in (part, 0 * part + 1))
+        assert np.allclose(filters.smooth(torch.from_numpy(part), 2), total / weight, atol=1e-6)
 
 
 @pytest.mark.parametrize("blur", [0.5, 1.0, 2.7])

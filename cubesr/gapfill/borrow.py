@@ -75,13 +75,11 @@ def borrow_detail(
             output = linear.addcmul_(detail, _enlarge(share)).addcmul_(base_detail, _enlarge(weight))
         else:
             output.lerp_(reduced, _enlarge(weight))
-    if SCALE % scale:  # what the network's grid cannot hold follows in the proportion of the finest that it does
+    if scale != SCALE:  # what the network's grid cannot hold follows in the proportion of the finest that it does
         part, whole = (image.sub_(smooth(image, 0.8)) for image in (added.sum(0, True), offered.sum(0, True)))
         finest = change_scale(fine.neg_(), SCALE, scale, onto=fused.image)
         finest.unflatten(1, (height, scale)).mul_(widen(share * _fit_share(part, whole, 1.0), scale))
-        output = change_scale(output, SCALE, scale, sharpening=_SHARPENING, onto=finest)
-    else:
-        output = change_scale(output, SCALE, scale)
+        output = change_scale(output, SCALE, scale, sharpening=_SHARPENING * bool(SCALE % scale), onto=finest)
     if base is not None and min(base.image.shape[1], shape[0]) > working[0]:
         _add_weighted(output, resize(base.image, shape) - resize(reduced, shape), weight)
     return output, torch.where(taken > 0, fused.main, -1)

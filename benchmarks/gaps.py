@@ -128,7 +128,7 @@ def speed(named, _):
     """CPU time of a missing year between two sharp ones, all in memory. The sites lie side by side."""
     sites = [(255 * site).round().astype("uint8") for site in named.values()]
     filled(next(iter(named.values())))  # loads the network
-    for across, scale in [(1, 8), (4, 8), (12, 8), (4, 4), (3, 3)]:
+    for across, scale in [(1, 8), (4, 8), (12, 8), (4, 16), (12, 16), (4, 4), (3, 3)]:
         ground = np.block([[sites[(row * across + n) % len(sites)] for n in range(across)] for row in range(across)])
         cube = years.coarse_cube(ground[2:] / np.float32(255), years.YEARS[2:], scale)
         archive, start = years.as_cube(ground[:2], years.YEARS[:2]), time.process_time()

@@ -1,11 +1,10 @@
-"""The 20 m bands against their real pixels: python benchmarks/bands.py SCENE.npz ... [--model MODEL ...] [--side PX]
+"""The 20 m bands against their real pixels: python benchmarks/bands.py SCENE.npz ... [--model MODEL ...]
 
 A scene holds ``bands_10m`` and ``bands_20m`` as (date, band, y, x), in Level-2A's numbers. Its first date is made 8
-times coarser and upscaled again (Wald's protocol). Speed is the CPU time for eight revisits of ``--side`` pixels.
+times coarser and upscaled again (Wald's protocol).
 """
 
 import argparse
-import time
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +14,7 @@ from contenders import TARGET
 from scipy import ndimage
 
 import cubesr
-from cubesr.sensors import BANDS_20M, RGBN, TEN_BANDS
+from cubesr.sensors import BANDS_20M, TEN_BANDS
 
 INDICES = {
     "NDRE": ("nir", "rededge1"),
@@ -39,12 +38,11 @@ def coarsen(image: np.ndarray, factor: int) -> np.ndarray:
     return ndimage.uniform_filter(soft, 2, axes=(1, 2))[:, factor // 2 :: factor, factor // 2 :: factor]
 
 
-def as_cube(four: np.ndarray, six: np.ndarray, dates: int = 1) -> xr.Dataset:
+def as_cube(four: np.ndarray, six: np.ndarray) -> xr.Dataset:
     image = np.concatenate([four, six.repeat(2, 1).repeat(2, 2)])
-    times = np.datetime64(TARGET, "ns") + np.timedelta64(5, "D") * np.arange(dates)
     y, x = 5_000_000 - 5.0 - 10 * np.arange(four.shape[1]), 400_000 + 5.0 + 10 * np.arange(four.shape[2])
-    coords = {"time": times, "band": list(TEN_BANDS), "y": y, "x": x}
-    return xr.DataArray(np.stack([image] * dates), coords).to_dataset("band").rio.write_crs(32631)
+    coords = {"time": [np.datetime64(TARGET, "ns")], "band": list(TEN_BANDS), "y": y, "x": x}
+    return xr.DataArray(image[None], coords).to_dataset("band").rio.write_crs(32631)
 
 
 def upscale(scene: Scene, model: str) -> dict[str, np.ndarray]:
@@ -72,29 +70,13 @@ def score(scene: Scene, model: str) -> dict[str, float]:
     }
 
 
-def time_ten_over_four(scene: Scene, model: str, side: int) -> float:
-    sides = zip(scene, (side, side // 2), strict=True)
-    ten = as_cube(*(np.pad(x, [(0, 0), (0, n), (0, n)], "symmetric")[:, :n, :n] for x, n in sides), dates=8)
-
-    def run(cube: xr.Dataset) -> float:
-        start = time.process_time()
-        cubesr.upscale(cube, model, target=TARGET).compute()
-        return time.process_time() - start
-
-    seconds = np.min([[run(ten), run(ten[list(RGBN)])] for _ in range(2)], 0)
-    return seconds[0] / seconds[1]
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("scenes", nargs="+", type=Path)
     parser.add_argument("--model", nargs="+", default=["sen4x", "sen4x-lite"])
-    parser.add_argument("--side", type=int, default=1024, help="0 leaves out the speed")
     args = parser.parse_args()
     scenes = [read_scene(path) for path in args.scenes]
     table = pd.DataFrame({model: pd.DataFrame(score(scene, model) for scene in scenes).mean() for model in args.model})
-    if args.side:
-        table.loc["time, ten over four"] = [time_ten_over_four(scenes[0], model, args.side) for model in args.model]
     print(table.round(4).to_string())
 
 

@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 import cubesr
 from cubesr.models.foreign import copy_to_device
 from cubesr.nn.hardware import find_best_device
-from cubesr.sensors import RGBN
+from cubesr.sensors import TEN_BANDS
 from cubesr.training.tiles import list_patch_starts
 
 Method = Callable[[np.ndarray], np.ndarray]
@@ -29,33 +29,48 @@ def ours(model: object, **options: object) -> Method:
     """All that the accessor does: selection, registration and the network."""
 
     def run(frames: np.ndarray) -> np.ndarray:
-        count, _, height, width = frames.shape
+        count, bands, height, width = frames.shape
+        names = list(TEN_BANDS[:bands])
         times = np.datetime64(TARGET, "ns") + np.timedelta64(5, "D") * np.arange(count)
-        coords = {"time": times, "band": list(RGBN), "y": -10.0 * np.arange(height), "x": 10.0 * np.arange(width)}
+        coords = {"time": times, "band": names, "y": -10.0 * np.arange(height), "x": 10.0 * np.arange(width)}
         cube = xr.DataArray(frames, coords).to_dataset("band").rio.write_crs(32631)
         fine = cubesr.upscale(cube, model, target=TARGET, revisits=count, **options).compute()
-        return np.stack([fine[band].values for band in (*RGBN, "uncertainty") if band in fine])
+        return np.stack([fine[band].values for band in (*names, "uncertainty") if band in fine])
 
     return run
 
 
-def sen2srlite_module(folder: Path) -> torch.nn.Module:
-    """ESA's SEN2SRLite. ``folder`` holds its published model.safetensor and hard_constraint.safetensor."""
+def _load_stage(folder: Path, prefix: str, bands: int, outputs: int, scale: int) -> tuple[torch.nn.Module, ...]:
+    """One of SEN2SRLite's networks, and the constraint that follows it."""
     from sen2sr.models import tricks
     from sen2sr.models.opensr_baseline import cnn
+
+    body = cnn.CNNSR(bands, outputs, 24, scale, True, False, 6).requires_grad_(False)
+    body.load_state_dict(load_file(folder / f"{prefix}model.safetensor"))
+    low_pass = load_file(folder / f"{prefix}hard_constraint.safetensor")["weights"]
+    chosen = {"bands": list(range(outputs))} if outputs < bands else {}
+    return body.eval(), tricks.HardConstraint(low_pass, device="cpu", **chosen)
+
+
+def sen2srlite_module(folder: Path) -> torch.nn.Module:
+    """ESA's SEN2SRLite. ``folder`` holds its published model.safetensor and hard_constraint.safetensor."""
     from sen2sr.nonreference import srmodel
 
-    body = cnn.CNNSR(4, 4, 24, 4, True, False, 6).requires_grad_(False)
-    body.load_state_dict(load_file(folder / "model.safetensor"))
-    low_pass = load_file(folder / "hard_constraint.safetensor")["weights"]
-    return srmodel(body.eval(), tricks.HardConstraint(low_pass, device="cpu"), "cpu")
+    return srmodel(*_load_stage(folder, "", 4, 4, 4), "cpu")
 
 
-def sen2srlite(folder: Path) -> Method:
-    """SEN2SRLite on the best device, with its own tiler. Square images only."""
-    from sen2sr import predict_large
+def sen2srlite(folder: Path, *, ten_bands: bool = False) -> Method:
+    """SEN2SRLite on the best device, with its own tiler. Square images only.
 
-    model = copy_to_device(sen2srlite_module(folder), device := find_best_device())
+    Its ten-band model is in ``folder``/ten-bands. That takes and gives bands in order of wavelength.
+    """
+    from sen2sr import predict_large, referencex2, referencex4
+
+    model = sen2srlite_module(folder)
+    if ten_bands:
+        to_10m, to_fine = (_load_stage(folder / "ten-bands", prefix, 10, 6, 1) for prefix in ("f2_", ""))
+        model = referencex4.srmodel(model, referencex2.srmodel(*to_10m), *to_fine)
+    model = copy_to_device(model, device := find_best_device())
 
     @torch.no_grad()
     def run(frames: np.ndarray) -> np.ndarray:

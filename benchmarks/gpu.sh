@@ -12,8 +12,10 @@ mkdir -p "$out"
 status=0
 python -m pytest -k cuda | tee "$out/tests.txt" || status=1
 PYTHONPATH=. taskset -c 0-3 python benchmarks/selection.py --device cuda | tee "$out/selection.txt" || status=1
-for what in patch models paper; do
-  PYTHONPATH=. python benchmarks/speed.py "$what" | tee "$out/$what.txt" || status=1
+peer=()
+[ -d "$imagery/peer-sen2srlite" ] && peer=(--peer "$imagery/peer-sen2srlite")
+for what in patch models bands paper; do
+  PYTHONPATH=. taskset -c 0-3 python benchmarks/speed.py "$what" "${peer[@]}" | tee "$out/$what.txt" || status=1
 done
 python -m cubesr.training.recipe "$imagery" "$out" "$@" || status=1
 if [ -d "$imagery/landcover" ]; then

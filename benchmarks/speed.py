@@ -1,8 +1,8 @@
-"""Speed in memory: python benchmarks/speed.py {models,paper,patch,graph,start} [--peer FOLDER] [--side PX ...]
+"""Speed in memory: python benchmarks/speed.py WHAT [--peer FOLDER] [--side PX ...]
 
-models: the shipped models through the accessor, beside SEN2SRLite if given. paper: the paper-size network
-beside the paper's way of running it. patch: its time for one 64 px patch, as in the paper's Table 4.
-graph: the cost of planning a whole Sentinel-2 tile. start: the cost of importing.
+models: the shipped models through the accessor, beside SEN2SRLite if given. float32: the same in both precisions.
+bands: with ten bands. paper: the paper-size network beside the paper's way of running it. patch: its time for one
+64 px patch, as in the paper's Table 4. graph: the cost of planning a whole Sentinel-2 tile. start: that of importing.
 """
 
 import argparse
@@ -27,6 +27,7 @@ from cubesr.nn.hardware import choose_dtype, find_best_device
 from cubesr.training.tiles import list_patch_starts
 
 DEVICE = find_best_device()
+SHIPPED = "sen4x", "sen4x-lite"
 
 
 def in_turns(calls: dict[str, Callable[[], object]], rounds: int = 3, warm: bool = True) -> dict[str, float]:
@@ -55,21 +56,31 @@ def operations(network: torch.nn.Module) -> float:
     return counter.get_total_flops() / 16**2
 
 
-def report(side: int, seconds: dict[str, float], work: dict[str, float], baseline: str) -> None:
-    best = ceiling()
+def report(side: int, seconds: dict[str, float], baseline: str) -> None:
     for name, taken in seconds.items():
         ratio = f", {seconds[baseline] / taken:.2f}x {baseline}" if baseline in seconds else ""
-        share = f", {work[name] * side**2 / taken / best:.0%} of the ceiling" if name in work else ""
-        print(f"{side} px, {name}: {side**2 / 1e4 / taken:.3g} km2/s{ratio}{share}")
+        print(f"{side} px, {name}: {side**2 / 1e4 / taken:.3g} km2/s{ratio}", flush=True)
 
 
-def models(side: int, peer: Path | None) -> None:
-    frames, names = clear_frames(side), ("sen4x", "sen4x-lite")
-    methods = {name: ours(name) for name in names}
-    methods |= {f"{name} in float32": ours(name, precision="float32") for name in names}
-    methods |= {"SEN2SRLite": sen2srlite(peer)} if peer else {}
-    seconds = in_turns({name: partial(method, frames) for name, method in methods.items()})
-    report(side, seconds, {name: operations(cubesr.models.build(name)) for name in names}, "SEN2SRLite")
+def models(side: int, peer: Path | None, *, ten_bands: bool = False) -> None:
+    frames, methods = clear_frames(side), {name: ours(name) for name in SHIPPED}
+    if ten_bands:  # mixtures of the four, in blocks of 2 x 2
+        mixed = np.einsum("cb,nbyx->ncyx", np.random.default_rng(0).dirichlet([1] * 4, 6), frames[..., ::2, ::2])
+        frames = np.concatenate([frames, mixed.repeat(2, 2).repeat(2, 3)], 1, dtype=np.float32)
+    methods |= {"SEN2SRLite": sen2srlite(peer, ten_bands=ten_bands)} if peer else {}
+    calls = {name: partial(method, frames) for name, method in methods.items()}
+    report(side, in_turns(calls, rounds=1 if ten_bands else 3), "SEN2SRLite")
+
+
+def bands(side: int, peer: Path | None) -> None:
+    models(side, peer, ten_bands=True)
+
+
+def float32(side: int, _: object) -> None:
+    frames = clear_frames(side)
+    for name in SHIPPED:
+        calls = {name: ours(name), "float32": ours(name, precision="float32")}
+        report(side, in_turns({label: partial(call, frames) for label, call in calls.items()}), "float32")
 
 
 def paper(side: int, _: object) -> None:
@@ -88,7 +99,8 @@ def paper(side: int, _: object) -> None:
     seconds = in_turns(calls, rounds=1, warm=False)
     patches = len(list_patch_starts(256, 64, 48)) * len(list_patch_starts(side, 64, 48))
     seconds["the paper's way"] = (seconds.pop("before") + seconds.pop("after")) / 18 * patches
-    report(round((256 * side) ** 0.5), seconds, dict.fromkeys(seconds, operations(network)), "the paper's way")
+    report(round((256 * side) ** 0.5), seconds, "the paper's way")
+    print(f"cubesr reaches {operations(network) * 256 * side / seconds['cubesr'] / ceiling():.0%} of the ceiling")
 
 
 def patch(side: int, _: object) -> None:
@@ -120,7 +132,8 @@ def start(*_: object) -> None:
 
 
 def main(argv: list[str] | None = None) -> None:
-    sides = {models: [224, 992, 1760], paper: [1024], patch: [64], graph: [10_980], start: [0]}
+    sides = {models: [224, 992, 1760], float32: [992], bands: [416]}
+    sides |= {paper: [1024], patch: [64], graph: [10_980], start: [0]}
     runs = {run.__name__: run for run in sides}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("what", choices=runs)

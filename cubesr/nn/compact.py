@@ -28,6 +28,9 @@ class CompactConfig(Config):
     hidden_widths: tuple[tuple[int, ...], ...] = ()  # of each block's layers, its MLP first, if they were pruned
     head_rank: int = 0  # channels of a linear bottleneck, after which the head is pointwise; 0 for none
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "hidden_widths", tuple(map(tuple, self.hidden_widths)))  # JSON gives lists
+
 
 def _join_channels(parts: list[Tensor]) -> Tensor:
     """Concatenate (..., y, x, channel) parts as (batch, channel, y, x). Bytes are copied four at a time."""

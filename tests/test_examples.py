@@ -6,9 +6,8 @@ import scenes
 import speed
 
 
-@pytest.mark.parametrize(("what", "unit"), [("models", "of the ceiling"), ("graph", "tasks")])
-def test_speed_benchmark(what, unit, capsys, monkeypatch):
-    monkeypatch.setattr(speed, "ceiling", lambda: 1e12)  # minutes of work where bfloat16 is slow
+@pytest.mark.parametrize(("what", "unit"), [("models", "km2/s"), ("bands", "km2/s"), ("graph", "tasks")])
+def test_speed_benchmark(what, unit, capsys):
     speed.main([what, "--side", "32"])
     assert unit in capsys.readouterr().out
 

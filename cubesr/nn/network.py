@@ -1,6 +1,5 @@
 """What every architecture shares: a residual over bicubic interpolation, and what is done with it."""
 
-import math
 from dataclasses import dataclass
 from functools import reduce
 from typing import NamedTuple
@@ -64,10 +63,6 @@ class ErrorHead(nn.Module):
         self.from_features = nn.Conv2d(features, width, 1)
         self.from_residual = nn.Conv2d(config.bands * config.scale**2, width, 1)
         self.layers = nn.Sequential(nn.ReLU(), conv3(width, width), nn.ReLU(), conv3(width, config.scale**2))
-
-    def scale_output(self, factor: float) -> None:
-        """The last layer gives a logarithm."""
-        self.get_parameter("layers.3.bias").data += math.log(factor)
 
     def forward(self, prediction: Prediction) -> Tensor:
         features, residual, gain = prediction

@@ -28,6 +28,7 @@ from cubesr.sensors import SENTINEL2
 from cubesr.training.distil import Teacher, copy_teacher
 from cubesr.training.loop import Record, Schedule, fit
 from cubesr.training.losses import RelativeLoss, TextureLoss
+from cubesr.training.prune import prune
 from cubesr.training.samples import Batches, held_out
 from cubesr.training.simulator.ground import Collection
 from cubesr.training.simulator.sensor import PSF_SIGMA_PX
@@ -54,6 +55,11 @@ _OFF_GRID_SITES = ("site03", "site04", "site23")  # half of their dates were war
 _VALIDATION_SITES = re.compile(r"(city|city-fine)/(bishop_\d+|riverside_[78]\d)|sentinel2/(site07|site22)")
 
 
+class Pruning(NamedTuple):
+    hidden_widths: tuple[tuple[int, ...], ...]
+    head_rank: int
+
+
 class Round(NamedTuple):
     """One rise and fall of the learning rate, with a fresh optimiser and fresh scenes."""
 
@@ -63,6 +69,7 @@ class Round(NamedTuple):
     batch: int = 8
     texture: float = 0  # the weight of that loss
     taught: bool = False  # by the teacher, if there is one
+    pruning: Pruning | None = None  # comes first
     error_only: bool = False  # only the error head learns
 
     def batches(self) -> dict[str, Any]:
@@ -81,13 +88,19 @@ _TEACHER_ROUNDS = [
 _ERROR_ROUND = Round(400, 2e-3, 10, error_only=True)
 ROUNDS = {
     "sen4x-teacher": _TEACHER_ROUNDS,
-    "sen4x": [*_TEACHER_ROUNDS, Round(11_000, 6e-4, 8, taught=True), _ERROR_ROUND],
+    "sen4x": [
+        *_TEACHER_ROUNDS,
+        Round(11_000, 6e-4, 8, taught=True),
+        Round(6_000, 4e-4, 6, taught=True, pruning=Pruning(((96, 56, 56, 32), (112, 56, 56, 56)), 24)),
+        _ERROR_ROUND,
+    ],
     "sen4x-lite": [
         Round(30_000, 2e-3, 16),
         Round(28_000, 1.2e-3, 16),
         Round(8_000, 2e-3, 27, 128, 0.07),
         Round(1_800, 1e-4, 16),
         Round(9_000, 6e-4, 8, taught=True),
+        Round(30_000, 7e-4, 30, taught=True, pruning=Pruning(((24,),) * 4, 24)),
         _ERROR_ROUND,
     ],
 }
@@ -97,22 +110,24 @@ _TAUGHT_ROUND = 5
 class Trim(NamedTuple):
     """Last corrections. Those for real optics were chosen by benchmarks/optics.py on the training sites."""
 
-    error: float  # the real error over that which the head expects from simulation
     detail: float = 1.0  # multiplies the residual
     blur: float = 1.0  # multiplies the published point spread in back-projection
     stream_range: float = 1.0  # the share of its peaks that 8 bits hold: finer steps, but glints are cut
+    components_range: float = 1.0  # likewise of a pruned head
 
     def apply(self, network: Compact) -> None:
-        assert network.error is not None
-        network.error.scale_output(self.error)
         for parameter in network.head.parameters():
             parameter.data *= self.detail
         network.stream.step.mul_(self.stream_range)
+        if network.components is not None:
+            network.components.step.mul_(self.components_range)
         network.config = replace(network.config, psf_sigma=tuple(round(self.blur * s, 3) for s in PSF_SIGMA_PX))
 
 
-# "sen4x-lite" sees too little context to tell sharp optics from soft ones.
-TRIMS = {"sen4x": Trim(0.96), "sen4x-lite": Trim(0.93, detail=0.88, blur=0.93, stream_range=0.6)}
+TRIMS = {
+    "sen4x": Trim(stream_range=0.7, components_range=0.7),
+    "sen4x-lite": Trim(detail=0.88, blur=0.93, stream_range=0.6),  # it cannot tell sharp optics from soft ones
+}
 
 
 def _read_site(paths: Iterable[Path]) -> Tensor:
@@ -192,19 +207,20 @@ def train(
     if start is not None:
         network, rounds = models.load(models.find(start)), rounds[min(first, len(rounds)) - 1 :]
     elif tutor is not None and (model, size) == ("sen4x", "compact"):
-        frames = torch.cat([batch.frames for batch in held_out(collections, batches=1)[:4]])
-        copy_teacher(network, tutor.network, frames)
+        copy_teacher(network, tutor.network, _sample_frames(collections[:4]))
         rounds = rounds[_TAUGHT_ROUND - 1 :]
     if steps is not None:
         rounds = [(number, this._replace(steps=steps)) for number, this in rounds[:1]]
     for number, this in rounds:
         if this.error_only and network.error is None:
             continue
+        if this.pruning and isinstance(network, Compact) and not network.config.head_rank:
+            network = prune(network.cpu(), _sample_frames(collections), *this.pruning)
         _train_error_head_only(network, this.error_only)
-        taught = {"teacher": tutor, "seed": 0, "pool": 500} if this.taught else {"seed": number - 1}
+        taught = {"teacher": tutor, "seed": number - _TAUGHT_ROUND, "pool": 500} if this.taught else {}
         fit(
             network,
-            Batches(collections, **this.batches() | taught | batches),
+            Batches(collections, **this.batches() | {"seed": number - 1} | taught | batches),
             TextureLoss(this.texture) if this.texture else RelativeLoss(),
             Schedule(this.steps, this.learning_rate),
             out=out / f"round-{number}" if number > 1 else out,
@@ -216,6 +232,10 @@ def train(
             TRIMS[model].apply(network)
     spec = {"license": "Apache-2.0", "pixel_m": SENTINEL2.pixel_m}
     return models.save(network, out / f"{model}.safetensors", overwrite=True, **spec)
+
+
+def _sample_frames(collections: list[Collection]) -> Tensor:
+    return torch.cat([batch.frames for batch in held_out(collections, batches=1)])
 
 
 def _train_error_head_only(network: Network, only: bool) -> None:
@@ -237,8 +257,10 @@ def main() -> None:
     parser.add_argument("--steps", type=int, help="train for one round of this length")
     parser.add_argument("--batch", type=int, help="in place of each round's own")
     parser.add_argument("--start", metavar="MODEL", help="leave out the first rounds, and start from these weights")
-    parser.add_argument("--first", type=int, choices=range(1, 7), help="the round that --start begins (default: 3)")
-    parser.add_argument("--teacher", metavar="MODEL", help="a sen4x-teacher, which relabels the fifth round's scenes")
+    parser.add_argument("--first", type=int, choices=range(1, 8), help="the round that --start begins (default: 3)")
+    parser.add_argument(
+        "--teacher", metavar="MODEL", help="a sen4x-teacher, which relabels scenes from the fifth round"
+    )
     args = parser.parse_args()
     given = {name: value for name, value in vars(args).items() if value and name not in ("imagery", "out")}
     print(train(args.imagery, args.out, **given))

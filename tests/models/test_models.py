@@ -245,6 +245,8 @@ def test_shipped_checkpoint_describes_itself(name):
     spec = models.find(name).spec
     assert (spec.bands, spec.scale, spec.reflectance_scale, spec.revisits) == (BANDS, 4, 1, 8)
     network = models.load(models.find(name))
-    assert replace(network.config, psf_sigma=()) == models.build(name, psf_sigma=()).config
+    assert (
+        replace(network.config, psf_sigma=(), hidden_widths=(), head_rank=0) == models.build(name, psf_sigma=()).config
+    )
     assert is_calibrated(network)
     assert (SHIPPED / f"{name}.safetensors").stat().st_size < 4 * 2**20

@@ -86,10 +86,21 @@ def test_a_later_round_goes_on_from_given_weights(site, tmp_path, monkeypatch):
     assert trained.spec.pixel_m == 10
 
 
+@pytest.mark.parametrize("model", ["sen4x", "sen4x-lite"])
+def test_the_sixth_round_gives_the_shipped_shape(model, site, tmp_path, monkeypatch):
+    monkeypatch.setattr(recipe, "held_out", lambda sites, batches=1: [Batches(sites, seed=0, batch=2, pool=1)(0)])
+    save_file({"city/a_1": site.contiguous(), "city/bishop_1": site.flip(-1).contiguous()}, tmp_path / "packed")
+    start = models.save(models.build(model), tmp_path / "whole.safetensors")
+    options = {"model": model, "start": str(start), "first": 6, "batch": 1, "pool": 1}
+    pruned = models.load(models.find(recipe.train(tmp_path / "packed", tmp_path, steps=1, **options)))
+    shipped = models.load(models.find(model))
+    assert [each.shape for each in pruned.parameters()] == [each.shape for each in shipped.parameters()]
+
+
 def test_the_last_round_trains_only_the_error_head_and_trims_the_detail(site, tmp_path, monkeypatch):
     monkeypatch.setattr(recipe, "held_out", lambda unseen: [Batches(unseen, seed=0, batch=1, pool=1)(0)])
     save_file({"city/a_1": site.contiguous(), "city/bishop_1": site.flip(-1).contiguous()}, tmp_path / "packed")
-    options = {"model": "sen4x-lite", "start": "sen4x-lite", "first": 6, "batch": 1, "pool": 1}
+    options = {"model": "sen4x-lite", "start": "sen4x-lite", "first": 7, "batch": 1, "pool": 1}
     after = models.load(models.find(recipe.train(tmp_path / "packed", tmp_path, steps=1, **options)))
     before = models.load(models.find("sen4x-lite"))
     assert torch.equal(after.embed.weight, before.embed.weight)

@@ -4,6 +4,7 @@ A flow is (2, y, x): the offset (dy, dx) of the fine image's ground at each coar
 is fitted at the coarse size, on footprints: the means that a coarse pixel would hold at each position of a fine image.
 """
 
+import math
 from collections.abc import Sequence
 from functools import lru_cache
 from itertools import chain
@@ -180,7 +181,9 @@ def warp(image: Tensor, flow: Tensor, mode: str = "bicubic", rows: slice | None 
     grid = enlarge_strip(flow.flip(0).mul_(unit), rows, scale)
     grid[0] += (2 * torch.arange(width) + 1) / width - 1
     grid[1] += (2 * torch.arange(scale * rows.start, scale * rows.stop)[:, None] + 1) / height - 1
-    return F.grid_sample(image[None], grid.movedim(0, -1)[None], mode, "border", align_corners=False)[0]
+    groups = math.gcd(len(image), torch.get_num_threads())  # torch shares only a batch among its threads
+    grids = grid.movedim(0, -1).expand(groups, -1, -1, -1)
+    return F.grid_sample(image.unflatten(0, (groups, -1)), grids, mode, "border", align_corners=False).flatten(0, 1)
 
 
 def enlarge_strip(field: Tensor, rows: slice, scale: int) -> Tensor:

@@ -72,7 +72,7 @@ def test_the_cpu_s_precision_follows_its_instructions():
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc is tuned")
-def test_freed_memory_is_kept_only_while_tasks_run():
+def test_freed_memory_is_kept_only_until_tasks_have_paused():
     code = """
 import ctypes, psutil
 from cubesr import resources

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 # Without VNNI, the CPU adds two products of 8-bit values in 16 bits, which weights of 7 bits cannot overflow.
-_MAX_WEIGHT = 63
+MAX_WEIGHT = 63
 _SIGNED_ZERO = 128
 
 
@@ -54,9 +54,7 @@ def _round_kernels(weight: Tensor) -> Tensor:
     taps = weight.flatten(2)
     remainders = taps - taps.floor()
     rounded_up = remainders.argsort(-1, descending=True).argsort(-1) < remainders.sum(-1, keepdim=True).round()
-    return (
-        (taps.floor() + rounded_up).clamp(-_MAX_WEIGHT, _MAX_WEIGHT).to(torch.int8).reshape(weight.shape).contiguous()
-    )
+    return (taps.floor() + rounded_up).clamp(-MAX_WEIGHT, MAX_WEIGHT).to(torch.int8).reshape(weight.shape).contiguous()
 
 
 class Conv(nn.Conv2d):
@@ -94,12 +92,21 @@ class Conv(nn.Conv2d):
         output = F.leaky_relu_(output, 1 / self.leak) if self.leak else output
         return self.writes[0](output) if self.writes else output
 
+    @property
+    def input_steps(self) -> Tensor:
+        return _join_steps(self.reads)
+
+    def measure_steps(self) -> Tensor:
+        """For each output, the value of one count of weight times one count of input."""
+        return (self.weight.detach() * self.input_steps[:, None, None]).abs().amax((1, 2, 3)).clamp(
+            min=1e-12
+        ) / MAX_WEIGHT
+
     def pack(self) -> None:
         """Fold the steps of both encodings into the weights, so that oneDNN sees steps of 1."""
         assert self.bias is not None
-        weight = self.weight.detach() * _join_steps(self.reads)[:, None, None]
+        weight, step = self.weight.detach() * self.input_steps[:, None, None], self.measure_steps()
         unit = _join_steps(self.writes) if self.writes else 1
-        step = weight.abs().amax((1, 2, 3)).clamp(min=1e-12) / _MAX_WEIGHT
         counts = _round_kernels(weight / step[:, None, None, None])
         packed = torch.ops.onednn.qconv_prepack(counts, step / unit, 1.0, self.reads[0].zero, *self._geometry, None)
         self._packed = packed, step / unit, torch.zeros_like(step, dtype=torch.long), self.bias.detach() / unit

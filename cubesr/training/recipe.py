@@ -24,11 +24,13 @@ from cubesr.errors import InputError
 from cubesr.nn.compact import Compact
 from cubesr.nn.hardware import find_best_device
 from cubesr.nn.network import Network
+from cubesr.nn.quantise import is_calibrated
 from cubesr.sensors import SENTINEL2
 from cubesr.training.distil import Teacher, copy_teacher
 from cubesr.training.loop import Record, Schedule, fit
 from cubesr.training.losses import RelativeLoss, TextureLoss
 from cubesr.training.prune import prune
+from cubesr.training.rounding import round_weights
 from cubesr.training.samples import Batches, held_out
 from cubesr.training.simulator.ground import Collection
 from cubesr.training.simulator.sensor import PSF_SIGMA_PX
@@ -125,7 +127,7 @@ class Trim(NamedTuple):
 
 
 TRIMS = {
-    "sen4x": Trim(stream_range=0.7, components_range=0.7),
+    "sen4x": Trim(stream_range=0.8, components_range=0.8),
     "sen4x-lite": Trim(detail=0.88, blur=0.93, stream_range=0.6),  # it cannot tell sharp optics from soft ones
 }
 
@@ -217,10 +219,11 @@ def train(
         if this.pruning and isinstance(network, Compact) and not network.config.head_rank:
             network = prune(network.cpu(), _sample_frames(collections), *this.pruning)
         _train_error_head_only(network, this.error_only)
-        taught = {"teacher": tutor, "seed": number - _TAUGHT_ROUND, "pool": 500} if this.taught else {}
+        taught = {"teacher": tutor, "seed": number - _TAUGHT_ROUND, "pool": 500}
+        scene_options: dict[str, Any] = taught if this.taught else {"seed": number - 1}
         fit(
             network,
-            Batches(collections, **this.batches() | {"seed": number - 1} | taught | batches),
+            Batches(collections, **this.batches() | scene_options | batches),
             TextureLoss(this.texture) if this.texture else RelativeLoss(),
             Schedule(this.steps, this.learning_rate),
             out=out / f"round-{number}" if number > 1 else out,
@@ -230,6 +233,8 @@ def train(
         )
         if this.error_only and isinstance(network, Compact):
             TRIMS[model].apply(network)
+            if is_calibrated(network):
+                round_weights(network.cpu(), _sample_frames(collections))
     spec = {"license": "Apache-2.0", "pixel_m": SENTINEL2.pixel_m}
     return models.save(network, out / f"{model}.safetensors", overwrite=True, **spec)
 

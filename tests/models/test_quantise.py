@@ -10,6 +10,7 @@ from helpers import as_cube, pixels, revisits
 from cubesr import models
 from cubesr.nn.hardware import choose_inference_dtype
 from cubesr.nn.quantise import Conv, Encoding, calibrate, is_calibrated, use_int8
+from cubesr.training.rounding import round_weights
 
 pytestmark = pytest.mark.skipif(choose_inference_dtype(torch.device("cpu")) != torch.int8, reason="no 8-bit kernels")
 
@@ -43,6 +44,23 @@ def test_bytes_follow_floats_whatever_each_channel_s_size(leak):
     )
     exact = network(image)
     assert 0 < (quantised(network, image)(image) - exact).std() < 0.04 * exact.std()
+
+
+@torch.no_grad()
+def test_rounded_weights_are_whole_counts_and_change_the_output_less_than_plain_rounding():
+    torch.manual_seed(0)
+    network, image = Layers(0), torch.randn(2, 1, 60, 60) + 0.1 * torch.randn(2, 8, 60, 60) + 1
+    calibrate(network.eval(), lambda: network(image))
+    plain, careful = copy.deepcopy(network), copy.deepcopy(network)
+    round_weights(careful, image[:1])
+    for name in ("first", "second", "last"):
+        conv, rounded = getattr(plain, name), getattr(careful, name)
+        steps = conv.measure_steps().view(-1, 1, 1, 1) / conv.input_steps.view(-1, 1, 1)
+        conv.weight.copy_((conv.weight / steps).round() * steps)
+        assert torch.allclose(rounded.measure_steps(), conv.measure_steps())
+        assert torch.allclose(rounded.weight / steps, (rounded.weight / steps).round(), atol=1e-3)
+    errors = [(each(image[1:]) - network(image[1:])).square().mean() for each in (careful, plain)]
+    assert errors[0] < 0.5 * errors[1]
 
 
 @torch.no_grad()

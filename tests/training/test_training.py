@@ -100,6 +100,7 @@ def test_the_sixth_round_gives_the_shipped_shape(model, site, tmp_path, monkeypa
 def test_the_last_round_trains_only_the_error_head_and_trims_the_detail(site, tmp_path, monkeypatch):
     monkeypatch.setattr(recipe, "held_out", lambda unseen: [Batches(unseen, seed=0, batch=1, pool=1)(0)])
     save_file({"city/a_1": site.contiguous(), "city/bishop_1": site.flip(-1).contiguous()}, tmp_path / "packed")
+    monkeypatch.setattr(recipe, "is_calibrated", lambda _: False)  # or all weights would be rounded anew
     options = {"model": "sen4x-lite", "start": "sen4x-lite", "first": 7, "batch": 1, "pool": 1}
     after = models.load(models.find(recipe.train(tmp_path / "packed", tmp_path, steps=1, **options)))
     before = models.load(models.find("sen4x-lite"))

@@ -32,7 +32,8 @@ def ours(model: object, **options: object) -> Method:
         count, bands, height, width = frames.shape
         names = list(TEN_BANDS[:bands])
         times = np.datetime64(TARGET, "ns") + np.timedelta64(5, "D") * np.arange(count)
-        coords = {"time": times, "band": names, "y": -10.0 * np.arange(height), "x": 10.0 * np.arange(width)}
+        y, x = 5_000_000 - 5.0 - 10 * np.arange(height), 400_000 + 5.0 + 10 * np.arange(width)  # Sentinel-2's grid
+        coords = {"time": times, "band": names, "y": y, "x": x}
         cube = xr.DataArray(frames, coords).to_dataset("band").rio.write_crs(32631)
         fine = cubesr.upscale(cube, model, target=TARGET, revisits=count, **options).compute()
         return np.stack([fine[band].values for band in (*names, "uncertainty") if band in fine])

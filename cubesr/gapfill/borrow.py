@@ -11,13 +11,12 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from cubesr.core.grid import split_axis
 from cubesr.gapfill.fusion import FusedImage, fade_edges
 from cubesr.gapfill.resample import change_scale
 from cubesr.imaging.filters import Taps, average_boxes, filter_separable, resize, smooth, upsample
-from cubesr.imaging.psf import apply_blur, apply_psf_family, mix_psf_family
+from cubesr.imaging.psf import apply_blur, apply_psf_family, mix_psf_family, sample_round_trips
 from cubesr.imaging.tone import widen
 from cubesr.inference.runner import Runner
 from cubesr.nn.borrow import MIRRORED_PX, SCALE, mirror_edges, stack_inputs
@@ -115,8 +114,7 @@ def _deconvolve(coarse: Tensor, blur: Tensor) -> Tensor:
 @cache
 def _sample_round_trips() -> list[Taps]:
     """What each member of the PSF family makes of one pixel that is interpolated bicubically."""
-    impulse = upsample(F.pad(torch.ones(1, 1), (8,) * 4), SCALE, "bicubic")
-    return [tuple(view.sum(0)[4:-4].tolist()) for view in apply_psf_family(impulse, SCALE)]
+    return list(map(tuple, sample_round_trips(lambda fine: apply_psf_family(fine, SCALE), SCALE)))
 
 
 def _add_weighted(image: Tensor, other: Tensor, weight: Tensor) -> Tensor:

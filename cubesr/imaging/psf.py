@@ -5,7 +5,7 @@ along ``PSF_FAMILY`` for each coarse pixel. Between two members of the family, i
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache, lru_cache
 
 import numpy as np
@@ -51,9 +51,14 @@ def degrade_bicubic(coarse: Tensor, scale: int, sigmas_px: tuple[float, ...]) ->
 
 @cache
 def _build_round_trips(scale: int, sigmas_px: tuple[float, ...]) -> list[list[float]]:
+    return sample_round_trips(lambda fine: [degrade_plane(fine, scale, sigma) for sigma in sigmas_px], scale)
+
+
+def sample_round_trips(observe: Callable[[Tensor], Iterable[Tensor]], scale: int) -> list[list[float]]:
+    """For each coarse image that ``observe`` makes of a fine one, the taps of bicubic upsampling and then its PSF."""
     reach = 2 * SUBPIXEL_REACH_PX
     impulse = upsample(F.pad(torch.ones(1, 1), (2 * reach,) * 4), scale, "bicubic")
-    return [degrade_plane(impulse, scale, sigma).sum(0)[reach:-reach].tolist() for sigma in sigmas_px]
+    return [view.sum(0)[reach:-reach].tolist() for view in observe(impulse)]
 
 
 def _sample_psfs(sigmas_px: Sequence[float], reach: int, scale: int) -> Tensor:

@@ -119,7 +119,7 @@ def upscale(items: list[pystac.Item], store: str, *, side: int, bands: Any, dry_
     cube.sr.upscale(**options).sr.to_zarr(store, pack=True, progress=False)
 
 
-def upscale_with_peer(items: list[pystac.Item], store: str, *, side: int, weights: Path, block_px: int = 512) -> None:
+def upscale_with_peer(items: list[pystac.Item], store: str, *, side: int, weights: Path) -> None:
     """The least that a user would write: the target date alone, clouds and all, packed as 16 bits.
 
     It reads whole blocks of the COGs, and gives SEN2SRLite the 128 px that it needs, with no waste at sides of 96 n.
@@ -137,7 +137,7 @@ def upscale_with_peer(items: list[pystac.Item], store: str, *, side: int, weight
     cores = threading.Semaphore(CPU_COUNT)
     odc.stac.configure_rio(cloud_defaults=True)
     day = [item for item in items if str(item.datetime).startswith(TARGET)]
-    cube = odc.stac.load(day, bands, dtype="uint16", nodata=0, chunks=dict.fromkeys("yx", block_px))
+    cube = odc.stac.load(day, bands, dtype="uint16", nodata=0, chunks={"x": 512, "y": 512})
     stored = cube.to_dataarray().data[:, 0, OFFSET_PX : OFFSET_PX + side, OFFSET_PX : OFFSET_PX + side]
 
     @torch.inference_mode()

@@ -28,7 +28,7 @@ class Part:
         return self._bundle(name, self.tasks, self.results)
 
     def bundle_each(self, *, join: bool) -> dict[Any, Task]:
-        """Tasks that keep their keys. With ``join``, each result's takes in those that only it needs."""
+        """The tasks under their own keys. With ``join``, a task that only one other needs is bundled with it."""
         inputs = {key: task.dependencies & self.tasks.keys() for key, task in self.tasks.items()}
         owners = defaultdict(set, {key: {key} for key in self.results})  # the groups that need each task
         groups: dict[Any, dict[Any, Any]] = defaultdict(dict)

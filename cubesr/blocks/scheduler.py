@@ -142,8 +142,8 @@ def _run_locally(
 ) -> Any:
     """Dask finishes what it has begun before it starts anything else, so its ready tasks seldom need sorting.
 
-    A part's only first task goes before the rest of the previous part. So a block is read and selected, which mostly
-    holds the GIL, beside a network, which does not.
+    If a part starts with a single task, that goes before the rest of the previous part. So a block is read and
+    selected, which mostly holds the GIL, beside a network, which does not.
     """
     users = Counter(needed for key in ranks for needed in tasks[key].dependencies if needed not in ranks)
     firsts = [key for key in ranks if ranks.keys().isdisjoint(tasks[key].dependencies)]
